@@ -1,0 +1,4 @@
+from accel_plugins.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="accel-plugins")

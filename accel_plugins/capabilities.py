@@ -1,0 +1,158 @@
+"""The one declaration that drives dispatch, the conformance suite and the support matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+#: Dtypes are named as in torch, without the prefix, so that a plugin can declare them without importing it.
+DTYPES = (
+    "bool",
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
+)
+#: Dtypes that torch stores but hardly computes with. They may be declared; nothing declares them by default.
+RARE_DTYPES = (
+    "uint16",
+    "uint32",
+    "uint64",
+    "float8_e4m3fnuz",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "complex32",
+)
+REDUCE_OPS = ("sum", "product", "min", "max", "avg", "band", "bor", "bxor", "premul_sum")
+
+#: The keys of ``Capabilities.ops``. Each is also a method of ``Communicator``.
+OPERATIONS = (
+    "transfer",
+    "broadcast",
+    "all_reduce",
+    "reduce",
+    "all_gather",
+    "gather",
+    "scatter",
+    "reduce_scatter",
+    "all_to_all",
+    "all_to_all_v",
+    "barrier",
+)
+
+#: Ways to call an operation that a native backend may refuse. The engine provides all of them.
+FORMS = (
+    "strided",
+    "stacked_all_gather",
+    "uneven_all_gather",
+    "uneven_reduce_scatter",
+    "list_all_to_all",
+    "ragged_all_to_all",
+    "self_send",
+    "coalesced",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Support:
+    """What one operation accepts natively.
+
+    Sizes are those of one rank's part: the tensor of an ``all_reduce``, the input of an ``all_gather``, the
+    output of a ``reduce_scatter``, one message of a ``transfer``.
+
+    :param dtypes: Names from ``DTYPES``.
+    :param reduce_ops: Names from ``REDUCE_OPS``; read only by operations that reduce.
+    :param multiple_of: The size in bytes must be a multiple of this. The engine pads.
+    :param max_bytes: The largest size, or a function of the group's size that gives it. The engine chunks.
+    :param groups: Given a group's global ranks and the world's size, says whether the operation runs on it.
+    """
+
+    dtypes: Collection[str] = DTYPES
+    reduce_ops: Collection[str] = ("sum",)
+    multiple_of: int = 1
+    max_bytes: int | Callable[[int], int] | None = None
+    groups: Callable[[Sequence[int], int], bool] | None = None
+
+    def byte_limit(self, group_size: int) -> int | None:
+        """Return ``max_bytes`` for a group of this size."""
+        return self.max_bytes(group_size) if callable(self.max_bytes) else self.max_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownFault:
+    """A fault that the suite should report as ``known``, and point out once it is gone.
+
+    :param cases: The cases that it breaks, as an expression for ``accel-plugins test -k``.
+    :param summary: One sentence on what goes wrong.
+    :param link: Where it is tracked.
+    :param versions: Where it occurs, as ``{"torch": ">=2.8,<2.11"}``. Other keys are those of
+        ``Plugin.versions()``.
+    """
+
+    cases: str
+    summary: str
+    link: str = ""
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a backend does natively. Users of an SDK backend get this, and all that the engine derives.
+
+    :param ops: For each operation in ``OPERATIONS``, one ``Support``, or several where the reduce ops differ
+        by dtype. A Communicator's ``transfer`` needs no entry: it is then given ``uint8`` tensors.
+    :param refuses: The ``FORMS`` that a native backend turns down.
+    :param supports_coalescing: A batch of sends and receives is started as one.
+    :param supports_splitting: ``split_group`` works.
+    :param tags: A receive matches by tag. Otherwise messages from a peer arrive in the order they were sent.
+    :param any_source: A receive may leave its peer open.
+    :param abort: Blocked calls can be interrupted. Otherwise they run on a thread that a timeout abandons.
+    :param multi_host: Ranks may be on different hosts.
+    :param blocking_only: ``transfer`` takes one message at a time, and may block until the peer takes part.
+    :param independent_p2p: ``transfer`` returns at once, and may be called again while handles are pending.
+    :param stream_ordered: Calls are queued on the device's current stream. Otherwise the engine waits for the
+        stream before a call, and the call's data is in place when it ends.
+    :param always_check: Compare the ranks' calls before each collective, without ``ACCEL_PLUGINS_CHECK=1``.
+    :param device_stores: The dtypes that the device holds unchanged. ``None`` means all.
+    :param device_computes: The dtypes that the device has exact kernels for. ``None`` means all that it
+        stores. The engine packs and reduces any other on the host.
+    """
+
+    ops: Mapping[str, Support | Sequence[Support]] = field(default_factory=dict)
+    refuses: Collection[str] = ()
+    supports_coalescing: bool = True
+    supports_splitting: bool = False
+    tags: bool = False
+    any_source: bool = False
+    abort: bool = False
+    multi_host: bool = True
+    blocking_only: bool = False
+    independent_p2p: bool = False
+    stream_ordered: bool = False
+    always_check: bool = False
+    device_stores: Collection[str] | None = None
+    device_computes: Collection[str] | None = None
+    known_faults: Sequence[KnownFault] = ()
+
+    def supports(self, op: str) -> Sequence[Support]:
+        """Return every ``Support`` declared for ``op``."""
+        declared = self.ops.get(op, ())
+        return (declared,) if isinstance(declared, Support) else declared
+
+    def find(self, op: str, dtype: str | None = None, reduce_op: str | None = None) -> Support | None:
+        """Return the first ``Support`` of ``op`` that covers the dtype and the reduce op, where given."""
+        for support in self.supports(op):
+            if (dtype is None or dtype in support.dtypes) and (
+                reduce_op is None or reduce_op in support.reduce_ops
+            ):
+                return support
+        return None

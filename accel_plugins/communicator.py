@@ -1,0 +1,140 @@
+"""The class that a vendor fills in to move data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+if TYPE_CHECKING:
+    from datetime import timedelta
+
+    import torch
+    from torch import Tensor
+    from torch.distributed import Store
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupInfo:
+    """The group that a Communicator serves.
+
+    :param store: Shared by this Communicator's ranks and by nobody else, so any key is free.
+    :param rank: This process's rank in the group. Peers and roots are always group ranks.
+    :param global_ranks: The global rank of each group rank.
+    :param channel: Every group has one Communicator for its collectives and one for the user's sends and
+        receives, so that neither waits for the other.
+    :param pg_options: What the user passed to ``init_process_group`` or ``new_group``.
+    """
+
+    store: Store
+    rank: int
+    size: int
+    global_ranks: tuple[int, ...]
+    name: str
+    device: torch.device
+    timeout: timedelta
+    channel: Literal["collectives", "p2p"]
+    pg_options: Any = None
+
+
+@dataclass(slots=True)
+class Message:
+    """One send or receive. On a receive from any source ``peer`` is -1, and the Communicator sets it."""
+
+    tensor: Tensor
+    peer: int
+    tag: int = 0
+
+
+class Handle(Protocol):
+    """A call that is still running."""
+
+    def wait(self, timeout: float) -> bool:
+        """Wait for up to ``timeout`` seconds. Return whether the call has ended, or raise if it failed.
+
+        The engine calls this again and again, so running out of time must do no harm.
+        """
+
+
+class Communicator:
+    """Moves one group's data. Write ``transfer``; add and declare any collective that you can do better.
+
+    Tensors are one-dimensional, dense, not empty, on the group's device, and of a declared dtype. An output
+    never overlaps an input. A method returns ``None`` when it has finished (or, if ``stream_ordered``, is
+    queued on the current stream), and a ``Handle`` otherwise. Calls come from one thread at a time, though
+    not always the same one; only ``abort`` and ``check`` may come at any moment.
+    """
+
+    def __init__(self, group: GroupInfo) -> None:
+        """Connect to the other ranks, which are all making this call too."""
+        self.group = group
+
+    def transfer(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Handle | None:
+        """Start these sends and receives together. No peer is this rank.
+
+        Messages between two ranks that have the same tag match in order.
+        """
+        raise NotImplementedError
+
+    def broadcast(self, tensor: Tensor, root: int) -> Handle | None:
+        """Copy the root's ``tensor`` into everyone else's."""
+        raise NotImplementedError
+
+    def all_reduce(self, tensor: Tensor, op: str) -> Handle | None:
+        """Reduce every rank's ``tensor`` in place. ``op`` is a declared name from ``REDUCE_OPS``."""
+        raise NotImplementedError
+
+    def reduce(self, tensor: Tensor, op: str, root: int) -> Handle | None:
+        """Reduce into the root's ``tensor``, and leave the others unchanged."""
+        raise NotImplementedError
+
+    def all_gather(self, output: Tensor, input: Tensor) -> Handle | None:
+        """Fill ``output`` with every rank's ``input``, in rank order."""
+        raise NotImplementedError
+
+    def gather(self, output: Tensor | None, input: Tensor, root: int) -> Handle | None:
+        """Fill the root's ``output`` with every rank's ``input``. Off the root ``output`` is ``None``."""
+        raise NotImplementedError
+
+    def scatter(self, output: Tensor, input: Tensor | None, root: int) -> Handle | None:
+        """Give rank r part r of the root's ``input``. Off the root ``input`` is ``None``."""
+        raise NotImplementedError
+
+    def reduce_scatter(self, output: Tensor, input: Tensor, op: str) -> Handle | None:
+        """Give rank r the reduction of part r of every rank's ``input``."""
+        raise NotImplementedError
+
+    def all_to_all(self, output: Tensor, input: Tensor) -> Handle | None:
+        """Send part r of ``input`` to rank r, and receive part r of ``output`` from it. Parts are equal."""
+        raise NotImplementedError
+
+    def all_to_all_v(
+        self, output: Tensor, input: Tensor, output_counts: Sequence[int], input_counts: Sequence[int]
+    ) -> Handle | None:
+        """Like ``all_to_all``, with each part's number of elements. Here a part or a tensor may be empty."""
+        raise NotImplementedError
+
+    def barrier(self) -> Handle | None:
+        """End once every rank has made this call."""
+        raise NotImplementedError
+
+    def all_gather_bytes(self, data: bytes) -> Sequence[bytes]:
+        """Return every rank's ``data``, which is 16 bytes long.
+
+        Optional and undeclared: a shortcut for the exchange by which the engine compares the ranks' calls.
+        """
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Raise if the transport has failed. Called a few times a second, and must not block."""
+
+    def abort(self) -> None:
+        """Make every blocked call and pending handle return or raise. Declare it with ``abort=True``."""
+
+    def close(self) -> None:
+        """Release everything. Called once, when no call is running, also after ``abort``."""
+
+
+def implements(communicator: type[Communicator], method: str) -> bool:
+    """Say whether the class has its own version of one of Communicator's methods."""
+    return getattr(communicator, method) not in (None, getattr(Communicator, method))

@@ -1,0 +1,152 @@
+"""Checks of a plugin's declaration. Each error names the plugin, the member and the fix."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import pkgutil
+import re
+from collections.abc import Collection, Iterator, Mapping
+
+from accel_plugins.capabilities import (
+    DTYPES,
+    FORMS,
+    OPERATIONS,
+    RARE_DTYPES,
+    REDUCE_OPS,
+    Capabilities,
+    KnownFault,
+    Support,
+)
+from accel_plugins.communicator import Communicator, implements
+from accel_plugins.errors import PluginError
+from accel_plugins.plugin import API_VERSION, BasePlugin, NativePlugin, Plugin
+
+NAME_PATTERN = "[a-z][a-z0-9_]*"
+_METHODS = (*OPERATIONS, "__init__", "all_gather_bytes", "check", "abort", "close")
+
+
+def instantiate(plugin_class: object) -> BasePlugin:
+    """Check all that can be checked without running or importing the vendor's code, and make the plugin."""
+    label = getattr(plugin_class, "name", None) or getattr(plugin_class, "__name__", repr(plugin_class))
+    if not (isinstance(plugin_class, type) and issubclass(plugin_class, Plugin | NativePlugin)):
+        raise PluginError(str(label), "it is not a plugin class. Pass a subclass of Plugin or NativePlugin.")
+    _raise_first(str(label), _member_problems(plugin_class))
+    plugin = plugin_class()
+    # A property may need the vendor's library, and so may a Communicator given by name: both wait for use.
+    if not isinstance(plugin_class.capabilities, property):
+        _raise_first(plugin.name, _capability_problems(plugin.capabilities))
+        if isinstance(plugin, Plugin) and not isinstance(plugin.communicator, str):
+            communicator_class(plugin)
+    return plugin
+
+
+def communicator_class(plugin: Plugin) -> type[Communicator]:
+    """Import the plugin's Communicator, and check it against the declaration."""
+    found = plugin.communicator
+    if isinstance(found, str):
+        try:
+            found = pkgutil.resolve_name(found)
+        except Exception as error:
+            problem = f"`communicator` is {found!r}, which failed to load: {error!r}. Use 'module:Class'."
+            raise PluginError(plugin.name, problem) from error
+    if not (isinstance(found, type) and issubclass(found, Communicator)):
+        raise PluginError(plugin.name, f"`communicator` is {found!r}. Set it to a subclass of Communicator.")
+    capabilities = plugin.capabilities
+    _raise_first(plugin.name, _capability_problems(capabilities))
+    _raise_first(plugin.name, _communicator_problems(found, capabilities))
+    return found
+
+
+def _raise_first(plugin: str, problems: Iterator[str]) -> None:
+    for problem in problems:
+        raise PluginError(plugin, problem)
+
+
+def _member_problems(plugin: type[BasePlugin]) -> Iterator[str]:
+    if not isinstance(plugin.api_version, int):
+        yield f"`api_version` is {plugin.api_version!r}. Set it to {API_VERSION}."
+    if plugin.api_version > API_VERSION:
+        yield (
+            f"`api_version` is {plugin.api_version}, but the installed accel-plugins implements the plugin "
+            f"interface only up to version {API_VERSION}. Upgrade accel-plugins."
+        )
+    for member, example in (("name", "myccl"), ("device_type", "cpu")):
+        value = getattr(plugin, member, None)
+        if not (isinstance(value, str) and re.fullmatch(NAME_PATTERN, value)):
+            yield f"`{member}` is {value!r}. Use lower-case letters, digits and '_', such as {example!r}."
+    for member in ("requires", "environment"):
+        if isinstance(value := getattr(plugin, member), str):
+            yield f"`{member}` is a string. Write a list: [{value!r}]."
+    if any("." in module for module in plugin.requires):
+        yield "`requires` names a submodule, which can't be found without an import. Name its top package."
+    if not isinstance(plugin.priority, int):
+        yield f"`priority` is {plugin.priority!r}. Set it to an integer."
+    if issubclass(plugin, Plugin) and not hasattr(plugin, "communicator"):
+        yield "`communicator` is missing. Set it to your subclass of Communicator."
+
+
+def _capability_problems(capabilities: object) -> Iterator[str]:
+    if not isinstance(capabilities, Capabilities):
+        yield f"`capabilities` is {capabilities!r}. Set it to a Capabilities(...)."
+        return
+    if not isinstance(capabilities.ops, Mapping):
+        yield "`capabilities.ops` is not a mapping. Write {'all_reduce': Support(...)}."
+    yield from _unknown_names("capabilities.ops", capabilities.ops, OPERATIONS)
+    yield from _unknown_names("capabilities.refuses", capabilities.refuses, FORMS)
+    for member in ("device_stores", "device_computes"):
+        dtypes = getattr(capabilities, member) or ()
+        yield from _unknown_names(f"capabilities.{member}", dtypes, DTYPES + RARE_DTYPES)
+    for op, declared in capabilities.ops.items():
+        for support in declared if isinstance(declared, list | tuple) else [declared]:
+            yield from _support_problems(f"capabilities.ops[{op!r}]", support)
+    if not all(isinstance(fault, KnownFault) for fault in capabilities.known_faults):
+        yield "`capabilities.known_faults` holds something else than KnownFault(...) objects."
+    if capabilities.blocking_only and capabilities.independent_p2p:
+        yield "`capabilities` has both blocking_only and independent_p2p. Keep the one that is true."
+
+
+def _support_problems(member: str, support: object) -> Iterator[str]:
+    if not isinstance(support, Support):
+        yield f"`{member}` is {support!r}. Set it to a Support(...)."
+        return
+    yield from _unknown_names(f"{member}.dtypes", support.dtypes, DTYPES + RARE_DTYPES)
+    yield from _unknown_names(f"{member}.reduce_ops", support.reduce_ops, REDUCE_OPS)
+    if not isinstance(support.multiple_of, int) or support.multiple_of < 1:
+        yield f"`{member}.multiple_of` is {support.multiple_of!r}. Set it to a positive number of bytes."
+    if isinstance(support.max_bytes, int) and support.max_bytes < max(support.multiple_of, 16):
+        yield f"`{member}.max_bytes` is {support.max_bytes}. It must be at least 16, and `multiple_of`."
+
+
+def _unknown_names(member: str, names: Collection[str], known: Collection[str]) -> Iterator[str]:
+    if isinstance(names, str):
+        yield f"`{member}` is a string. Write a list: [{names!r}]."
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(str(name).lower().rpartition(".")[2], known, n=1)
+            fix = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
+            yield f"`{member}` has the unknown name {name!r}. {fix}"
+
+
+def _communicator_problems(communicator: type[Communicator], capabilities: Capabilities) -> Iterator[str]:
+    owner = communicator.__name__
+    written = [op for op in OPERATIONS if implements(communicator, op)]
+    if not written:
+        yield f"`{owner}` moves no data. Write its `transfer` method."
+    for op in OPERATIONS:
+        if capabilities.supports(op) and op not in written:
+            yield f"`capabilities.ops` declares {op!r}, but `{owner}.{op}` is missing. Write it."
+        if op in written and op not in capabilities.ops and op != "transfer":
+            yield (
+                f"`{owner}.{op}` would never be called. Add {op!r}: Support(...) to `capabilities.ops`, "
+                f"or {op!r}: () to leave it unused."
+            )
+    if capabilities.abort and not implements(communicator, "abort"):
+        yield f"`capabilities.abort` is set, but `{owner}.abort` is missing. Write it, or set abort=False."
+    for method in _METHODS:
+        if implements(communicator, method):
+            expected = list(inspect.signature(getattr(Communicator, method)).parameters)
+            try:
+                inspect.signature(getattr(communicator, method)).bind(*expected)
+            except TypeError:
+                yield f"`{owner}.{method}` has the wrong parameters. It must take ({', '.join(expected)})."
