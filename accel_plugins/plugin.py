@@ -66,6 +66,8 @@ class BasePlugin:
     priority: int = 0
     #: Environment variables that affect the backend. Reports record them.
     environment: Sequence[str] = ()
+    #: Variables that let several ranks use one device. ``--share-devices`` sets them.
+    sharing_environment: Mapping[str, str] = {}
     #: What the declaration has been checked against, for the support matrix.
     evidence: Evidence = "source"
 

@@ -10,6 +10,7 @@ import click
 
 from accel_plugins.cli import commands
 from accel_plugins.errors import SetupError
+from accel_plugins.launch import RankFailure
 
 
 class _UnusableRequest(click.ClickException):
@@ -32,6 +33,8 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except SetupError as error:
             raise _UnusableRequest(str(error)) from error
+        except RankFailure as error:
+            raise click.ClickException(str(error)) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

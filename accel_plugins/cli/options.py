@@ -27,6 +27,7 @@ backend = click.option("--backend", metavar="NAME", help="The backend. Default: 
 backends = click.option("--backend", "backends", multiple=True, metavar="NAME", help="A backend; may repeat.")
 device = click.option("--device", metavar="TYPE", help="The device type, such as cpu or cuda.")
 world_size = click.option("--world-size", type=click.IntRange(min=1), help="How many ranks to start.")
+share_devices = click.option("--share-devices", is_flag=True, help="Allow more ranks than devices.")
 json_file = click.option("--json", "json_file", type=OutputFile(), help="Write the results as JSON.")
 imports = click.option(
     "--import",

@@ -1,0 +1,132 @@
+"""Where ranks meet, and how the copies of a command that a launcher started stay in step."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import pickle
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from accel_plugins.errors import SetupError
+from accel_plugins.launch.process import START_SECONDS
+from accel_plugins.launch.reply import Reply
+from accel_plugins.launch.target import Placement
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+_STORE_TIMEOUT = timedelta(seconds=START_SECONDS + 60)
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """The address of an empty store: a file, or a prefix in the launcher's store."""
+
+    name: str
+    server: tuple[str, int] | None = None
+
+    def connect(self) -> Store:
+        import torch.distributed as dist
+
+        if self.server is None:
+            return dist.FileStore(self.name, -1)
+        return dist.PrefixStore(self.name, dist.TCPStore(*self.server, timeout=_STORE_TIMEOUT))
+
+
+class Coordinator(Protocol):
+    def environments(self) -> dict[int, dict[str, str]]:
+        """Return the launcher variables of each rank that this process starts."""
+
+    def new_rendezvous(self, folder: Path) -> Rendezvous: ...
+
+    def in_trouble(self, here: bool) -> bool:
+        """Given whether a rank of this process has failed in the current call, say whether any has."""
+
+    def share(self, replies: list[Reply]) -> list[Reply]:
+        """End the call, and return every rank's reply."""
+
+
+class OneHost:
+    """This process starts all the ranks. They talk over loopback unless the user has chosen otherwise."""
+
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._starts = itertools.count()
+
+    def environments(self) -> dict[int, dict[str, str]]:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            port = server.getsockname()[1]
+        common = {
+            "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo"),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(port),
+            "LOCAL_WORLD_SIZE": str(self._world_size),
+        }
+        places = [Placement(rank, rank, self._world_size) for rank in range(self._world_size)]
+        return {place.rank: {**common, **_variables(place)} for place in places}
+
+    def new_rendezvous(self, folder: Path) -> Rendezvous:
+        return Rendezvous(str(folder / f"store{next(self._starts)}"))
+
+    def in_trouble(self, here: bool) -> bool:
+        return here
+
+    def share(self, replies: list[Reply]) -> list[Reply]:
+        return replies
+
+
+class Launched:
+    """Each copy of the command keeps one rank. All see the same replies, and so take the same steps."""
+
+    def __init__(self, place: Placement) -> None:
+        import torch.distributed as dist
+
+        self._place = place
+        if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+            raise SetupError("set MASTER_ADDR to the host of rank 0, and MASTER_PORT to a free port on it.")
+        self._server = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        store, _, _ = next(dist.rendezvous("env://", place.rank, place.world_size, timeout=_STORE_TIMEOUT))
+        self._prefix = f"accel-plugins/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        self._store = dist.PrefixStore(self._prefix, store)
+        self._call = 0
+
+    def environments(self) -> dict[int, dict[str, str]]:
+        return {self._place.rank: _variables(self._place)}
+
+    def new_rendezvous(self, folder: Path) -> Rendezvous:
+        return Rendezvous(f"{self._prefix}/ranks{self._call}", self._server)
+
+    def in_trouble(self, here: bool) -> bool:
+        return self._store.add(f"trouble{self._call}", int(here)) > 0
+
+    def share(self, replies: list[Reply]) -> list[Reply]:
+        keys = [f"reply{self._call}/{rank}" for rank in range(self._place.world_size)]
+        try:
+            self._store.set(keys[self._place.rank], pickle.dumps(replies[0]))
+            shared = [pickle.loads(reply) for reply in self._store.multi_get(keys)]
+            self._store.delete_key(f"reply{self._call - 1}/{self._place.rank}")
+        except RuntimeError as error:
+            raise SetupError(f"lost touch with the command on another rank: {error}") from error
+        self._call += 1
+        return shared
+
+    def leave(self) -> None:
+        """Keep the store, which may live in rank 0, until everyone has read the last replies."""
+        if self._place.rank != 0:
+            self._store.set(f"left{self._call}/{self._place.rank}", "")
+        else:
+            self._store.wait([f"left{self._call}/{rank}" for rank in range(1, self._place.world_size)])
+
+
+@functools.cache
+def launched(place: Placement) -> Launched:
+    return Launched(place)
+
+
+def _variables(place: Placement) -> dict[str, str]:
+    return {"RANK": str(place.rank), "LOCAL_RANK": str(place.local_rank), "WORLD_SIZE": str(place.world_size)}

@@ -1,0 +1,166 @@
+"""Turns ``--backend``, ``--device``, ``--world-size`` and ``--import`` into a Target."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from accel_plugins.errors import SetupError
+from accel_plugins.launch.process import call_in_new_process
+from accel_plugins.launch.target import Placement, Target, backend_plugin, device_plugin, import_modules
+from accel_plugins.plugin import BasePlugin, Probe
+
+#: Ranks on a CPU, and the size of a device that is made to order, unless the user says otherwise.
+DEFAULT_WORLD_SIZE = 4
+
+
+def resolve_target(
+    backend: str | None = None,
+    device_type: str | None = None,
+    world_size: int | None = None,
+    imports: Sequence[str] = (),
+    *,
+    share_devices: bool = False,
+    default_world_size: int = DEFAULT_WORLD_SIZE,
+) -> Target:
+    """Fill in what the user left open, and check the rest. Vendor code runs in another process.
+
+    Without a ``world_size`` the target has the launcher's ranks, or one for each accelerator, or
+    ``default_world_size`` on a CPU.
+
+    :raises SetupError: If the backend, the device or enough of them can't be had.
+    """
+    placement = Placement.from_launcher()
+    if placement is not None:
+        if world_size not in (None, placement.world_size):
+            raise SetupError(
+                f"--world-size is {world_size}, but the launcher started {placement.world_size} rank(s). "
+                "Leave the option out."
+            )
+        world_size = placement.world_size
+    if device_type is not None and not device_type.isidentifier():
+        raise SetupError(f"--device is {device_type!r}. Give a type with no index, such as cpu or cuda.")
+    size = world_size or default_world_size
+    target = _survey_elsewhere(backend and backend.lower(), device_type, size, tuple(imports), share_devices)
+    if world_size is None and target.device_type != "cpu":
+        size = max(target.devices, 2) if share_devices else target.devices
+    target = replace(target, world_size=size, placement=placement)
+    _check_device_count(target)
+    return target
+
+
+def _survey_elsewhere(
+    backend: str | None, device_type: str | None, size: int, imports: tuple[str, ...], share_devices: bool
+) -> Target:
+    environment: dict[str, str] = {}
+    if not imports:
+        plugin = backend_plugin(backend, device_type) if backend else None
+        environment = _environment(plugin, device_type, size, share_devices)
+        if plugin is not None and (device_type or plugin.device_type) == "cpu":
+            # There is nothing to count, and each rank runs the plugin's probe anyway.
+            return Target(backend=plugin.name, device_type="cpu", world_size=size, environment=environment)
+    elif device_type is not None:
+        environment = _environment(None, device_type, size, share_devices)
+    arguments = (backend, device_type, size, imports, share_devices)
+    return call_in_new_process(f"{__name__}:survey", arguments, environment, "looking for devices")
+
+
+def survey(
+    backend: str | None, device_type: str | None, size: int, imports: tuple[str, ...], share_devices: bool
+) -> Target:
+    """Find the backend and count its devices, in a process that may import and probe."""
+    import_modules(imports)
+    if backend is None:
+        backend, device_type = _default_backend(device_type)
+    plugin = backend_plugin(backend, device_type)
+    if device_type is None:
+        device_type = plugin.device_type if plugin else _device_of_torch_backend(backend)
+    environment = _environment(plugin, device_type, size, share_devices)
+    os.environ.update(environment)
+    host = device_plugin(device_type, plugin)
+    probe = host.probe() if host else _probe_torch_device(device_type)
+    require_usable(probe, backend, device_type)
+    return Target(
+        backend=backend,
+        device_type=device_type,
+        world_size=size,
+        imports=imports,
+        devices=probe.devices,
+        share_devices=share_devices,
+        environment=environment,
+    )
+
+
+def require_usable(probe: Probe, backend: str, device_type: str) -> None:
+    if not probe:
+        remedy = f" To fix it: {probe.remedy.rstrip('.')}." if probe.remedy else ""
+        raise SetupError(f"{backend} can't run on {device_type} here: {probe.reason.rstrip('.')}.{remedy}")
+
+
+def _environment(
+    plugin: BasePlugin | None, device_type: str | None, size: int, share_devices: bool
+) -> dict[str, str]:
+    host = device_plugin(device_type, plugin) if device_type else None
+    environment: dict[str, str] = {}
+    for source in filter(None, (host, plugin)):
+        environment.update(source.rank_environment(size))
+    if share_devices and plugin is not None:
+        environment.update(plugin.sharing_environment)
+    return environment
+
+
+def _default_backend(device_type: str | None) -> tuple[str, str]:
+    import torch
+    import torch.distributed as dist
+
+    if device_type is None:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        device_type = accelerator.type if accelerator else "cpu"
+    if host := device_plugin(device_type):
+        return host.name, device_type
+    if backend := dist.Backend.default_device_backend_map.get(device_type):
+        return backend, device_type
+    raise SetupError(f"no backend is the default for the device {device_type!r}. Name one with --backend.")
+
+
+def _device_of_torch_backend(backend: str) -> str:
+    import torch.distributed as dist
+
+    require_known_to_torch(backend)
+    devices = dist.Backend.backend_capability.get(backend, ["cpu"])
+    if len(devices) > 1:
+        raise SetupError(f"backend {backend!r} serves {' and '.join(devices)}. Choose one with --device.")
+    return devices[0]
+
+
+def require_known_to_torch(backend: str) -> None:
+    import torch.distributed as dist
+
+    if backend not in dist.Backend.backend_list:
+        known = ", ".join(sorted(set(dist.Backend.backend_list) - {"undefined"}))
+        raise SetupError(
+            f"neither torch nor a plugin knows the backend {backend!r}. If a module registers it, add "
+            f"--import MODULE. Known: {known}."
+        )
+
+
+def _probe_torch_device(device_type: str) -> Probe:
+    import torch
+
+    if device_type == "cpu":
+        return Probe(devices=1)
+    count_devices = getattr(getattr(torch, device_type, None), "device_count", None)
+    if count_devices is None:
+        remedy = "name the module that adds it with --import"
+        return Probe(0, "package missing", f"torch has no device called {device_type!r}", remedy)
+    return Probe(count_devices(), "no device", f"no {device_type} device is visible", "check the driver")
+
+
+def _check_device_count(target: Target) -> None:
+    needed = target.placement.local_rank + 1 if target.placement else target.world_size
+    if target.device_type != "cpu" and not target.share_devices and needed > target.devices:
+        raise SetupError(
+            f"{needed} ranks on this host need {needed} {target.device_type} devices, but only "
+            f"{target.devices} can be seen. Start fewer ranks, or let them share with --share-devices."
+        )

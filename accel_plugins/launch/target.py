@@ -1,0 +1,87 @@
+"""What a command runs on: a backend, a kind of device and a number of ranks."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from accel_plugins import launcher_variables
+from accel_plugins.errors import SetupError
+from accel_plugins.plugin import BasePlugin
+from accel_plugins.registry import registry
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The place that torchrun, srun or mpirun gave this process."""
+
+    rank: int
+    local_rank: int
+    world_size: int
+
+    @classmethod
+    def from_launcher(cls) -> Placement | None:
+        rank = launcher_variables.first_set(launcher_variables.RANK)
+        world_size = launcher_variables.first_set(launcher_variables.WORLD_SIZE)
+        if rank is None or world_size is None:
+            return None
+        if rank >= world_size:
+            raise SetupError(f"the launcher's variables give rank {rank} in a world of {world_size}.")
+        local_rank = launcher_variables.first_set(launcher_variables.LOCAL_RANK)
+        return cls(rank, rank if local_rank is None else local_rank, world_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """Made by ``resolve_target``.
+
+    :param devices: How many devices this host has.
+    :param environment: What the plugins want set before a rank imports torch.
+    :param placement: Set under a launcher, where the command itself runs once for each rank.
+    """
+
+    backend: str
+    device_type: str
+    world_size: int
+    imports: tuple[str, ...] = ()
+    devices: int = 1
+    share_devices: bool = False
+    environment: Mapping[str, str] = field(default_factory=dict)
+    placement: Placement | None = None
+
+    @property
+    def reports(self) -> bool:
+        """Whether this process is the one that prints and writes the results."""
+        return self.placement is None or self.placement.rank == 0
+
+    def __str__(self) -> str:
+        return f"{self.backend} on {self.device_type}, {self.world_size} rank{'s' * (self.world_size > 1)}"
+
+
+def import_modules(modules: Sequence[str]) -> None:
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise SetupError(f"--import {module} failed: {type(error).__name__}: {error}") from error
+
+
+def backend_plugin(backend: str, device_type: str | None) -> BasePlugin | None:
+    """Return the backend's plugin, or ``None`` if nothing describes it on this device."""
+    named = registry.named(backend)
+    if not named and all(broken.name != backend for broken in registry.broken()):
+        return None
+    return registry.find(backend, device_type)
+
+
+def device_plugin(device_type: str, backend: BasePlugin | None = None) -> BasePlugin | None:
+    """Return the plugin that counts and binds devices: the backend's own, unless it is a guest on them."""
+    if backend is not None and backend.device_type == device_type:
+        return backend
+    hosts = [
+        plugin
+        for plugin in registry.plugins()
+        if plugin.device_type == device_type and plugin.default_for_device
+    ]
+    return max(hosts, key=lambda plugin: (plugin.installed(), plugin.priority), default=None)

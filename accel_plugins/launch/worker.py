@@ -1,0 +1,108 @@
+"""What runs in a rank's process."""
+
+from __future__ import annotations
+
+import faulthandler
+import pkgutil
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any
+
+from accel_plugins.errors import SetupError
+from accel_plugins.launch.reply import Reply
+from accel_plugins.launch.resolve import require_known_to_torch, require_usable
+from accel_plugins.launch.target import Placement, Target, backend_plugin, device_plugin, import_modules
+from accel_plugins.plugin import BasePlugin, NativePlugin, bind_device
+
+if TYPE_CHECKING:
+    import torch
+    from torch.distributed import Store
+
+    from accel_plugins.launch.coordination import Rendezvous
+
+
+@dataclass(kw_only=True)
+class Rank:
+    """The first argument of every function that is called on the ranks.
+
+    :param store: Shared by the ranks, and empty when they start. It does not go through the backend.
+    :param state: Lasts from call to call, until the ranks are restarted.
+    """
+
+    rank: int
+    world_size: int
+    device: torch.device
+    target: Target
+    plugin: BasePlugin | None
+    store: Store
+    state: dict[str, Any] = field(default_factory=dict)
+    _inits: int = 0
+
+    def init_process_group(self, **overrides: Any) -> None:
+        """Make the default group, or make it again once it is destroyed. Takes torch's keywords."""
+        import torch.distributed as dist
+
+        self._inits += 1
+        store = dist.PrefixStore(f"init{self._inits}", self.store)
+        defaults = {"backend": self.target.backend, "rank": self.rank, "world_size": self.world_size}
+        dist.init_process_group(**{**defaults, "store": store, **overrides})
+
+
+_this_rank: Rank | None = None
+
+
+def serve(connection: Connection) -> None:
+    """Answer calls until told to exit."""
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR2)
+    sys.path += [folder for folder in connection.recv() if folder not in sys.path]
+    while (request := connection.recv()) is not None:
+        function, arguments = request
+        try:
+            connection.send(Reply(0, "returned", pkgutil.resolve_name(function)(*arguments)))
+        except SetupError as error:
+            connection.send(Reply(0, "unusable", summary=str(error)))
+        except Exception as error:
+            summary = f"raised {type(error).__name__}: {error}"
+            connection.send(Reply(0, "raised", summary=summary, detail=traceback.format_exc()))
+    if _this_rank is not None:
+        import torch.distributed as dist
+
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def join(target: Target, rendezvous: Rendezvous, group_timeout: float | None) -> None:
+    """Load the backend, bind this rank's device and, given a timeout for it, make the default group."""
+    global _this_rank
+    place = Placement.from_launcher()
+    assert place is not None
+    import_modules(target.imports)
+    plugin = backend_plugin(target.backend, target.device_type)
+    if plugin is not None and plugin.device_type == target.device_type:
+        require_usable(plugin.probe(), target.backend, target.device_type)
+    if isinstance(plugin, NativePlugin):
+        plugin.load()
+    index = place.local_rank % target.devices if target.share_devices else place.local_rank
+    host = device_plugin(target.device_type, plugin)
+    device = host.bind(index) if host else bind_device(target.device_type, index)
+    require_known_to_torch(target.backend)
+    _this_rank = Rank(
+        rank=place.rank,
+        world_size=place.world_size,
+        device=device,
+        target=target,
+        plugin=plugin,
+        store=rendezvous.connect(),
+    )
+    if group_timeout is not None:
+        _this_rank.init_process_group(timeout=timedelta(seconds=group_timeout))
+
+
+def call(function: str, arguments: Sequence[Any]) -> Any:
+    return pkgutil.resolve_name(function)(_this_rank, *arguments)
