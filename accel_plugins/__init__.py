@@ -16,10 +16,17 @@ from accel_plugins.registry import register
 
 if TYPE_CHECKING:
     from accel_plugins.compiler import build_extension
+    from accel_plugins.detection.choice import Detection, default_backend, detect, probe_backend
+    from accel_plugins.detection.start import init_process_group
 
 # Loaded on first use: every `import torch` runs this module.
 _LAZY_EXPORTS = {
     "build_extension": "accel_plugins.compiler",
+    "Detection": "accel_plugins.detection.choice",
+    "default_backend": "accel_plugins.detection.choice",
+    "detect": "accel_plugins.detection.choice",
+    "probe_backend": "accel_plugins.detection.choice",
+    "init_process_group": "accel_plugins.detection.start",
 }
 
 __all__ = [
@@ -27,6 +34,7 @@ __all__ = [
     "REDUCE_OPS",
     "Capabilities",
     "Communicator",
+    "Detection",
     "GroupInfo",
     "Handle",
     "KnownFault",
@@ -38,6 +46,10 @@ __all__ = [
     "SetupError",
     "Support",
     "build_extension",
+    "default_backend",
+    "detect",
+    "init_process_group",
+    "probe_backend",
     "register",
 ]
 

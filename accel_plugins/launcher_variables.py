@@ -16,6 +16,13 @@ LOCAL_RANK = (
     "MV2_COMM_WORLD_LOCAL_RANK",
     "SLURM_LOCALID",
 )
+LOCAL_WORLD_SIZE = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    None,  # SLURM gives only a list for all hosts
+)
 
 
 def first_set(names: tuple[str, ...]) -> int | None:

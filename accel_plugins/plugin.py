@@ -64,6 +64,8 @@ class BasePlugin:
     default_for_device: bool = True
     #: Among accelerators that are present, detection prefers the highest.
     priority: int = 0
+    #: ``accel_plugins.init_process_group`` passes the bound device on to torch as ``device_id``.
+    takes_device_id: bool = True
     #: Environment variables that affect the backend. Reports record them.
     environment: Sequence[str] = ()
     #: Variables that let several ranks use one device. ``--share-devices`` sets them.

@@ -8,12 +8,15 @@ from typing import Any
 
 from torch.distributed import Backend
 
-from accel_plugins.plugin import BasePlugin, Plugin
+from accel_plugins.errors import PluginError
+from accel_plugins.plugin import BasePlugin, NativePlugin, Plugin
 from accel_plugins.registry import Broken, registry
 
 # torch reads "privateuseone" as whatever that slot has been renamed to.
 _ANY_DEVICE = ("cpu", "cuda", "xpu", "hpu", "mtia", "mps", "xla", "privateuseone")
 _our_names: set[str] = set()
+# The creator that holds each native backend's name until the vendor's package registers the real one.
+_placeholders: dict[str, Callable[[Any, Any], Any]] = {}
 
 
 def announce(name: str) -> None:
@@ -29,18 +32,67 @@ def announce(name: str) -> None:
         for plugin in built_with_sdk:
             problem = "torch.distributed already uses that name. Give the plugin another `name`."
             registry.report(Broken(name, plugin.device_type, problem))
-    for usable in registry.named(name):
-        _fill_default(usable)
+    installed = [plugin for plugin in registry.named(name) if _is_installed(plugin)]
+    if len(installed) == 1 and isinstance(installed[0], NativePlugin) and not _is_taken(name):
+        _placeholders[name] = functools.partial(_create_native_backend, installed[0])
+        _register(name, _placeholders[name], [installed[0].device_type])
+    for plugin in installed:
+        if plugin.default_for_device and torch_default(plugin.device_type, served=False) is None:
+            Backend.default_device_backend_map[plugin.device_type] = name
 
 
 def register_name(name: str, creator: Callable[[Any, Any], Any], devices: list[str]) -> None:
     """Register a backend without making it any device's default."""
+    _register(name, creator, devices)
+    _our_names.add(name)
+
+
+def load_native(plugin: NativePlugin) -> None:
+    """Have the vendor's package register its backend, as if nobody had held the name for it."""
+    name = plugin.name
+    held = _is_placeholder(name)
+    if held:
+        del Backend._plugins[name.upper()]
+        Backend.backend_list.remove(name)
+        delattr(Backend, name.upper())
+    try:
+        plugin.load()
+        if plugin.device_type not in torch_devices(name):
+            raise PluginError(
+                name,
+                f"after `load()` torch.distributed has no such backend for {plugin.device_type}. Make `load` "
+                "call Backend.register_backend, and check that no other vendor's package uses the name.",
+            )
+    finally:
+        if held and not _is_taken(name):
+            _register(name, _placeholders[name], [plugin.device_type])
+
+
+def torch_devices(name: str) -> list[str]:
+    """Return the device types for which torch knows this backend."""
+    return list(Backend.backend_capability[name]) if name in Backend.backend_list else []
+
+
+def torch_default(device_type: str, served: bool = True) -> str | None:
+    """Return torch's default backend for a device. ``fake`` counts as none.
+
+    :param served: So does a backend that can't take the device's tensors, as gloo can't those of ``mps``.
+    """
+    name = Backend.default_device_backend_map.get(device_type, "fake")
+    return None if name == "fake" or (served and device_type not in torch_devices(name)) else name
+
+
+def _register(name: str, creator: Callable[[Any, Any], Any], devices: list[str]) -> None:
     defaults = Backend.default_device_backend_map
     before = dict(defaults)
     Backend.register_backend(name, creator, extended_api=True, devices=list(dict.fromkeys(devices)))
     defaults.clear()
     defaults.update(before)
-    _our_names.add(name)
+
+
+def _is_placeholder(name: str) -> bool:
+    registered = Backend._plugins.get(name.upper())
+    return registered is not None and registered.creator_fn is _placeholders.get(name)
 
 
 def _is_taken(name: str) -> bool:
@@ -51,15 +103,22 @@ def _devices(plugin: Plugin) -> tuple[str, ...]:
     return _ANY_DEVICE if plugin.any_device else (plugin.device_type,)
 
 
-def _fill_default(plugin: BasePlugin) -> None:
-    defaults = Backend.default_device_backend_map
-    if not plugin.default_for_device or defaults.get(plugin.device_type, "fake") != "fake":
-        return
+def _is_installed(plugin: BasePlugin) -> bool:
     try:
-        if plugin.installed():
-            defaults[plugin.device_type] = plugin.name
+        return plugin.installed()
     except Exception as error:
         registry.report(Broken(plugin.name, plugin.device_type, f"`installed` raised {error!r}. Fix it."))
+        return False
+
+
+def _create_native_backend(plugin: NativePlugin, options: Any, pg_options: Any) -> Any:
+    from accel_plugins.detection.start import prepare_on_first_use
+
+    prepare_on_first_use(plugin)
+    creator, extended_api = Backend._plugins[plugin.name.upper()]
+    if extended_api:
+        return creator(options, pg_options)
+    return creator(options.store, options.group_rank, options.group_size, options.timeout)
 
 
 def _create_backend(name: str, options: Any, pg_options: Any) -> Any:
