@@ -1,0 +1,1 @@
+"""Latency and bandwidth of any backend, with the conventions of nccl-tests."""

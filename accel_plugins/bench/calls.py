@@ -1,0 +1,134 @@
+"""Each collective as one rank calls it: its buffers, the call, and the answer that it should give."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from accel_plugins.bench.patterns import POISON, Patterns, count_wrong
+from accel_plugins.bench.plan import COLLECTIVES, Cell
+
+_REDUCE_OPS = {
+    "sum": dist.ReduceOp.SUM,
+    "prod": dist.ReduceOp.PRODUCT,
+    "min": dist.ReduceOp.MIN,
+    "max": dist.ReduceOp.MAX,
+    "avg": dist.ReduceOp.AVG,
+}
+# Newer torch releases renamed these two, and warn about the old names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+@dataclass
+class Call:
+    """One rank's side of a cell. Its buffers are shared by the backends that are compared."""
+
+    cell: Cell
+    rank: int
+    world_size: int
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        cell = self.cell
+        if cell.collective == "barrier":
+            return
+        part, whole = cell.count, cell.count * (self.world_size if COLLECTIVES[cell.collective].split else 1)
+        mine = slice(self.rank * part, (self.rank + 1) * part)
+        new = partial(torch.empty, dtype=getattr(torch, cell.dtype), device=self.device)
+        match cell.collective:
+            case "all_reduce" | "broadcast" | "reduce":
+                self.input = self.output = new(whole)
+            case "all_gather" | "gather":
+                self.output = new(whole)
+                self.input = self.output[mine] if cell.in_place else new(part)
+            case "reduce_scatter" | "scatter":
+                self.input = new(whole)
+                self.output = self.input[mine] if cell.in_place else new(part)
+            case _:
+                self.input, self.output = new(whole), new(whole)
+        self._fill(Patterns(cell, self.world_size, seed=0))
+
+    def bind(self, group: dist.ProcessGroup) -> Callable[[], object]:
+        """Return the blocking call on ``group``, with nothing left to look up while it is timed."""
+        cell = self.cell
+        op = _REDUCE_OPS[cell.reduce_op or "sum"]
+        is_root = self.rank == cell.root
+        match cell.collective:
+            case "all_reduce":
+                return partial(dist.all_reduce, self.output, op, group)
+            case "all_gather":
+                return partial(_all_gather, self.output, self.input, group)
+            case "reduce_scatter":
+                return partial(_reduce_scatter, self.output, self.input, op, group)
+            case "all_to_all":
+                return partial(dist.all_to_all_single, self.output, self.input, group=group)
+            case "broadcast":
+                return partial(dist.broadcast, self.output, cell.root, group)
+            case "reduce":
+                return partial(dist.reduce, self.output, cell.root, op, group)
+            case "gather":
+                parts = list(self.output.split(cell.count)) if is_root else None
+                return partial(dist.gather, self.input, parts, cell.root, group)
+            case "scatter":
+                parts = list(self.input.split(cell.count)) if is_root else None
+                return partial(dist.scatter, self.output, parts, cell.root, group)
+            case "batch_isend_irecv":
+                source, destination = self._neighbours()
+                send = dist.P2POp(dist.isend, self.input, destination, group)
+                receive = dist.P2POp(dist.irecv, self.output, source, group)
+                return partial(_exchange, [send, receive])
+            case _:
+                return partial(dist.barrier, group)
+
+    def check(self, run: Callable[[], object], seed: int) -> int:
+        """Make the call on fresh data, and return how many elements it got wrong."""
+        if self.cell.collective == "barrier":
+            run()
+            return 0
+        patterns = Patterns(self.cell, self.world_size, seed)
+        self._fill(patterns)
+        run()
+        expected = self._expected(patterns)
+        return 0 if expected is None else count_wrong(self.output, expected, self.cell, self.world_size)
+
+    def _fill(self, patterns: Patterns) -> None:
+        self.output.copy_(torch.full(self.output.shape, POISON, dtype=self.output.dtype))
+        self.input.copy_(patterns.of(self.rank, self.input.numel()))
+
+    def _expected(self, patterns: Patterns) -> Tensor | None:
+        cell, ranks = self.cell, range(self.world_size)
+        my_start = self.rank * cell.count
+        match cell.collective:
+            case "reduce" | "gather" if self.rank != cell.root:
+                return None
+            case "all_reduce" | "reduce":
+                return patterns.reduced(cell.count)
+            case "reduce_scatter":
+                return patterns.reduced(cell.count, my_start)
+            case "all_gather" | "gather":
+                return torch.cat([patterns.of(rank, cell.count) for rank in ranks])
+            case "all_to_all":
+                return torch.cat([patterns.of(rank, cell.count, my_start) for rank in ranks])
+            case "broadcast":
+                return patterns.of(cell.root or 0, cell.count)
+            case "scatter":
+                return patterns.of(cell.root or 0, cell.count, my_start)
+            case _:
+                return patterns.of(self._neighbours()[0], cell.count)
+
+    def _neighbours(self) -> tuple[int, int]:
+        """Return whom this rank receives from and sends to, in a ring of the ranks that take part."""
+        ring = self.cell.pair or range(self.world_size)
+        position = ring.index(self.rank)
+        return ring[position - 1], ring[(position + 1) % len(ring)]
+
+
+def _exchange(operations: list[dist.P2POp]) -> None:
+    for work in dist.batch_isend_irecv(operations):
+        work.wait()
