@@ -1,0 +1,48 @@
+"""Measures the project's speed and memory targets, and prints each figure beside its target.
+
+    python benchmarks/targets.py              # everything
+    python benchmarks/targets.py gloo derived # some rows
+
+Every figure is a ratio taken in one run. The exit status is 1 if a target is missed.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+import sys
+
+import click
+
+from accel_plugins import SetupError
+
+ROWS = {
+    "gloo": "collectives:shm_against_gloo",
+    "mpich": "against_mpich:measure",
+    "oversubscribed": "collectives:more_ranks_than_cores",
+    "overhead": "engine_overhead:measure",
+    "relay": "collectives:relay_against_gloo",
+    "derived": "collectives:derived_against_native",
+    "memory": "extra_memory:measure",
+    "training": "training_step:measure",
+    "import": "import_hook:measure",
+}
+
+
+@click.command(help=__doc__)
+@click.argument("rows", nargs=-1, type=click.Choice(list(ROWS)))
+def main(rows: tuple[str, ...]) -> None:
+    figures = []
+    for row in rows or ROWS:
+        print(f"\n== {row}", flush=True)
+        try:
+            figures += pkgutil.resolve_name(ROWS[row])()
+        except SetupError as error:
+            figures.append(f"not run {row}: {error}")
+    print("", *figures, sep="\n")
+    if any(isinstance(figure, str) for figure in figures):
+        sys.exit(2)
+    sys.exit(0 if all(figure.met for figure in figures) else 1)
+
+
+if __name__ == "__main__":
+    main()
