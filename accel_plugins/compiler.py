@@ -19,7 +19,8 @@ def build_extension(source: Path, *, python_module: bool = False, alternative: s
     """Return the shared library built from ``source``, compiling it if the cache lacks it.
 
     Any number of processes may call this at once, and a build that was killed leaves nothing in the way.
-    The cache is ``ACCEL_PLUGINS_CACHE``, by default ``~/.cache/accel-plugins``.
+    The cache is ``ACCEL_PLUGINS_CACHE``, by default ``~/.cache/accel-plugins``. A change to the source, or to
+    a header beside it, gives a new build.
 
     :param python_module: The source uses Python's and pybind11's headers.
     :param alternative: What the user can do instead of installing a compiler.
@@ -34,7 +35,8 @@ def build_extension(source: Path, *, python_module: bool = False, alternative: s
         sys.implementation.cache_tag,
         platform.machine(),
     ]
-    digest = hashlib.sha256(source.read_bytes() + repr(identity).encode()).hexdigest()[:16]
+    text = b"".join(path.read_bytes() for path in [source, *sorted(source.parent.glob("*.h"))])
+    digest = hashlib.sha256(text + repr(identity).encode()).hexdigest()[:16]
     library = _cache_folder() / f"{source.stem}-{digest}.so"
     if library.exists():
         return library
