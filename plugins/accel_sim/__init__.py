@@ -1,0 +1,1 @@
+"""A simulated accelerator, ``sim``, and its backend, ``simccl``. Importing it loads no torch."""

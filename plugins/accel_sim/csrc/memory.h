@@ -1,0 +1,186 @@
+// Device memory: addresses that the host cannot read, and frees that take effect in stream order.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <torch/version.h>
+
+#include <cstring>
+
+#include "streams.h"
+
+#define SIM_HAS_DEVICE_ALLOCATOR (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 9)
+
+namespace sim {
+
+// A device address is the host address with this bit set, which neither x86-64 nor AArch64 maps.
+constexpr uintptr_t kDeviceBit = uintptr_t{1} << 55;
+// NaN in every floating-point dtype, and -1 in the signed integers.
+constexpr int kPoison = 0xFF;
+
+// Queued tasks share the ownership, so a tensor that is freed too early gives poison and never a crash.
+struct Block {
+  Block(size_t size, c10::Stream stream)
+      : memory(c10::GetDefaultCPUAllocator()->allocate(size)), size(size), stream(stream) {
+    poison();
+  }
+  void poison() { std::memset(memory.get(), kPoison, size); }
+  uintptr_t address() const { return reinterpret_cast<uintptr_t>(memory.get()) | kDeviceBit; }
+
+  c10::DataPtr memory;
+  size_t size;
+  c10::Stream stream;
+  std::vector<c10::Stream> other_users;  // Named by record_stream.
+};
+
+struct Usage {
+  int64_t current = 0;
+  int64_t peak = 0;
+};
+
+class Heap {
+ public:
+  std::mutex mutex;
+
+  void* allocate(size_t size, c10::Stream stream) {
+    auto block = std::make_shared<Block>(size, stream);
+    Lock lock(mutex);
+    Usage& usage = usage_[stream.device_index()];
+    usage.current += size;
+    usage.peak = std::max(usage.peak, usage.current);
+    blocks_[block->address()] = block;
+    return reinterpret_cast<void*>(block->address());
+  }
+
+  // A caching allocator hands a freed block to the next tensor on its stream, unless it knows of other users.
+  void free(void* address) {
+    Lock lock(mutex);
+    auto block = std::move(blocks_.extract(reinterpret_cast<uintptr_t>(address)).mapped());
+    usage_[block->stream.device_index()].current -= block->size;
+    lock.unlock();
+    if (block.use_count() == 1) return;
+    std::vector<Mark> users;
+    for (c10::Stream user : block->other_users) users.push_back(scheduler->mark(user));
+    scheduler->enqueue(block->stream, [unowned = std::weak_ptr(block), users] {
+      auto block = unowned.lock();
+      auto is_done = [](Mark user) { return scheduler->reached(user); };
+      if (block && std::all_of(users.begin(), users.end(), is_done)) block->poison();
+    });
+  }
+
+  std::shared_ptr<Block> find(const void* pointer) {
+    auto address = reinterpret_cast<uintptr_t>(pointer);
+    Lock lock(mutex);
+    auto next = blocks_.upper_bound(address);
+    auto block = next == blocks_.begin() ? nullptr : std::prev(next)->second;
+    TORCH_CHECK(block && address < block->address() + block->size, pointer, " is not allocated sim memory.");
+    return block;
+  }
+
+  void record_stream(const void* pointer, c10::Stream stream) {
+    if (!pointer) return;
+    auto block = find(pointer);
+    Lock lock(mutex);
+    auto& users = block->other_users;
+    if (std::find(users.begin(), users.end(), stream) == users.end()) users.push_back(stream);
+  }
+
+  Usage usage(c10::DeviceIndex device, bool reset_peak = false) {
+    Lock lock(mutex);
+    Usage& usage = usage_[device];
+    if (reset_peak) usage.peak = usage.current;
+    return usage;
+  }
+
+ private:
+  std::map<uintptr_t, std::shared_ptr<Block>> blocks_;
+  Usage usage_[kMaxDevices];
+};
+
+inline Heap& heap = *new Heap;
+
+// The bytes at a device address, as a CPU storage that keeps them mapped but not allocated.
+inline c10::Storage host_storage(const void* pointer, size_t size) {
+  c10::DataPtr data(nullptr, c10::Device(c10::kCPU));
+  if (pointer) {
+    using Owner = std::shared_ptr<Block>;
+    auto* host = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(pointer) & ~kDeviceBit);
+    auto disown = [](void* owner) { delete static_cast<Owner*>(owner); };
+    data = c10::DataPtr(host, new Owner(heap.find(pointer)), disown, c10::Device(c10::kCPU));
+  }
+  return {c10::Storage::use_byte_size_t(), size, std::move(data), c10::GetDefaultCPUAllocator(), true};
+}
+
+// A CPU tensor on a sim tensor's memory. Only a task may read or write it.
+inline at::Tensor host_view(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.storage();
+  size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                                   tensor.storage_offset());
+  TORCH_CHECK(needed <= storage.nbytes(), "a sim tensor of shape ", tensor.sizes(), " needs ", needed,
+              " bytes, but its storage has been resized to ", storage.nbytes(), ".");
+  at::Tensor view =
+      at::detail::make_tensor<c10::TensorImpl>(host_storage(storage.data(), storage.nbytes()),
+                                               c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                    tensor.storage_offset());
+  view._set_conj(tensor.is_conj());
+  view._set_neg(tensor.is_neg());
+  return view;
+}
+
+inline void copy_bytes(void* target, const void* source, size_t size, c10::Device device) {
+  if (size == 0) return;
+  scheduler->submit(current_stream(device),
+                    [to = host_storage(target, size), from = host_storage(source, size)] {
+                      std::memcpy(to.mutable_data(), from.data(), from.nbytes());
+                    });
+}
+
+inline c10::DataPtr allocate_on(c10::Device device, size_t size) {
+  if (size == 0) return {nullptr, device};
+  void* address = heap.allocate(size, current_stream(device));
+  return {address, address, [](void* address) { heap.free(address); }, device};
+}
+
+inline void resize_storage(const c10::Storage& storage, size_t size) {
+  TORCH_CHECK(storage.resizable(), "this sim storage is not resizable.");
+  c10::DataPtr data = allocate_on(storage.device(), size);
+  copy_bytes(data.get(), storage.data(), std::min(size, storage.nbytes()), storage.device());
+  storage.set_data_ptr_noswap(std::move(data));
+  storage.set_nbytes(size);
+}
+
+#if SIM_HAS_DEVICE_ALLOCATOR
+struct AllocatorBase : c10::DeviceAllocator {
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override {}  // Nothing is cached.
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
+    heap.record_stream(data.get(), stream);
+  }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+    Usage usage = heap.usage(resolve({kSim, device}).index());
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[0].current = usage.current;
+    stats.allocated_bytes[0].peak = usage.peak;
+    stats.reserved_bytes = stats.allocated_bytes;
+    return stats;
+  }
+  void resetAccumulatedStats(c10::DeviceIndex) override {}
+  void resetPeakStats(c10::DeviceIndex device) override { heap.usage(resolve({kSim, device}).index(), true); }
+};
+#else
+using AllocatorBase = c10::Allocator;
+#endif
+
+struct Allocator final : AllocatorBase {
+  c10::DataPtr allocate(size_t size) override { return allocate_on({kSim, current_device}, size); }
+  void copy_data(void* target, const void* source, size_t size) const override {
+    if (size) copy_bytes(target, source, size, heap.find(target)->stream.device());
+  }
+};
+
+inline Allocator& allocator = *new Allocator;
+
+}  // namespace sim
