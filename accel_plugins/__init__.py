@@ -15,12 +15,18 @@ from accel_plugins.plugin import NativePlugin, Plugin, Probe
 from accel_plugins.registry import register
 
 if TYPE_CHECKING:
+    from accel_plugins.ccl.communicator import CclCommunicator
+    from accel_plugins.ccl.plugin import CclPlugin
+    from accel_plugins.ccl.table import CclTable
     from accel_plugins.compiler import build_extension
     from accel_plugins.detection.choice import Detection, default_backend, detect, probe_backend
     from accel_plugins.detection.start import init_process_group
 
 # Loaded on first use: every `import torch` runs this module.
 _LAZY_EXPORTS = {
+    "CclCommunicator": "accel_plugins.ccl.communicator",
+    "CclPlugin": "accel_plugins.ccl.plugin",
+    "CclTable": "accel_plugins.ccl.table",
     "build_extension": "accel_plugins.compiler",
     "Detection": "accel_plugins.detection.choice",
     "default_backend": "accel_plugins.detection.choice",
@@ -33,6 +39,9 @@ __all__ = [
     "DTYPES",
     "REDUCE_OPS",
     "Capabilities",
+    "CclCommunicator",
+    "CclPlugin",
+    "CclTable",
     "Communicator",
     "Detection",
     "GroupInfo",

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.distributed import Backend
@@ -32,13 +33,17 @@ def announce(name: str) -> None:
         for plugin in built_with_sdk:
             problem = "torch.distributed already uses that name. Give the plugin another `name`."
             registry.report(Broken(name, plugin.device_type, problem))
-    installed = [plugin for plugin in registry.named(name) if _is_installed(plugin)]
+    installed = [
+        plugin
+        for plugin in registry.named(name)
+        if (plugin.default_for_device or isinstance(plugin, NativePlugin)) and _is_installed(plugin)
+    ]
     if len(installed) == 1 and isinstance(installed[0], NativePlugin) and not _is_taken(name):
         _placeholders[name] = functools.partial(_create_native_backend, installed[0])
         _register(name, _placeholders[name], [installed[0].device_type])
-    for plugin in installed:
-        if plugin.default_for_device and torch_default(plugin.device_type, served=False) is None:
-            Backend.default_device_backend_map[plugin.device_type] = name
+    for usable in installed:
+        if usable.default_for_device and torch_default(usable.device_type, served=False) is None:
+            Backend.default_device_backend_map[usable.device_type] = name
 
 
 def register_name(name: str, creator: Callable[[Any, Any], Any], devices: list[str]) -> None:
@@ -48,24 +53,32 @@ def register_name(name: str, creator: Callable[[Any, Any], Any], devices: list[s
 
 
 def load_native(plugin: NativePlugin) -> None:
-    """Have the vendor's package register its backend, as if nobody had held the name for it."""
-    name = plugin.name
-    held = _is_placeholder(name)
-    if held:
-        del Backend._plugins[name.upper()]
-        Backend.backend_list.remove(name)
-        delattr(Backend, name.upper())
-    try:
+    """Have the vendor's package register its backend."""
+    with name_released(plugin.name):
         plugin.load()
-        if plugin.device_type not in torch_devices(name):
+        if plugin.device_type not in torch_devices(plugin.name):
             raise PluginError(
-                name,
+                plugin.name,
                 f"after `load()` torch.distributed has no such backend for {plugin.device_type}. Make `load` "
                 "call Backend.register_backend, and check that no other vendor's package uses the name.",
             )
+
+
+@contextlib.contextmanager
+def name_released(name: str) -> Iterator[None]:
+    """Let vendor code find its backend's name free. If it leaves it so, hold the name again."""
+    if not _is_placeholder(name):
+        yield
+        return
+    devices = torch_devices(name)
+    del Backend._plugins[name.upper()]
+    Backend.backend_list.remove(name)
+    delattr(Backend, name.upper())
+    try:
+        yield
     finally:
-        if held and not _is_taken(name):
-            _register(name, _placeholders[name], [plugin.device_type])
+        if not _is_taken(name):
+            _register(name, _placeholders[name], devices)
 
 
 def torch_devices(name: str) -> list[str]:

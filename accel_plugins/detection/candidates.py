@@ -35,8 +35,10 @@ class Staged(BasePlugin):
         self.carrier = carrier
 
     def probe(self) -> Probe:
-        carrier = self.carrier.probe()
-        return super().probe() if carrier else carrier
+        found = self.carrier.probe() and super().probe()
+        if found and not getattr(torch.get_device_module(self.device_type), "is_available", lambda: True)():
+            return Probe(0, "no device", f"torch can't start the {self.device_type} driver", "update it")
+        return found
 
     def bind(self, local_rank: int) -> torch.device:
         # Only the device's own plugin knows its quirks, even when that plugin's backend is unusable.

@@ -10,7 +10,7 @@ import torch
 
 from accel_plugins.bridge import registration
 from accel_plugins.detection.candidates import Staged, all_candidates, candidates_named
-from accel_plugins.detection.probing import probe_here, probe_isolated
+from accel_plugins.detection.probing import explain, probe_here, probe_isolated
 from accel_plugins.errors import SetupError
 from accel_plugins.plugin import BasePlugin, Probe
 from accel_plugins.registry import registry
@@ -108,11 +108,6 @@ def choose(
     ]
     headline = f"{' on '.join(wishes)} can't be used here." if wishes else "no backend can be used here."
     raise SetupError("\n  ".join([headline, *reasons]))
-
-
-def explain(probe: Probe) -> str:
-    """Put a no into words."""
-    return probe.reason.rstrip(".") + (f"; {probe.remedy.rstrip('.')}." if probe.remedy else ".")
 
 
 def split_backend_list(backends: str) -> dict[str, str]:

@@ -46,7 +46,7 @@ def find_placement(rank: int, world_size: int, local_rank: int | None, init_meth
 
 
 def rendezvous_arguments(place: Placement) -> dict[str, Any]:
-    """Return torch's arguments for meeting the other ranks, when the caller gave neither address nor store."""
+    """Return torch's arguments for meeting the other ranks, when the caller gave none."""
     if place.world_size == 1:
         return {"store": dist.HashStore()}
     address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")

@@ -47,7 +47,7 @@ class IsolatedCall(Generic[Result]):
             self._process.join(1)
             self._output.seek(0)
             output = self._output.read().decode(errors="replace")
-            raise CallFailed(describe_exit(self._process.exitcode, output)) from None
+            raise CallFailed(_describe_exit(self._process.exitcode, output)) from None
         finally:
             # A process that is stuck in a driver may outlast even SIGKILL, so the wait has a limit.
             self._process.kill()
@@ -59,7 +59,7 @@ class IsolatedCall(Generic[Result]):
         return value
 
 
-def describe_exit(status: int | None, output: str) -> str:
+def _describe_exit(status: int | None, output: str) -> str:
     """Say how a process ended, and what it printed last."""
     how = signal.strsignal(-status) if status and status < 0 else f"exit status {status}"
     last_words = output.strip().rpartition("\n")[2][-500:]
@@ -68,8 +68,11 @@ def describe_exit(status: int | None, output: str) -> str:
 
 def probe_here(plugin: BasePlugin) -> Probe:
     """Probe in this process. An exception becomes a no."""
+    from accel_plugins.bridge.registration import name_released
+
     try:
-        probe = plugin.probe()
+        with name_released(plugin.name):
+            probe = plugin.probe()
     except (Exception, SystemExit) as error:
         return failed_probe(f"raised {error!r}")
     if not (isinstance(probe, Probe) and isinstance(probe.devices, int)):
@@ -79,12 +82,17 @@ def probe_here(plugin: BasePlugin) -> Probe:
     return probe
 
 
-def probe_isolated(plugin: BasePlugin) -> Probe:
+def probe_isolated(plugin: BasePlugin, timeout: float = PROBE_TIMEOUT) -> Probe:
     """Probe in another process. An exception, a hang or a crash becomes a no."""
     try:
-        return IsolatedCall(lambda: probe_here(plugin), PROBE_TIMEOUT).result()
+        return IsolatedCall(lambda: probe_here(plugin), timeout).result()
     except CallFailed as failure:
         return failed_probe(str(failure))
+
+
+def explain(probe: Probe) -> str:
+    """Put a no into words."""
+    return probe.reason.rstrip(".") + (f"; {probe.remedy.rstrip('.')}." if probe.remedy else ".")
 
 
 def failed_probe(what_happened: str) -> Probe:
@@ -98,4 +106,4 @@ def _answer(function: Callable[[], Any], pipe: Connection, output: IO[bytes]) ->
     try:
         pipe.send((None, function()))
     except Exception as error:
-        pipe.send((repr(error), None))
+        pipe.send((repr(error) + (f" from {error.__cause__!r}" if error.__cause__ else ""), None))

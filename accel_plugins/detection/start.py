@@ -49,7 +49,7 @@ def init_process_group(
         raise SetupError("the default process group exists already. Destroy it before making another.")
     device_type, index = _requested_device(device, device_id, local_rank)
     place = find_placement(rank, world_size, index, init_method)
-    meeting = {"init_method": init_method, "store": store}
+    meeting: dict[str, Any] = {"init_method": init_method, "store": store}
     if init_method is None and store is None:
         meeting = rendezvous_arguments(place)
 

@@ -1,0 +1,232 @@
+"""The Communicator that turns the engine's calls into those of an NCCL-like library."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from accel_plugins.ccl.table import CclTable
+from accel_plugins.communicator import Communicator, GroupInfo, Message
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+# How long abort() lets a call get from Python into the library, where aborting it is safe.
+_ENTRY_SECONDS = 0.5
+_POLL_SECONDS = 0.0001
+
+
+class CclCommunicator(Communicator):
+    """Drives the library that ``table`` describes. Set it, and override the hooks that your device needs.
+
+    The hooks are ``connect``, ``stream``, ``synchronize``, ``scratch``, ``acquire`` and ``release``.
+    """
+
+    table: CclTable
+
+    def __init__(self, group: GroupInfo) -> None:
+        super().__init__(group)
+        self._library = self.table.library
+        self._running = threading.Lock()
+        self._lifetime = threading.RLock()
+        self._acquired: list[tuple[Tensor, int]] = []
+        self._in_flight: deque[tuple[torch.Event, list[tuple[Tensor, int]]]] = deque()
+        self._releases = type(self).release is not CclCommunicator.release
+        self._comm: int | None = None
+        self._comm = self.connect()
+
+    def connect(self) -> int:
+        """Make the library's communicator and return its handle. Rank 0's id goes through the store."""
+        group, library = self.group, self._library
+        if group.rank == 0:
+            unique_id = library.id_type()
+            self.call("GetUniqueId", id_out=ctypes.byref(unique_id))
+            group.store.set("unique_id", bytes(unique_id))  # type: ignore[arg-type]
+        unique_id = library.id_type.from_buffer_copy(group.store.get("unique_id"))
+        comm = ctypes.c_void_p()
+        result = library.call(
+            "CommInitRank", comm_out=ctypes.byref(comm), size=group.size, id=unique_id, rank=group.rank
+        )
+        self._comm = comm.value or 0
+        self._settle("CommInitRank", result)
+        return self._comm
+
+    def stream(self) -> int | None:
+        """Return the native handle of the stream to run on: if ``stream_ordered``, torch's current one."""
+        return None
+
+    def synchronize(self) -> None:
+        """Wait for ``stream``. Needed if calls return before they end, and are not ``stream_ordered``."""
+
+    def scratch(self, like: Tensor) -> Tensor:
+        """Return a buffer of this size that the library may overwrite, and that nobody will read."""
+        return like.new_empty(like.shape)
+
+    def acquire(self, tensor: Tensor) -> int:
+        """Return the address at which the library finds the tensor, from now until ``release``."""
+        return tensor.data_ptr()
+
+    def release(self, tensor: Tensor, address: int) -> None:
+        """Undo ``acquire``, once the call has ended or failed."""
+
+    def call(self, name: str, **arguments: Any) -> None:
+        """Make one of the table's calls on this communicator, and raise if it fails."""
+        self._settle(name, self._library.call(name, comm=self._comm, **arguments))
+
+    def transfer(self, sends: Sequence[Message], recvs: Sequence[Message]) -> None:
+        with self._operation(), self._grouped():
+            for message in sends:
+                self._move("Send", message.tensor, None, message.tensor.numel(), peer=message.peer)
+            for message in recvs:
+                self._move("Recv", None, message.tensor, message.tensor.numel(), peer=message.peer)
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        with self._operation():
+            self._move("Broadcast", tensor, tensor, tensor.numel(), root=root)
+
+    def all_reduce(self, tensor: Tensor, op: str) -> None:
+        with self._operation():
+            self._move("AllReduce", tensor, tensor, tensor.numel(), op=self.table.reduce_ops[op])
+
+    def reduce(self, tensor: Tensor, op: str, root: int) -> None:
+        # Off the root some libraries insist on an output, and leave partial results in it.
+        output = tensor if root == self.group.rank else self.scratch(tensor)
+        with self._operation():
+            self._move("Reduce", tensor, output, tensor.numel(), op=self.table.reduce_ops[op], root=root)
+
+    def all_gather(self, output: Tensor, input: Tensor) -> None:
+        with self._operation():
+            self._move("AllGather", input, output, input.numel())
+
+    def gather(self, output: Tensor | None, input: Tensor, root: int) -> None:
+        with self._operation():
+            self._move("Gather", input, output, input.numel(), root=root)
+
+    def scatter(self, output: Tensor, input: Tensor | None, root: int) -> None:
+        with self._operation():
+            self._move("Scatter", input, output, output.numel(), root=root)
+
+    def reduce_scatter(self, output: Tensor, input: Tensor, op: str) -> None:
+        with self._operation():
+            self._move("ReduceScatter", input, output, output.numel(), op=self.table.reduce_ops[op])
+
+    def all_to_all(self, output: Tensor, input: Tensor) -> None:
+        parts = 1 if self.table.all_to_all_counts_total else self.group.size
+        with self._operation():
+            self._move("AlltoAll", input, output, input.numel() // parts)
+
+    def check(self) -> None:
+        if self._library.has("CommGetAsyncError") and self._lifetime.acquire(blocking=False):
+            try:
+                if self._comm is not None and (state := self._state()) != self.table.in_progress:
+                    self._library.check("CommGetAsyncError", state, self._comm)
+            finally:
+                self._lifetime.release()
+
+    def abort(self) -> None:
+        if not self._library.has("CommAbort"):
+            return
+        with self._lifetime:
+            comm, self._comm = self._comm, None
+        # Aborting frees the communicator, so no call may be on its way in with the old handle.
+        if self._running.acquire(timeout=_ENTRY_SECONDS):
+            self._running.release()
+        if comm is not None:
+            self._library.check("CommAbort", self._library.call("CommAbort", comm=comm))
+
+    def close(self) -> None:
+        with self._lifetime:
+            comm, self._comm = self._comm, None
+        try:
+            if comm is not None:
+                self._library.check("CommDestroy", self._library.call("CommDestroy", comm=comm))
+        finally:
+            while self._in_flight:
+                event, buffers = self._in_flight.popleft()
+                event.synchronize()
+                self._release_all(buffers)
+
+    @contextlib.contextmanager
+    def _operation(self) -> Iterator[None]:
+        with self._running:
+            try:
+                yield
+                if not self.table.stream_ordered:
+                    self.synchronize()
+            finally:
+                buffers, self._acquired = self._acquired, []
+                if self._releases:
+                    self._release_when_done(buffers)
+
+    @contextlib.contextmanager
+    def _grouped(self) -> Iterator[None]:
+        if not self._library.has("GroupStart"):
+            yield
+            return
+        self.call("GroupStart")
+        try:
+            yield
+        except BaseException:
+            # An open group would swallow every later call of this thread.
+            self._library.call("GroupEnd")
+            raise
+        self.call("GroupEnd")
+
+    def _move(self, name: str, input: Tensor | None, output: Tensor | None, count: int, **more: int) -> None:
+        source = self._address(input)
+        target = source if output is input else self._address(output)
+        tensor = output if input is None else input
+        assert tensor is not None
+        dtype = self.table.dtypes[str(tensor.dtype).removeprefix("torch.")]
+        stream, comm = self.stream(), self._comm
+        if comm is None:
+            raise RuntimeError(f"{self.table.symbol(name)} was not called: its communicator is closed")
+        result = self._library.call(
+            name, input=source, output=target, count=count, dtype=dtype, comm=comm, stream=stream, **more
+        )
+        self._settle(name, result)
+
+    def _address(self, tensor: Tensor | None) -> int | None:
+        if tensor is None:
+            return None
+        address = self.acquire(tensor)
+        self._acquired.append((tensor, address))
+        return address
+
+    def _settle(self, name: str, result: int) -> None:
+        while result == self.table.in_progress:
+            time.sleep(_POLL_SECONDS)
+            with self._lifetime:
+                if self._comm is None:
+                    raise RuntimeError(f"{self.table.symbol(name)} was aborted")
+                result = self._state()
+        if result != self.table.success:
+            with self._lifetime:
+                self._library.check(name, result, self._comm)
+
+    def _state(self) -> int:
+        state = ctypes.c_int()
+        result = self._library.call("CommGetAsyncError", comm=self._comm, result_out=ctypes.byref(state))
+        return state.value if result == self.table.success else result
+
+    def _release_when_done(self, buffers: list[tuple[Tensor, int]]) -> None:
+        if not self.table.stream_ordered:
+            self._release_all(buffers)
+            return
+        import torch
+
+        event = torch.Event(self.group.device)
+        event.record(torch.accelerator.current_stream(self.group.device))
+        self._in_flight.append((event, buffers))
+        while self._in_flight and self._in_flight[0][0].query():
+            self._release_all(self._in_flight.popleft()[1])
+
+    def _release_all(self, buffers: list[tuple[Tensor, int]]) -> None:
+        for tensor, address in buffers:
+            self.release(tensor, address)

@@ -1,0 +1,84 @@
+"""The plugin of an NCCL-like library: its table says all that the plugin would have to declare."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from accel_plugins.capabilities import Capabilities, Support
+from accel_plugins.errors import PluginError, SetupError
+from accel_plugins.plugin import Plugin, Probe
+
+if TYPE_CHECKING:
+    from accel_plugins.ccl.table import CclTable
+
+_MOVING_CALLS = {
+    "transfer": "Send",
+    "broadcast": "Broadcast",
+    "all_gather": "AllGather",
+    "all_to_all": "AlltoAll",
+    "gather": "Gather",
+    "scatter": "Scatter",
+}
+_REDUCING_CALLS = {"all_reduce": "AllReduce", "reduce": "Reduce", "reduce_scatter": "ReduceScatter"}
+
+
+class CclPlugin(Plugin):
+    """A Plugin whose ``communicator`` is a ``CclCommunicator``. It reads its declaration off the table.
+
+    To declare more, override the property: ``dataclasses.replace(super().capabilities, ...)``.
+    """
+
+    @property
+    def capabilities(self) -> Capabilities:  # type: ignore[override]
+        return self._declared
+
+    def probe(self) -> Probe:
+        table = self._table()
+        try:
+            table.library  # noqa: B018 - loads it
+        except SetupError as error:
+            return Probe(0, "package missing", str(error))
+        return super().probe()
+
+    def versions(self) -> Mapping[str, str]:
+        table = self._table()
+        try:
+            return {table.prefix: table.library.version()}
+        except SetupError:
+            return {}
+
+    @functools.cached_property
+    def _declared(self) -> Capabilities:
+        table = self._table()
+        moved = Support(dtypes=tuple(table.dtypes))
+        reduce_dtypes = table.dtypes if table.reduce_dtypes is None else table.reduce_dtypes
+        reduced = Support(dtypes=tuple(reduce_dtypes), reduce_ops=tuple(table.reduce_ops))
+        return Capabilities(
+            ops={
+                **{op: moved if _has(table, call) else () for op, call in _MOVING_CALLS.items()},
+                **{op: reduced if _has(table, call) else () for op, call in _REDUCING_CALLS.items()},
+            },
+            supports_coalescing=_has(table, "GroupStart"),
+            blocking_only=not _has(table, "GroupStart"),
+            abort=_has(table, "CommAbort"),
+            multi_host=table.multi_host,
+            stream_ordered=table.stream_ordered,
+        )
+
+    def _table(self) -> CclTable:
+        communicator = self.communicator
+        found = pkgutil.resolve_name(communicator) if isinstance(communicator, str) else communicator
+        if not hasattr(found, "table"):
+            raise PluginError(self.name, "`communicator` has no `table`. Use a CclCommunicator that sets it.")
+        return found.table
+
+
+def _has(table: CclTable, call: str) -> bool:
+    try:
+        return table.library.has(call)
+    except SetupError:
+        # The support matrix also describes libraries that aren't installed.
+        return call not in (*table.lacks, *table.optional)

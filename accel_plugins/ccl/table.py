@@ -1,0 +1,133 @@
+"""The table that describes an NCCL-like library."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from accel_plugins.capabilities import DTYPES, RARE_DTYPES, REDUCE_OPS
+from accel_plugins.errors import PluginError
+
+if TYPE_CHECKING:
+    from accel_plugins.ccl.library import Library
+
+#: Each call by its name in nccl.h, without the prefix, and its arguments in NCCL's order.
+CALLS = {
+    "GetVersion": ("version_out",),
+    "GetErrorString": ("result",),
+    "GetLastError": ("comm",),
+    "GetUniqueId": ("id_out",),
+    "CommInitRank": ("comm_out", "size", "id", "rank"),
+    "CommGetAsyncError": ("comm", "result_out"),
+    "CommAbort": ("comm",),
+    "CommDestroy": ("comm",),
+    "GroupStart": (),
+    "GroupEnd": (),
+    "Send": ("input", "count", "dtype", "peer", "comm", "stream"),
+    "Recv": ("output", "count", "dtype", "peer", "comm", "stream"),
+    "Broadcast": ("input", "output", "count", "dtype", "root", "comm", "stream"),
+    "AllReduce": ("input", "output", "count", "dtype", "op", "comm", "stream"),
+    "Reduce": ("input", "output", "count", "dtype", "op", "root", "comm", "stream"),
+    "AllGather": ("input", "output", "count", "dtype", "comm", "stream"),
+    "ReduceScatter": ("input", "output", "count", "dtype", "op", "comm", "stream"),
+    "AlltoAll": ("input", "output", "count", "dtype", "comm", "stream"),
+    "Gather": ("input", "output", "count", "dtype", "root", "comm", "stream"),
+    "Scatter": ("input", "output", "count", "dtype", "root", "comm", "stream"),
+}
+_NCCL_DTYPES = {
+    "int8": 0,
+    "uint8": 1,
+    "int32": 2,
+    "int64": 4,
+    "float16": 6,
+    "float32": 7,
+    "float64": 8,
+    "bfloat16": 9,
+}
+_NCCL_REDUCE_OPS = {"sum": 0, "product": 1, "max": 2, "min": 3}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CclTable:
+    """How a library differs from NCCL. Calls are named as in nccl.h without the prefix: ``"AllReduce"``.
+
+    :param libraries: File names or paths, tried in order.
+    :param prefix: What precedes each call's name in the library.
+    :param path_variable: An environment variable that, when set, names the only library to try.
+    :param symbols: The whole exported name of each call that is spelled otherwise.
+    :param lacks: Calls not to use, because they are absent or don't work. The engine derives their effect.
+    :param optional: Calls that are used if this release of the library has them. Any other must be there.
+    :param arguments: The arguments of each call that takes them in another order, or takes fewer.
+    :param id_bytes: The size of the unique id.
+    :param id_by_pointer: ``CommInitRank`` takes the id's address, not its value.
+    :param dtypes: The enum value of each dtype that the library really accepts.
+    :param reduce_ops: The enum value of each reduce op that really works.
+    :param reduce_dtypes: The dtypes that it reduces. Default: all of ``dtypes``.
+    :param success: The result of a call that worked.
+    :param in_progress: The result of a call whose end must be polled with ``CommGetAsyncError``.
+    :param all_to_all_counts_total: ``AlltoAll`` counts the whole buffer's elements, not one peer's.
+    :param stream_ordered: Calls are queued on the stream of torch's that ``CclCommunicator.stream`` names.
+    :param multi_host: Ranks may be on different hosts.
+    """
+
+    libraries: Sequence[str | os.PathLike[str]]
+    prefix: str
+    path_variable: str = ""
+    symbols: Mapping[str, str] = field(default_factory=dict)
+    lacks: Collection[str] = ()
+    optional: Collection[str] = ("GetLastError", "AlltoAll", "Gather", "Scatter")
+    arguments: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    id_bytes: int = 128
+    id_by_pointer: bool = False
+    dtypes: Mapping[str, int] = field(default_factory=_NCCL_DTYPES.copy)
+    reduce_ops: Mapping[str, int] = field(default_factory=_NCCL_REDUCE_OPS.copy)
+    reduce_dtypes: Collection[str] | None = None
+    success: int = 0
+    in_progress: int | None = None
+    all_to_all_counts_total: bool = False
+    stream_ordered: bool = False
+    multi_host: bool = True
+
+    def __post_init__(self) -> None:
+        for problem in self._problems():
+            raise PluginError(self.prefix, f"in its CclTable, {problem}")
+
+    @functools.cached_property
+    def library(self) -> Library:
+        """The library, loaded on first use.
+
+        :raises SetupError: If it, or a call that must be there, is missing.
+        """
+        from accel_plugins.ccl.library import Library
+
+        return Library(self)
+
+    def symbol(self, call: str) -> str:
+        """Return the name under which the library exports a call."""
+        return self.symbols.get(call, self.prefix + call)
+
+    def _problems(self) -> Iterator[str]:
+        if isinstance(self.libraries, str | os.PathLike):
+            yield f"`libraries` is one path. Write a list: [{self.libraries!r}]."
+        for member in ("symbols", "lacks", "optional", "arguments"):
+            yield from _unknown(member, getattr(self, member), CALLS)
+        for call, arguments in self.arguments.items():
+            yield from _unknown(f"arguments[{call!r}]", arguments, CALLS[call])
+        yield from _unknown("dtypes", self.dtypes, DTYPES + RARE_DTYPES)
+        yield from _unknown("reduce_dtypes", self.reduce_dtypes or (), self.dtypes)
+        yield from _unknown("reduce_ops", self.reduce_ops, set(REDUCE_OPS) - {"premul_sum"})
+        if not (isinstance(self.id_bytes, int) and self.id_bytes > 0):
+            yield f"`id_bytes` is {self.id_bytes!r}. Set it to the size of the library's unique id."
+        if self.in_progress is not None and "CommGetAsyncError" in self.lacks:
+            yield "`in_progress` is set, but `lacks` has CommGetAsyncError, which polls it. Drop one."
+
+
+def _unknown(member: str, names: Collection[str], known: Collection[str]) -> Iterator[str]:
+    if isinstance(names, str):
+        yield f"`{member}` is a string. Write a list: [{names!r}]."
+    for name in names:
+        if name not in known:
+            yield f"`{member}` has the unknown name {name!r}. Choose from: {', '.join(sorted(known))}."

@@ -1,0 +1,107 @@
+"""NVIDIA's NCCL, or AMD's RCCL on a ROCm build: through torch's backend, and straight through its C API."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from accel_plugins import Capabilities, CclPlugin, NativePlugin, Probe, Support
+
+# From pytorch/pytorch, torch/csrc/distributed/c10d: dtypes in NCCLUtils.hpp, reduce ops in
+# ProcessGroupNCCL.cpp, supportsCoalescing() and supportsSplitting() in ProcessGroupNCCL.hpp.
+_INTEGERS = ("bool", "uint8", "int8", "int32", "int64")
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_MOVED = Support(dtypes=(*_INTEGERS, *_FLOATS, "float8_e4m3fn", "float8_e5m2"))
+_REDUCED = (
+    Support(dtypes=_INTEGERS, reduce_ops=("sum", "product", "min", "max")),
+    Support(dtypes=_FLOATS, reduce_ops=("sum", "product", "min", "max", "avg")),
+    Support(dtypes=("float16", "float32", "float64"), reduce_ops=("premul_sum",)),
+)
+_ENVIRONMENT = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "NCCL_ALGO",
+    "NCCL_PROTO",
+    "NCCL_SOCKET_IFNAME",
+    "NCCL_MULTI_RANK_GPU_ENABLE",
+)
+# Two ranks on one GPU are experimental, from NCCL 2.30, and hang if their kernels don't fit side by side.
+_SHARING = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": "4"}
+_PRIORITY = -20
+
+
+class Nccl(NativePlugin):
+    name = "nccl"
+    device_type = "cuda"
+    priority = _PRIORITY
+    environment = _ENVIRONMENT
+    sharing_environment = _SHARING
+    capabilities = Capabilities(
+        ops={
+            **dict.fromkeys(("transfer", "broadcast", "all_gather", "gather", "scatter"), _MOVED),
+            **dict.fromkeys(("all_to_all", "all_to_all_v", "barrier"), _MOVED),
+            **dict.fromkeys(("all_reduce", "reduce", "reduce_scatter"), _REDUCED),
+        },
+        refuses=("strided",),
+        supports_coalescing=True,
+        supports_splitting=True,
+        abort=True,
+        stream_ordered=True,
+    )
+
+    def probe(self) -> Probe:
+        import torch
+        import torch.distributed as dist
+
+        gpus = _probe_gpus()
+        if gpus and not dist.is_nccl_available():
+            reason = f"torch {torch.__version__} was built without NCCL"
+            return Probe(0, "not built in", reason, "install a Linux build of torch that has it")
+        return gpus
+
+    def versions(self) -> Mapping[str, str]:
+        import torch
+        import torch.distributed as dist
+
+        versions = _toolkit_version()
+        if dist.is_nccl_available():
+            versions["rccl" if torch.version.hip else "nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+        return versions
+
+
+class PyNccl(CclPlugin):
+    name = "pynccl"
+    device_type = "cuda"
+    communicator = "accel_nccl.pynccl:NcclCommunicator"
+    default_for_device = False
+    priority = _PRIORITY
+    environment = (*_ENVIRONMENT, "ACCEL_PLUGINS_NCCL_LIBRARY")
+    sharing_environment = _SHARING
+
+    def probe(self) -> Probe:
+        return _probe_gpus() and super().probe()
+
+    def versions(self) -> Mapping[str, str]:
+        return {**_toolkit_version(), **super().versions()}
+
+
+def _probe_gpus() -> Probe:
+    import torch
+
+    if not (torch.version.cuda or torch.version.hip):
+        reason = f"torch {torch.__version__} was built without CUDA or ROCm"
+        return Probe(0, "wrong torch", reason, "if this host has a GPU, install a build of torch for it")
+    count = torch.cuda.device_count()
+    if not count:
+        remedy = "if this host has one, check its driver and CUDA_VISIBLE_DEVICES"
+        return Probe(0, "no device", "no GPU is visible", remedy)
+    if not torch.cuda.is_available():
+        reason = f"{count} GPU(s) are listed, but torch {torch.__version__} can't start their driver"
+        return Probe(0, "probe failed", reason, "update the driver, or install a torch built for this one")
+    return Probe(devices=count)
+
+
+def _toolkit_version() -> dict[str, str]:
+    import torch
+
+    toolkits = {"cuda": torch.version.cuda, "rocm": torch.version.hip}
+    return {name: version for name, version in toolkits.items() if version}

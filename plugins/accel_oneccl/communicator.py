@@ -1,0 +1,43 @@
+"""oneCCL's C API as a table. Its calls block, and nothing interrupts them."""
+
+from __future__ import annotations
+
+import os
+from importlib import metadata
+from pathlib import Path
+
+from accel_plugins import CclCommunicator, CclTable, GroupInfo
+
+# What oneCCL needs without mpirun. Its own worker thread would spin on a core.
+_SETTINGS = {
+    "CCL_PLUGIN": "ONECCL_LEGACY_CPU",
+    "CCL_ATL_TRANSPORT": "ofi",
+    "CCL_PROCESS_LAUNCHER": "none",
+    "CCL_WORKER_OFFLOAD": "0",
+    "CCL_YIELD": "sched_yield",
+    "CCL_LOG_LEVEL": "error",
+}
+
+
+def _wheel_libraries() -> list[Path]:
+    files = (file for wheel in metadata.distributions(name="oneccl") for file in wheel.files or ())
+    return [Path(str(file.locate())).resolve() for file in files if file.name == "libccl.so.2"]
+
+
+class OneCclCommunicator(CclCommunicator):
+    table = CclTable(
+        libraries=_wheel_libraries() or ["libccl.so.2"],
+        prefix="oneccl",
+        symbols={"AlltoAll": "onecclAllToAll"},
+        lacks=("CommAbort", "CommGetAsyncError", "Gather"),
+        id_bytes=4096,
+    )
+
+    def __init__(self, group: GroupInfo) -> None:
+        settings = dict(_SETTINGS)
+        # Unless told otherwise, use the network interface that was chosen for torch's own CPU backend.
+        if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+            settings.update(CCL_KVS_IFACE=interface, FI_PROVIDER="tcp", FI_TCP_IFACE=interface)
+        for variable, value in settings.items():
+            os.environ.setdefault(variable, value)
+        super().__init__(group)
