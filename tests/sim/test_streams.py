@@ -82,6 +82,20 @@ def test_freed_memory_is_poisoned_unless_its_other_stream_is_recorded():
 
 
 @in_sim_process
+def test_a_late_write_to_freed_memory_lands_in_the_next_tensor():
+    def next_tensor():
+        target, side = zeros(), torch.Stream()
+        with side:
+            target.fill_(7)
+        del target
+        bystander = zeros()
+        side.synchronize()
+        return bystander.tolist()
+
+    assert [7] * 4 in (next_tensor() for _ in TRIES)
+
+
+@in_sim_process
 def test_a_future_orders_its_callback_and_its_reader():
     future = torch.futures.Future(devices=["sim:0"])
     doubled = future.then(lambda done: done.value() * 2)

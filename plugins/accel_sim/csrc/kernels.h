@@ -68,12 +68,10 @@ class HostCall {
   // Only running the kernel tells the shapes of its results, so the host waits for the stream.
   void run(Stack& results) {
     synchronize(current_stream(*device_));
-    scheduler->as_task([&] {
-      op_.callBoxed(host_arguments_);
-      for (const Pair& pair : tensors_) {
-        if (pair.written) follow_resize(pair);
-      }
-    });
+    scheduler->as_task([&] { op_.callBoxed(host_arguments_); });
+    for (const Pair& pair : tensors_) {
+      if (pair.written) follow_resize(pair);
+    }
     for (const c10::IValue& result : host_arguments_) results.push_back(to_device(result));
   }
 
@@ -140,7 +138,7 @@ class HostCall {
       at::Tensor dense = host.is_non_overlapping_and_dense() ? host : host.contiguous();
       at::Tensor result =
           dense.new_empty_strided(dense.sizes(), dense.strides(), dense.options().device(*device_));
-      scheduler->as_task([&] { host_view(result).copy_(dense); });
+      scheduler->submit(current_stream(*device_), [view = host_view(result), dense] { view.copy_(dense); });
       return result;
     });
   }
@@ -152,7 +150,7 @@ class HostCall {
     if (grown.nbytes() > storage.nbytes()) {
       storage.set_data_ptr_noswap(allocate_on(storage.device(), grown.nbytes()));
       storage.set_nbytes(grown.nbytes());
-      std::memcpy(host_storage(storage.data(), grown.nbytes()).mutable_data(), grown.data(), grown.nbytes());
+      copy_bytes(host_storage(storage.data(), grown.nbytes()), grown, storage.device());
     }
     pair.device.unsafeGetTensorImpl()->set_sizes_and_strides(pair.host.sizes(), pair.host.strides());
   }

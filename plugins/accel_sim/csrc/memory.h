@@ -8,6 +8,7 @@
 #include <torch/version.h>
 
 #include <cstring>
+#include <ranges>
 
 #include "streams.h"
 
@@ -45,7 +46,8 @@ class Heap {
   std::mutex mutex;
 
   void* allocate(size_t size, c10::Stream stream) {
-    auto block = std::make_shared<Block>(size, stream);
+    auto block = reuse(size, stream);
+    if (!block) block = std::make_shared<Block>(size, stream);
     Lock lock(mutex);
     Usage& usage = usage_[stream.device_index()];
     usage.current += size;
@@ -54,7 +56,8 @@ class Heap {
     return reinterpret_cast<void*>(block->address());
   }
 
-  // A caching allocator hands a freed block to the next tensor on its stream, unless it knows of other users.
+  // Like a caching allocator, this offers the block to the next tensor on its stream, unless it knows of
+  // other users. The poison shows what that could do to a task that still reads the block.
   void free(void* address) {
     Lock lock(mutex);
     auto block = std::move(blocks_.extract(reinterpret_cast<uintptr_t>(address)).mapped());
@@ -68,6 +71,8 @@ class Heap {
       auto is_done = [](Mark user) { return scheduler->reached(user); };
       if (block && std::all_of(users.begin(), users.end(), is_done)) block->poison();
     });
+    lock.lock();
+    if (users.empty()) freed_in_use_.push_back(block);
   }
 
   std::shared_ptr<Block> find(const void* pointer) {
@@ -95,7 +100,20 @@ class Heap {
   }
 
  private:
+  std::shared_ptr<Block> reuse(size_t size, c10::Stream stream) {
+    Lock lock(mutex);
+    std::erase_if(freed_in_use_, [](const auto& block) { return block.expired(); });
+    for (auto& candidate : freed_in_use_ | std::views::reverse) {
+      if (auto block = candidate.lock(); block && block->size == size && block->stream == stream) {
+        candidate.reset();
+        return block;
+      }
+    }
+    return nullptr;
+  }
+
   std::map<uintptr_t, std::shared_ptr<Block>> blocks_;
+  std::vector<std::weak_ptr<Block>> freed_in_use_;
   Usage usage_[kMaxDevices];
 };
 
@@ -130,12 +148,11 @@ inline at::Tensor host_view(const at::Tensor& tensor) {
   return view;
 }
 
-inline void copy_bytes(void* target, const void* source, size_t size, c10::Device device) {
-  if (size == 0) return;
-  scheduler->submit(current_stream(device),
-                    [to = host_storage(target, size), from = host_storage(source, size)] {
-                      std::memcpy(to.mutable_data(), from.data(), from.nbytes());
-                    });
+inline void copy_bytes(c10::Storage to, c10::Storage from, c10::Device device) {
+  if (size_t size = std::min(to.nbytes(), from.nbytes())) {
+    scheduler->submit(current_stream(device),
+                      [to, from, size] { std::memcpy(to.mutable_data(), from.data(), size); });
+  }
 }
 
 inline c10::DataPtr allocate_on(c10::Device device, size_t size) {
@@ -147,7 +164,8 @@ inline c10::DataPtr allocate_on(c10::Device device, size_t size) {
 inline void resize_storage(const c10::Storage& storage, size_t size) {
   TORCH_CHECK(storage.resizable(), "this sim storage is not resizable.");
   c10::DataPtr data = allocate_on(storage.device(), size);
-  copy_bytes(data.get(), storage.data(), std::min(size, storage.nbytes()), storage.device());
+  copy_bytes(host_storage(data.get(), size), host_storage(storage.data(), storage.nbytes()),
+             storage.device());
   storage.set_data_ptr_noswap(std::move(data));
   storage.set_nbytes(size);
 }
@@ -177,7 +195,8 @@ using AllocatorBase = c10::Allocator;
 struct Allocator final : AllocatorBase {
   c10::DataPtr allocate(size_t size) override { return allocate_on({kSim, current_device}, size); }
   void copy_data(void* target, const void* source, size_t size) const override {
-    if (size) copy_bytes(target, source, size, heap.find(target)->stream.device());
+    if (size)
+      copy_bytes(host_storage(target, size), host_storage(source, size), heap.find(target)->stream.device());
   }
 };
 
