@@ -1,0 +1,123 @@
+"""``accel-plugins replay``."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from accel_plugins.cli import options
+from accel_plugins.errors import SetupError
+from accel_plugins.launch import Ranks, resolve_target, values
+from accel_plugins.launch.target import Placement
+from accel_plugins.replay import results
+from accel_plugins.replay.planning import Plan, assemble, make_plan
+from accel_plugins.replay.reading import read_traces
+from accel_plugins.replay.units import parse_bytes
+
+#: The most processes that a trace may start on its own word.
+MAX_UNASKED_RANKS = 32
+
+
+@click.command()
+@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@options.backend
+@options.device
+@options.world_size
+@options.share_devices
+@options.imports
+@click.option("--dry-run", is_flag=True, help="Only read the traces, check that they agree, and count.")
+@click.option(
+    "--blocking", is_flag=True, help="Wait after each collective. Sends and receives stay as traced."
+)
+@click.option("--num-replays", type=click.IntRange(min=1), default=1, help="Replay this many times.")
+@click.option(
+    "--max-unpacked",
+    type=parse_bytes,
+    default="4G",
+    show_default=True,
+    metavar="SIZE",
+    help="Refuse traces that unpack to more than this.",
+)
+@click.option(
+    "--max-memory",
+    type=parse_bytes,
+    default="4G",
+    show_default=True,
+    metavar="SIZE",
+    help="Refuse a replay whose ranks together need more buffers than this.",
+)
+@options.timeout(600, "How long one replay may take.")
+@options.json_file
+def replay(
+    path: Path,
+    backend: str | None,
+    device: str | None,
+    world_size: int | None,
+    share_devices: bool,
+    imports: Sequence[str],
+    dry_run: bool,
+    blocking: bool,
+    num_replays: int,
+    max_unpacked: int,
+    max_memory: int,
+    timeout: float,
+    json_file: Path | None,
+) -> None:
+    """Replay a job's communication from its traces, check the values and time the calls.
+
+    PATH is a PyTorch Execution Trace or a profiler trace, or a folder or an archive with one for each rank.
+    """
+    placement = Placement.from_launcher()
+    world_size = world_size or (placement.world_size if placement else None)
+    reports = placement is None or placement.rank == 0
+    if json_file and json_file.exists() and json_file.samefile(path):
+        raise SetupError(f"--json would overwrite the trace {path}. Name another file.")
+
+    def show(lines: Iterable[str]) -> None:
+        if reports:
+            click.echo("\n".join(lines))
+
+    job = assemble(read_traces(path, max_unpacked), world_size)
+    plan = make_plan(job, blocking)
+    if dry_run:
+        report = results.describe_plan(plan)
+        show(results.plan_lines(report))
+    else:
+        plan.require_memory_within(max_memory)
+        if world_size is None:
+            _require_few_ranks(plan)
+        target = resolve_target(backend, device, plan.world_size, imports, share_devices=share_devices)
+        with Ranks(target) as ranks:
+
+            def call(function: str, *arguments: Any) -> list[Any]:
+                return values(
+                    ranks.call(f"accel_plugins.replay.player:{function}", *arguments, timeout=timeout)
+                )
+
+            if any(traced.tag for traced in job.calls()) and not all(call("has_tags")):
+                job.drop_tags()
+                plan = make_plan(job, blocking)
+                plan.require_memory_within(max_memory)
+            show(results.plan_lines(results.describe_plan(plan)))
+            call("load", plan, max_memory)
+            report = results.describe_run(plan, target, [call("play", seed) for seed in range(num_replays)])
+            ranks.stop()
+        show(results.run_lines(report))
+    if reports:
+        if json_file:
+            json_file.write_text(json.dumps(report, indent=2) + "\n")
+        sys.exit(1 if any(entry.get("wrong_calls") for entry in report["ranks"]) else 0)
+
+
+def _require_few_ranks(plan: Plan) -> None:
+    if plan.world_size > MAX_UNASKED_RANKS:
+        fewer = ", or a smaller number to mirror it on" * plan.mirrored
+        raise SetupError(
+            f"the job had {plan.world_size} ranks. To start them all here, pass --world-size "
+            f"{plan.world_size}{fewer}. To use several hosts, run this command under torchrun."
+        )

@@ -1,0 +1,140 @@
+"""Gives every call a group whose members are known, and checks that the call fits it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from accel_plugins.replay.calls import (
+    EXCHANGES,
+    P2P,
+    Call,
+    Group,
+    Notes,
+    RankTrace,
+    TraceError,
+    compact,
+    require_one_each,
+)
+
+DEFAULT_GROUP = "0"
+
+
+def resolve(traces: list[RankTrace], world_size: int, notes: Notes) -> None:
+    users: dict[str | int | None, dict[int, None]] = defaultdict(dict)
+    for trace in traces:
+        for call in trace.calls:
+            users[call.group.name][trace.rank or 0] = None
+    for trace in traces:
+        resolver = _Resolver(trace, world_size, users, notes)
+        for number, call in enumerate(trace.calls, 1):
+            try:
+                _fit(call, *resolver.find(call.group), trace.rank or 0)
+            except TraceError as error:
+                raise TraceError(f"{trace.file}, call {number} ({call.op}): {error}") from None
+
+
+class _Resolver:
+    def __init__(
+        self, trace: RankTrace, world_size: int, users: dict[str | int | None, dict[int, None]], notes: Notes
+    ) -> None:
+        self._trace, self._world_size, self._users, self._notes = trace, world_size, users, notes
+        self._found: dict[Group, tuple[Group, Sequence[int]]] = {}
+        self._addresses: dict[int, str] = {}
+
+    def find(self, recorded: Group) -> tuple[Group, Sequence[int]]:
+        """Return the group with its ranks in ascending order, and the order that they had."""
+        if recorded not in self._found:
+            name, ranks = self._identify(recorded)
+            ascending = ranks if isinstance(ranks, range) else compact(sorted(ranks))
+            group = Group(name, len(ranks), ascending)
+            if ascending[-1] >= self._world_size or self._trace.rank not in ranks:
+                raise TraceError(f"rank {self._trace.rank} of {self._world_size} can't have used {group}.")
+            if ascending != ranks:
+                self._notes.add("Groups whose ranks were not in ascending order are replayed in that order.")
+            self._found[recorded] = group, ranks
+        return self._found[recorded]
+
+    def _identify(self, recorded: Group) -> tuple[str, Sequence[int]]:
+        name, size = recorded.name, recorded.size
+        everyone = range(self._world_size)
+        if recorded.ranks:
+            return str(name or (DEFAULT_GROUP if recorded.ranks == everyone else "unnamed")), recorded.ranks
+        if name is None:
+            return self._guess(size)
+        if (listed := self._trace.groups.get(name)) and listed.ranks and size in (None, listed.size):
+            return str(listed.name), listed.ranks
+        if isinstance(name, int):  # Addresses differ between ranks, but the order of first use doesn't.
+            name = self._addresses.setdefault(name, str(len(self._addresses)))
+        elif size == len(self._users[name]) < self._world_size:
+            self._notes.add("A group whose members aren't listed is taken to be the ranks that use it.")
+            return name, compact(list(self._users[name]))
+        if size not in (None, self._world_size):
+            raise TraceError(f"the trace doesn't say which {size} ranks are in its group {name!r}.")
+        if size is None:
+            self._notes.add("A group whose members aren't listed is taken to hold every rank.")
+        return name, everyone
+
+    def _guess(self, size: int | None) -> tuple[str, Sequence[int]]:
+        """A ``c10d::`` record doesn't name its group, but the sizes of its tensors may give it away."""
+        mine = {
+            group.ranks: str(group.name)
+            for group in reversed(self._trace.groups.values())
+            if group.ranks and self._trace.rank in group.ranks
+        }
+        if size in (None, self._world_size):
+            if len(set(self._trace.groups.values())) != 1:
+                self._notes.add(
+                    "Calls whose group the trace doesn't name, as on gloo, are taken to be on the default "
+                    "group. If the job used others, record it on an SDK backend such as relay."
+                )
+            return DEFAULT_GROUP, range(self._world_size)
+        candidates = [(name, ranks) for ranks, name in mine.items() if len(ranks) == size]
+        if len(candidates) != 1:
+            raise TraceError(
+                f"the trace doesn't say which group of {size} ranks it ran on. Gloo doesn't record groups: "
+                "record the job on an SDK backend such as relay."
+            )
+        return candidates[0]
+
+
+def _fit(call: Call, group: Group, recorded_order: Sequence[int], rank: int) -> None:
+    members = group.members
+    if call.group_rank not in (None, recorded_order.index(rank)):
+        raise TraceError(f"it has the group rank {call.group_rank}, which rank {rank} hasn't in {group}.")
+    if call.peer is not None and call.peer >= len(members):
+        raise TraceError(f"its {'peer' if call.op in P2P else 'root'} {call.peer} is outside {group}.")
+    if call.op == "send" and call.peer is None:
+        raise TraceError("the trace doesn't say where it sent to. Record an Execution Trace.")
+    call.group, call.group_rank = group, members.index(rank)
+    if call.peer is not None:
+        call.peer = members.index(recorded_order[call.peer])
+    assert call.sizes is not None
+    if call.op in EXCHANGES:
+        call.sizes = _parts(_split_total(call.sizes, len(members)), recorded_order)
+        call.received = _parts(_split_total(call.received, len(members)), recorded_order)
+    elif call.op in ("all_gather", "reduce_scatter"):
+        call.sizes = _parts(call.sizes, recorded_order)
+    tensors = len(call.sizes) if call.is_coalesced else int(call.op != "barrier")
+    uneven = call.op in (*EXCHANGES, "all_gather", "reduce_scatter")
+    if (call.dtypes is not None and len(call.dtypes) != tensors) or (
+        len(call.sizes) != tensors and not uneven
+    ):
+        raise TraceError("its sizes and its dtypes don't go together.")
+
+
+def _split_total(sizes: tuple[int, ...], group_size: int) -> tuple[int, ...]:
+    if len(sizes) != 1:
+        return sizes
+    if sizes[0] % group_size:
+        raise TraceError(f"it has no splits, and {sizes[0]} elements don't divide among {group_size} ranks.")
+    return (sizes[0] // group_size,)
+
+
+def _parts(sizes: tuple[int, ...], recorded_order: Sequence[int]) -> tuple[int, ...]:
+    """Return one size if all are equal, and otherwise each rank's in ascending order of ranks."""
+    if len(sizes) != 1:
+        require_one_each(sizes, len(recorded_order))
+    if len(set(sizes)) == 1:
+        return sizes[:1]
+    return tuple(size for _, size in sorted(zip(recorded_order, sizes, strict=True)))

@@ -1,0 +1,104 @@
+"""Reads Execution Traces and profiler traces into one ``RankTrace`` a file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from accel_plugins.replay.calls import RankTrace, TraceError
+from accel_plugins.replay.reading import execution_trace, profiler_trace
+from accel_plugins.replay.reading.files import Unpacked, unpack
+from accel_plugins.replay.reading.json_stream import JsonStream
+from accel_plugins.replay.reading.layers import Record, one_event_per_call
+
+_RECORDING_ADVICE = "Record with an ExecutionTraceObserver, or with the profiler and record_shapes=True."
+#: What is raised when a value in a well-formed JSON file isn't of the shape that its place calls for.
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
+
+
+def read_traces(path: Path, max_unpacked: int) -> list[RankTrace]:
+    """Read each trace in a file, a folder or an archive. Where it has both kinds, use Execution Traces."""
+    traces = [trace for file in unpack(path, max_unpacked) if (trace := _read_file(file))]
+    if not traces:
+        raise TraceError(f"{path} holds no Execution Trace and no profiler trace. {_RECORDING_ADVICE}")
+    preferred = [trace for trace in traces if trace.is_execution_trace]
+    if len(preferred) < len(traces) and any(trace.calls for trace in preferred):
+        preferred[0].notes.add("The profiler traces were passed over for the Execution Traces beside them.")
+        traces = preferred
+    elif len(preferred) < len(traces):
+        traces = [trace for trace in traces if not trace.is_execution_trace]
+    if not any(trace.calls for trace in traces):
+        raise TraceError(
+            f"{path} holds no usable communication. Trace a step in which the job calls torch.distributed. "
+            + _RECORDING_ADVICE
+        )
+    for trace in traces:
+        _require_sizes(trace)
+    return traces
+
+
+def _read_file(file: Unpacked) -> RankTrace | None:
+    """Return the file's trace, or ``None`` if it is some other kind of file."""
+    stream = JsonStream(file.stream, file.name)
+    trace = RankTrace(file=file.name)
+    records = None
+    schema = None
+    if stream.peek() == "" and ".json" in file.name:
+        raise TraceError(f"{file.name} is empty. Was the job killed before it wrote its trace?")
+    if stream.peek() != "{":
+        return None
+    for key in stream.keys():  # noqa: SIM118 (not a dict)
+        if key == "nodes" and stream.peek() == "[":
+            trace.is_execution_trace = True
+            records = _read_records(stream, trace, execution_trace.read_node)
+        elif key == "traceEvents" and stream.peek() == "[":
+            records = _read_records(stream, trace, profiler_trace.read_event)
+        elif key == "distributedInfo":
+            with _blaming(trace, "its distributedInfo"):
+                profiler_trace.read_distributed_info(stream.value(), trace)
+        elif key == "schema":
+            schema = stream.value()
+        else:
+            stream.value()
+    if records is None:
+        return None
+    stream.expect_end()
+    if trace.is_execution_trace:
+        execution_trace.check_schema(schema, trace)
+    trace.events = one_event_per_call(records)
+    return trace
+
+
+def _read_records(
+    stream: JsonStream, trace: RankTrace, read: Callable[[dict[str, Any], RankTrace], Record | None]
+) -> list[Record]:
+    records = []
+    for number, item in enumerate(stream.items(), 1):
+        name = item.get("name") if isinstance(item, dict) else None
+        if isinstance(name, str) and name.startswith(execution_trace.NAMES_OF_INTEREST):
+            with _blaming(trace, f"record {number} ({name[:60]})"):
+                if record := read(item, trace):
+                    records.append(record)
+    return records
+
+
+@contextmanager
+def _blaming(trace: RankTrace, part: str) -> Iterator[None]:
+    try:
+        yield
+    except TraceError as error:
+        raise TraceError(f"{trace.file}, {part}: {error}") from None
+    except _MALFORMED as error:
+        cause = f"{type(error).__name__}: {str(error)[:200]}"
+        raise TraceError(f"{trace.file}: {part} is damaged ({cause}). Copy or record it again.") from error
+
+
+def _require_sizes(trace: RankTrace) -> None:
+    calls = trace.calls
+    if bare := [call for call in calls if call.sizes is None]:
+        raise TraceError(
+            f"{trace.file} has no usable communication metadata: {len(bare)} of its {len(calls)} calls, such "
+            f"as {bare[0].op}, were recorded without their sizes. {_RECORDING_ADVICE}"
+        )

@@ -1,0 +1,150 @@
+"""The three kinds of record that describe a call, once each format's wrapping has been taken off."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from accel_plugins.replay.calls import (
+    EXCHANGES,
+    IN_PLACE,
+    MAX_RANKS,
+    OPERATIONS,
+    P2P,
+    ROOTED,
+    Call,
+    Group,
+    RankTrace,
+    TraceError,
+    Wait,
+    require_one_each,
+)
+from accel_plugins.replay.reading import fields
+from accel_plugins.replay.reading.fields import Tensor
+
+DISPATCHER_PREFIX = "c10d::"
+FUNCTIONAL_PREFIX = "_c10d_functional::"
+SDK_PREFIX = "accel_plugins::"
+PARAM_COMMS = "record_param_comms"
+
+
+def dispatcher_call(name: str, tensors: Sequence[Sequence[Tensor]], values: Sequence[Any]) -> Call | None:
+    """Read a ``c10d::`` operator from the tensors in its first two arguments, and from all their values.
+
+    Releases add arguments, so the others are told apart by type and order, never by position.
+    """
+    op = fields.operation(name.removeprefix(DISPATCHER_PREFIX))
+    if op is None:
+        return None
+    if not values:
+        return fields.sized_call(op, (), ())
+    outputs, inputs = (tensors[0], tensors[0]) if op in IN_PLACE else tensors[:2]
+    others = values[1 if op in IN_PLACE else 2 :]
+    numbers = [value for value in others if type(value) is int]
+    flags = [value for value in others if type(value) is bool]
+    if op == "all_to_all_single":
+        lists = [fields.splits(value) for value in others if isinstance(value, list)]
+        if len(lists) != 2:
+            return Call(op=op)
+        call = fields.sized_call(op, inputs, outputs, input_splits=lists[1], output_splits=lists[0])
+    else:
+        call = fields.sized_call(op, inputs, outputs)
+    if op in P2P and not numbers:
+        return Call(op=op)
+    if op in P2P:
+        call.peer = None if "any_source" in name else fields.whole(numbers[0])
+        call.tag = fields.whole(numbers[0 if "any_source" in name else 1], 1 << 31)
+    elif op in ROOTED and numbers:
+        call.peer = fields.whole(numbers[0])
+    if "monitored" in name:
+        call.blocking = True
+    elif flags:
+        call.blocking = not flags[0]
+    call.result = outputs[0].storage if outputs else None
+    return call
+
+
+@dataclass(kw_only=True)
+class ParamComms:
+    """A ``record_param_comms`` record, as NCCL, XCCL and their like write it.
+
+    :param rank: The root or the peer, or else the caller, as a group rank.
+    """
+
+    name: str
+    group: Group
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    input_splits: Sequence[int]
+    output_splits: Sequence[int]
+    rank: int | None
+    sequence: int | None
+    p2p: bool | None = None
+    asynchronous: bool | None = None
+
+    def event(self) -> Call | Wait | None:
+        if self.name == "wait":
+            name = self.group.name if isinstance(self.group.name, str) else None
+            return Wait(group_name=name, sequence=self.sequence, p2p=self.p2p)
+        op = fields.operation(self.name)
+        if op is None and any(tensor.numel for tensor in (*self.inputs, *self.outputs)):
+            raise TraceError(f"the operation {self.name[:60]!r} can't be replayed.")
+        if op is None:  # Such as "init", which moves nothing.
+            return None
+        if op == "all_to_all" and not self.input_splits and len(self.inputs) <= 1:
+            op = "all_to_all_single"
+        if op in EXCHANGES:
+            for splits in filter(None, (self.input_splits, self.output_splits)):
+                require_one_each(splits, self.group.size or len(splits))
+            call = fields.sized_call(op, self.inputs, self.outputs, self.input_splits, self.output_splits)
+        else:
+            call = fields.sized_call(op, self.inputs, self.outputs)
+        call.group = self.group if self.group.size else fields.group(self.group.name, call.group.size, None)
+        call.sequence = self.sequence
+        # A barrier's flag is a constant in torch's macro.
+        if self.asynchronous is not None and op != "barrier":
+            call.blocking = not self.asynchronous
+        if op in ROOTED or op in P2P:
+            call.peer = self.rank
+        else:
+            call.group_rank = self.rank
+        return call
+
+
+def sdk_event(name: str, text: str | None, trace: RankTrace) -> Call | Wait | None:
+    """Read a record that ``accel_plugins.engine.tracing`` wrote."""
+    op = name.removeprefix(SDK_PREFIX)
+    if op not in OPERATIONS and op != "wait":
+        return None
+    if text is None:
+        return None if op == "wait" else fields.sized_call(op, (), ())
+    record = json.loads(text.replace("'", '"'))
+    if record["format"] != 1:
+        raise TraceError(f"its format is {record['format']!r}, not 1. Upgrade accel-plugins to read it.")
+    sequence = fields.whole(record["sequence"])
+    if op == "wait":
+        return Wait(group_name=str(record["group"]), sequence=sequence, p2p=bool(record["p2p"]))
+    ranks = record["ranks"]
+    if isinstance(ranks, dict):
+        ranks = fields.spaced_ranks(ranks["start"], ranks["stride"], ranks["size"])
+    if "world_size" in record:
+        trace.world_size = fields.whole(record["world_size"], MAX_RANKS + 1)
+    call = Call(
+        op=op,
+        group=fields.group(str(record["group"]), None, ranks),
+        group_rank=fields.whole(record["group_rank"]),
+        sequence=sequence,
+        sizes=fields.splits(record.get("sizes", ())),
+        received=fields.splits(record.get("received", ())),
+        dtypes=tuple(fields.dtype(name) for name in record.get("dtypes", ())),
+        reduce_op=fields.reduce_op(record["reduce_op"]) if "reduce_op" in record else None,
+        peer=fields.optional_whole(record.get("peer")),
+        tag=fields.whole(record["tag"], 1 << 31) if "tag" in record else None,
+        blocking=not record["async"],
+        batched=bool(record["batched"]) if "batched" in record else None,
+    )
+    if op != "barrier" and not (call.sizes and call.dtypes):
+        raise ValueError("it has no sizes or no dtypes")
+    return call
