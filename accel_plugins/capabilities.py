@@ -53,12 +53,15 @@ OPERATIONS = (
 FORMS = (
     "strided",
     "stacked_all_gather",
+    "stacked_reduce_scatter",
+    "gather_into_tensor",
     "uneven_all_gather",
     "uneven_reduce_scatter",
     "list_all_to_all",
     "ragged_all_to_all",
     "self_send",
     "coalesced",
+    "coalesced_list_all_gather",
 )
 
 

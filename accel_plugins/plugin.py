@@ -13,6 +13,8 @@ from accel_plugins.capabilities import Capabilities
 from accel_plugins.errors import SetupError
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
     import torch
 
     from accel_plugins.communicator import Communicator
@@ -108,6 +110,13 @@ class BasePlugin:
 
     def versions(self) -> Mapping[str, str]:
         """Return the versions of the driver and the libraries, for reports and known faults."""
+        return {}
+
+    def stream_schedules(self) -> Mapping[str, Callable[[], AbstractContextManager[object]]]:
+        """Return the orders in which a simulated device can run its streams, as named context managers.
+
+        The suite runs its stream cases under every one.
+        """
         return {}
 
     def _missing_modules(self) -> list[str]:

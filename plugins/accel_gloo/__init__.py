@@ -22,6 +22,13 @@ class Gloo(NativePlugin):
             **dict.fromkeys(("all_to_all", "all_to_all_v", "barrier"), _MOVED),
             **dict.fromkeys(("all_reduce", "reduce", "reduce_scatter"), _REDUCED),
         },
+        refuses=(
+            "stacked_all_gather",
+            "stacked_reduce_scatter",
+            "uneven_all_gather",
+            "ragged_all_to_all",
+            "self_send",
+        ),
         supports_coalescing=False,
         tags=True,
         any_source=True,

@@ -1,0 +1,127 @@
+"""Tensors for the backend: built and compared on the CPU, poisoned, and set in guard bytes."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+POISON = 0xA5
+GUARD_BYTES = 512
+
+#: ``offset`` is dense but unaligned, and ``strided`` is ``x[..., ::2]``.
+Layout = Literal["dense", "offset", "strided", "transposed", "channels_last"]
+
+
+class Buffer:
+    """A tensor on the device, and what it must hold afterwards.
+
+    :param initial: ``None`` for an output, which starts as poison.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        initial: Tensor | None,
+        expected: Tensor,
+        device: torch.device,
+        layout: Layout = "dense",
+        tolerance: float = 0.0,
+    ) -> None:
+        self.name = name
+        self._is_input = initial is expected
+        self._expected = expected
+        self._tolerance = tolerance
+        self._strides = _strides(tuple(expected.shape), layout)
+        self._start = GUARD_BYTES // expected.itemsize + (layout == "offset")
+        self._span = expected.numel() * (2 if layout == "strided" else 1)
+        # A bool has no spare value, and a device may not keep a byte above 1.
+        self._poison = 1 if expected.dtype == torch.bool else POISON
+        if initial is None and expected.dtype == torch.bool:
+            initial = ~expected
+        nbytes = (2 * self._start + self._span) * expected.itemsize
+        image = torch.full((nbytes,), self._poison, dtype=torch.uint8).view(expected.dtype)
+        if initial is not None:
+            self._view(image).copy_(initial)
+        self._memory = image.to(device)
+        self.tensor = self._view(self._memory)
+
+    def problem(self) -> tuple[str, str] | None:
+        """Return the cause and the description of what is wrong, if anything is."""
+        image = self._memory.cpu()
+        got = self._view(image)
+        if difference := first_difference(self.name, got, self._expected, self._tolerance):
+            if self._is_input:
+                return "an input was changed", difference
+            return ("output not written" if "poison" in difference else "wrong values"), difference
+        return self.overrun(image)
+
+    def overrun(self, image: Tensor | None = None) -> tuple[str, str] | None:
+        """Like ``problem``, for the bytes around and between the elements only."""
+        raw = _bytes(self._memory.cpu() if image is None else image)
+        itemsize = self._expected.itemsize
+        start, end = self._start * itemsize, (self._start + self._span) * itemsize
+        regions = {"before": raw[:start], "after": raw[end:]}
+        if self._span > self._expected.numel():
+            regions["between the elements of"] = raw[start:end].reshape(-1, 2, itemsize)[:, 1]
+        for place, region in regions.items():
+            if changed := np.count_nonzero(region != self._poison):
+                return "wrote outside the tensor", f"{changed} byte(s) {place} {self.name} were overwritten"
+        return None
+
+    def _view(self, memory: Tensor) -> Tensor:
+        return memory.as_strided(self._expected.shape, self._strides, self._start)
+
+
+def first_difference(name: str, got: Tensor, expected: Tensor, tolerance: float = 0.0) -> str | None:
+    """Describe the first element that differs. Any NaN equals any other, and the two zeros are equal."""
+    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        return f"{name} is {got.dtype} {list(got.shape)}, expected {expected.dtype} {list(expected.shape)}"
+    got_bytes, expected_bytes = _bytes(got), _bytes(expected)
+    if np.array_equal(got_bytes, expected_bytes):
+        return None
+    suspects = (got_bytes != expected_bytes).reshape(-1, got.itemsize)
+    differing = np.flatnonzero(suspects.any(axis=1))
+    got_bytes, expected_bytes = (
+        raw.reshape(suspects.shape)[differing] for raw in (got_bytes, expected_bytes)
+    )
+    values, right = _numbers(got_bytes, got.dtype), _numbers(expected_bytes, got.dtype)
+    wrong = np.arange(len(differing))
+    if got.is_floating_point() or got.is_complex():
+        wrong = np.flatnonzero(~torch.isclose(values, right, rtol=tolerance, atol=0, equal_nan=True).numpy())
+    if not len(wrong):
+        return None
+    first = wrong[0]
+    index = ", ".join(str(i) for i in np.unravel_index(differing[first], tuple(got.shape)))
+    note = " (still poison)" if (got_bytes[first] == POISON).all() and got.itemsize > 1 else ""
+    return (
+        f"{name}[{index}] is {values[first].item()}{note}, expected {right[first].item()}; "
+        f"{len(wrong)} of {got.numel()} differ"
+    )
+
+
+def _bytes(tensor: Tensor) -> np.ndarray:
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy()
+
+
+def _numbers(raw: np.ndarray, dtype: torch.dtype) -> Tensor:
+    """A bool is shown as the byte that is stored."""
+    values = torch.from_numpy(raw.reshape(-1)).view(torch.uint8 if dtype == torch.bool else dtype)
+    if dtype.is_complex:
+        return values.to(torch.complex128)
+    return values.double() if dtype.is_floating_point else values
+
+
+def _strides(shape: tuple[int, ...], layout: Layout) -> list[int]:
+    outermost_first = list(range(len(shape)))
+    if layout == "transposed":
+        outermost_first.reverse()
+    elif layout == "channels_last":
+        outermost_first.append(outermost_first.pop(-3))
+    step = 2 if layout == "strided" else 1
+    inner = {axis: outermost_first[place + 1 :] for place, axis in enumerate(outermost_first)}
+    return [step * math.prod(max(shape[i], 1) for i in inner[axis]) for axis in range(len(shape))]

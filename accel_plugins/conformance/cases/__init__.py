@@ -1,0 +1,1 @@
+"""One package for each level. Every module in them that defines ``cases(setting)`` is part of the suite."""

@@ -1,0 +1,1 @@
+"""The default level: each operation of ``torch.distributed``, against values computed locally."""

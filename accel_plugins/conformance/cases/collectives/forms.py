@@ -1,0 +1,83 @@
+"""Layouts, and the other ways to call an operation: in place, uneven, stacked, coalesced."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from accel_plugins.conformance.calls import OPS, REDUCING, Call
+from accel_plugins.conformance.case import Case, Setting
+from accel_plugins.conformance.operations import case_for
+
+_MANAGER = ("manager", "manager_on_device")
+FORMS = {
+    "all_reduce": ("coalesced", *_MANAGER),
+    "all_gather": ("in_place", "uneven", "coalesced"),
+    "all_gather_into_tensor": ("in_place", "stacked", "single", *_MANAGER),
+    "gather": ("in_place", "single"),
+    "scatter": ("in_place",),
+    "reduce_scatter": ("uneven",),
+    "reduce_scatter_tensor": ("in_place", "stacked", "single", *_MANAGER),
+    "all_to_all": ("uneven", "zero_splits", "silent_rank"),
+    "all_to_all_single": ("equal_splits", "uneven", "zero_splits", "silent_rank"),
+    "send": ("ring",),
+    "batch_isend_irecv": (
+        "receives_first",
+        "alternating",
+        "halo",
+        "all_pairs",
+        "many_messages",
+        "self_send",
+        "self_and_others",
+    ),
+}
+_NEWER_NAMES = {
+    "all_gather_into_tensor": "all_gather_single",
+    "reduce_scatter_tensor": "reduce_scatter_single",
+    "gather": "gather_single",
+}
+_NO_CLEAN_REFUSAL = (("all_to_all", "silent_rank"), ("batch_isend_irecv", "self_and_others"))
+_TOO_BIG_TO_BUFFER = (2**21 + 3,)
+
+
+def cases(setting: Setting) -> Iterator[Case]:
+    for op in OPS:
+        for call in (*_layouts(op), *_forms(op, setting)):
+            if call.possible(setting.world_size):
+                yield case_for(call, skip=_obstacle(call, setting))
+
+
+def _layouts(op: str) -> Iterator[Call]:
+    for layout in ("offset", "strided", "transposed", "channels_last", "mixed"):
+        yield Call(op, shape=(2, 3, 4, 5), layout=layout)
+        yield Call(op, "int8", (3, 5, 7, 11), layout=layout, asynchronous=True)
+    yield Call(op, "float64", (33,), layout="strided")
+    yield Call(op, "float16", (40009,), layout="offset")
+
+
+def _forms(op: str, setting: Setting) -> Iterator[Call]:
+    for form in FORMS.get(op, ()):
+        call = Call(op, shape=(5, 3), form=form)
+        yield call
+        yield replace(call, dtype="int64", shape=(1,), asynchronous=True)
+        yield replace(call, dtype="bfloat16", shape=(40009,), asynchronous=True)
+        yield replace(call, dtype="uint8", shape=(7,))
+        if op in REDUCING:
+            yield from (replace(call, reduce_op=reduce_op) for reduce_op in ("max", "avg"))
+    if op == "batch_isend_irecv":
+        yield from (Call(op, shape=_TOO_BIG_TO_BUFFER, form=form) for form in ("receives_first", "halo"))
+    if op == "all_to_all_single" and setting.strict:
+        yield from (Call(op, shape=(length,), form="in_place") for length in (37, 40009))
+
+
+def _obstacle(call: Call, setting: Setting) -> str:
+    if call.form == "single" and not hasattr(dist, _NEWER_NAMES[call.op]):
+        return f"torch {torch.__version__} has no {_NEWER_NAMES[call.op]}"
+    if (call.op, call.form) in _NO_CLEAN_REFUSAL and not setting.declares(call.needs):
+        return "it is not declared, and part of it would be under way before a backend could refuse"
+    if call.form == "manager_on_device" and not setting.has("supports_coalescing"):
+        return "supports_coalescing is not declared"
+    return ""

@@ -1,0 +1,132 @@
+"""Subgroups and roots. A group's ranks differ from the global ones, and a backend must not mix them up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from accel_plugins.conformance.calls import OPS, REDUCING, ROOTED, Call
+from accel_plugins.conformance.case import Case, Needs, Setting
+from accel_plugins.conformance.context import Context
+from accel_plugins.conformance.operations import case_for, perform
+
+_ALL_REDUCE = Call("all_reduce", shape=(128,))
+
+
+def subgroups(world_size: int) -> list[tuple[int, ...]]:
+    """Return groups of 1 to 4 ranks: without rank 0, with gaps, and out of order."""
+    last = world_size - 1
+    wanted = [
+        (last,),
+        (0, last),
+        (last - 1, last),
+        (last - 2, last - 1, last),
+        (last, 0),
+        (last, 0, 1),
+        (1, last - 2, last - 1, last),
+    ]
+    valid = (
+        ranks for ranks in wanted if len(set(ranks)) == len(ranks) and 0 <= min(ranks) <= max(ranks) <= last
+    )
+    return [ranks for ranks in dict.fromkeys(valid) if ranks != tuple(range(world_size))]
+
+
+def cases(setting: Setting) -> Iterator[Case]:
+    for ranks in (None, *subgroups(setting.world_size)):
+        size = len(ranks) if ranks else setting.world_size
+        yield from (case_for(call, ranks) for op in OPS for call in _calls(op, size) if call.possible(size))
+    if setting.world_size > 1:
+        tail = tuple(range(setting.world_size))[-3:]
+        for first in (Call("send", shape=(128,)), _ALL_REDUCE):
+            if setting.capabilities is None or setting.declares(first.needs, tail):
+                run = partial(_first_use, ranks=tail, first=first)
+                yield Case(op="new_group", variant=f"first_use-{first.op}", run=run, needs=first.needs)
+    yield Case(op="new_group", variant="destroy_and_remake", run=_remake, needs=_ALL_REDUCE.needs)
+    in_new_world = partial(Case, needs=_ALL_REDUCE.needs, ends_group=True, patience=4)
+    yield in_new_world(op="new_group", variant="before_any_call", run=_before_any_call)
+    yield in_new_world(op="init_process_group", variant="again-late_rank0", run=_init_again)
+    yield in_new_world(
+        op="split_group",
+        variant="odd_and_even",
+        run=_split,
+        needs=Needs("all_reduce", "float32", "sum", flags=("supports_splitting",), nbytes=512),
+        skip="torch splits groups only on an accelerator" if setting.device_type == "cpu" else "",
+    )
+
+
+def _calls(op: str, size: int) -> Iterator[Call]:
+    for root in range(size) if op in ROOTED else (0,):
+        yield Call(op, shape=(31,), root=root)
+        yield Call(op, "int32", (128,), "max", root=root, asynchronous=True)
+    yield Call(op, shape=(50021,), root=(size - 1) * (op in ROOTED))
+    yield Call(op, shape=(0,))
+    if op in REDUCING:
+        for dtype, reduce_op in (
+            ("float32", "avg"),
+            ("int32", "avg"),
+            ("float32", "premul_sum"),
+            ("bool", "sum"),
+        ):
+            yield Call(op, dtype, (31,), reduce_op)
+    if op in ("all_to_all_single", "all_gather", "reduce_scatter"):
+        yield Call(op, shape=(3,), form="uneven")
+    if op == "batch_isend_irecv":
+        yield Call(op, form="self_send")
+
+
+def _first_use(context: Context, ranks: tuple[int, ...], first: Call) -> None:
+    """A send between two members must not need the third."""
+    group = dist.new_group(list(ranks))
+    if member := context.within(ranks, group):
+        if first.op != "send":
+            perform(member, first)
+        elif pair := context.within(ranks[-2:], group):
+            perform(pair, first)
+    context.exchange()
+    dist.destroy_process_group(group)
+
+
+def _remake(context: Context) -> None:
+    for step in range(3):
+        group = dist.new_group(list(context.ranks))
+        _all_reduce_in(context, context.ranks, group, step)
+        dist.destroy_process_group(group)
+    perform(context, _ALL_REDUCE)
+
+
+def _before_any_call(context: Context) -> None:
+    _new_world(context)
+    _all_reduce_in(context, context.ranks, dist.new_group(list(context.ranks)), 1)
+    _all_reduce_in(context, context.ranks, dist.group.WORLD, 2)
+
+
+def _init_again(context: Context) -> None:
+    perform(context, _ALL_REDUCE)
+    for step in (1, 2):
+        _new_world(context)
+        _all_reduce_in(context, context.ranks, dist.group.WORLD, step)
+
+
+def _split(context: Context) -> None:
+    _new_world(context, device_id=context.device)
+    halves = [half for half in (context.ranks[::2], context.ranks[1::2]) if half]
+    group = dist.split_group(split_ranks=[list(half) for half in halves])
+    _all_reduce_in(context, halves[context.rank % 2], group, 1)
+    _all_reduce_in(context, context.ranks, dist.group.WORLD, 2)
+
+
+def _new_world(context: Context, **options: torch.device) -> None:
+    context.exchange()
+    dist.destroy_process_group()
+    context.make_late(0)
+    context.process.init_process_group(**options)
+
+
+def _all_reduce_in(context: Context, ranks: tuple[int, ...], group: object, step: int) -> None:
+    member = context.within(ranks, group)
+    assert member is not None
+    perform(member, _ALL_REDUCE, step)
+    context.exchange()

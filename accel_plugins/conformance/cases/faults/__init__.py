@@ -1,0 +1,1 @@
+"""What a backend does when ranks stall, die or disagree."""

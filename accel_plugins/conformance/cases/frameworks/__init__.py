@@ -1,0 +1,1 @@
+"""What is built on the collectives, each against a one-process reference."""

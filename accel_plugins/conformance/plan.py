@@ -1,0 +1,66 @@
+"""What the command and the ranks tell each other. It loads no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from accel_plugins.capabilities import KnownFault
+from accel_plugins.conformance.case import Case, Outcome
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What decides the list of cases.
+
+    :param modules: The user's own modules of cases.
+    :param dtypes: Those that the device holds. The runner fills this in, and ``known_faults``.
+    """
+
+    levels: tuple[str, ...] = ("collectives",)
+    modules: tuple[str, ...] = ()
+    seed: int = 0
+    huge: bool = False
+    dtypes: tuple[str, ...] = ()
+    known_faults: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankFacts:
+    """Where one rank runs, and with what."""
+
+    rank: int
+    host: str
+    device: str
+    device_name: str
+    visible_devices: int
+    versions: Mapping[str, str]
+    environment: Mapping[str, str | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendFacts:
+    """:param known_faults: Those that apply to the installed versions."""
+
+    kind: str
+    evidence: str | None
+    known_faults: tuple[KnownFault, ...]
+    dtypes_to_try: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A case without its ``run``, which stays on the ranks."""
+
+    case: Case
+    level: str
+    module: str
+    declared: bool
+
+
+@dataclass(frozen=True)
+class RankOutcome:
+    """How a case ended on one rank. An ``error`` is any exception; the runner decides if it was a refusal."""
+
+    outcome: Outcome
+    left_peers_waiting: bool = False

@@ -1,0 +1,115 @@
+"""Called on the ranks: lists the cases, and runs one."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import traceback
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from accel_plugins.conformance import catalogue
+from accel_plugins.conformance.calls import Call
+from accel_plugins.conformance.case import Case, Outcome, Setting
+from accel_plugins.conformance.context import Context, Skipped
+from accel_plugins.conformance.inventory import has_streams
+from accel_plugins.conformance.operations import case_for
+from accel_plugins.conformance.plan import Listed, Plan, RankOutcome
+from accel_plugins.errors import SetupError
+from accel_plugins.launch import Rank
+from accel_plugins.launch.target import device_plugin
+from accel_plugins.plugin import Plugin
+
+_SEVERITY = ("wrong", "error", "skipped", "pass")
+
+
+def list_cases(rank: Rank, plan: Plan) -> list[Listed]:
+    """Only rank 0 answers."""
+    if rank.rank != 0:
+        return []
+    modules = [(level, module) for level in plan.levels for module in catalogue.modules_of(level)]
+    modules += [(plan.levels[0], module) for module in plan.modules]
+    setting = _setting(rank, plan)
+    # A later module's case replaces one of the same id.
+    listed = {
+        case_id: Listed(replace(case, run=None), level, module, setting.declares(case.needs, case.ranks))
+        for level, module in modules
+        for case_id, case in _cases_in(rank, plan, module).items()
+    }
+    return sorted(listed.values(), key=lambda item: (plan.levels.index(item.level), bool(item.case.drive)))
+
+
+def warm_up(rank: Rank, plan: Plan) -> None:
+    _setting(rank, plan)
+
+
+def run_case(rank: Rank, plan: Plan, module: str, case_id: str, serial: int) -> RankOutcome:
+    case = _cases_in(rank, plan, module).get(case_id)
+    if case is None:
+        raise SetupError(
+            f"rank {rank.rank} lacks the case {case_id}. Install the same software on all hosts."
+        )
+    return _run(rank, plan, case, serial)
+
+
+def good_call(rank: Rank, plan: Plan, op: str, ranks: tuple[int, ...] | None, serial: int) -> RankOutcome:
+    """Make a plain call, to see whether the group is still usable."""
+    call = Call(op, shape=(128,), form="ring" if op == "send" else "")
+    return _run(rank, plan, case_for(call, ranks, variant=f"check{serial}"), serial)
+
+
+def _run(rank: Rank, plan: Plan, case: Case, serial: int) -> RankOutcome:
+    assert case.run is not None
+    world = Context.for_case(rank, _setting(rank, plan), case.id, serial)
+    rank.state["earlier buffers"], rank.state["buffers"] = rank.state.get("buffers"), world.keep
+    interruption = None
+    try:
+        with _schedules(rank)[case.schedule]() if case.schedule else contextlib.nullcontext():
+            if context := world.within(case.ranks):
+                case.run(context)
+    except Skipped as reason:
+        interruption = Outcome("skipped", str(reason), str(reason))
+    except AssertionError as error:
+        interruption = Outcome("wrong", str(error).strip() or "an assertion failed", *_explain(error))
+    except Exception as error:
+        interruption = Outcome("error", f"{type(error).__name__}: {error}".strip(), *_explain(error))
+    findings = [*world.findings, *filter(None, [interruption]), Outcome("pass")]
+    worst = min(findings, key=lambda finding: _SEVERITY.index(finding.verdict))
+    return RankOutcome(worst, left_peers_waiting=interruption is not None)
+
+
+def _explain(error: Exception) -> tuple[str, str]:
+    """Return the cause, which is the message without its numbers, and the traceback."""
+    first_line = str(error).strip().partition("\n")[0]
+    cause = re.sub(r"\b\d+\b", "N", first_line)[:200]
+    return f"{type(error).__name__}: {cause}", "".join(traceback.format_exception(error))
+
+
+def _setting(rank: Rank, plan: Plan) -> Setting:
+    if "setting" not in rank.state:
+        warnings.filterwarnings("ignore", category=FutureWarning)  # the suite calls old names on purpose
+        rank.state["setting"] = Setting(
+            world_size=rank.world_size,
+            device_type=rank.device.type,
+            capabilities=rank.plugin.capabilities if rank.plugin else None,
+            strict=isinstance(rank.plugin, Plugin),
+            dtypes=plan.dtypes,
+            has_streams=has_streams(rank.device),
+            known_faults=plan.known_faults,
+            seed=plan.seed,
+            huge=plan.huge,
+        )
+    return rank.state["setting"]
+
+
+def _cases_in(rank: Rank, plan: Plan, module: str) -> dict[str, Case]:
+    if module not in rank.state:
+        rank.state[module] = catalogue.cases_in(module, _setting(rank, plan), list(_schedules(rank)))
+    return rank.state[module]
+
+
+def _schedules(rank: Rank) -> Mapping[str, Callable[[], Any]]:
+    host = device_plugin(rank.device.type, rank.plugin)
+    return host.stream_schedules() if host else {}

@@ -1,0 +1,1 @@
+"""Shows results: in the terminal, as a page, as Markdown and as a declaration."""

@@ -1,0 +1,130 @@
+"""The progress bar, and the report that follows it."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from accel_plugins.conformance import runner
+from accel_plugins.conformance.case import FAILURES
+from accel_plugins.conformance.report.matrix import COLUMNS, LEGEND, matrix, summarize
+from accel_plugins.conformance.results import CaseResult, Run
+
+_STYLES = {"pass": "green", "partial": "green", "known": "yellow", "failed": "bold red"}
+_CAUSES_SHOWN = {"failures": 25, "others": 8}
+_DETAIL_LINES = 14
+_MATRIX_WIDTH = 100
+
+
+@contextlib.contextmanager
+def progress_bar(console: Console, title: str) -> Iterator[runner.Progress]:
+    columns = [TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()]
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(title, total=None)
+        failures = 0
+
+        def advance(result: CaseResult, total: int) -> None:
+            nonlocal failures
+            failures += result.verdict in FAILURES
+            bar.update(
+                task, total=total, advance=1, description=title + f" [red]{failures} failed" * bool(failures)
+            )
+
+        yield advance
+
+
+def show(console: Console, run: Run) -> None:
+    def say(text: str = "", style: str = "") -> None:
+        # A backend's words are never markup, and never drive the terminal.
+        console.print(Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text), style), soft_wrap=True)
+
+    torch = f", torch {run.torch}" if run.torch else ""
+    say(f"{run.title}, {run.world_size} rank{'s' * (run.world_size != 1)}{torch}", "bold")
+    for line in _rank_lines(run):
+        say(line, "dim")
+    if run.cases:
+        console.print(_matrix_table(run), width=max(console.width, _MATRIX_WIDTH), crop=False)
+        say("  ".join(f"{symbol} {meaning}" for symbol, meaning in LEGEND.values()), "dim")
+    sections = [
+        ("Known faults, seen again", "yellow", _known_fault_lines(run)),
+        ("Refused, and not declared", "", _cause_lines(run.by_cause("unsupported"))),
+        ("Skipped", "", _cause_lines(run.by_cause("skipped"))),
+        ("Advice", "", _cause_lines(run.by_cause("pass"))),
+        ("Notes", "yellow", iter(run.notes)),
+        ("Failures", "red", _failure_lines(run)),
+    ]
+    for heading, style, lines in sections:
+        if text := "\n".join(lines):
+            say(f"\n{heading}", f"bold {style}")
+            say(textwrap.indent(text, "  "))
+    if run.setup_error:
+        say(f"\nNot {'finished' if run.cases else 'run'}: {run.setup_error}", "bold red")
+    if run.cases:
+        total = f"{run.title}: {len(run.cases):,} cases in {run.seconds:.1f} s: {summarize(run.counts)}"
+        say(f"\n{total}", "bold red" if run.failed else "bold green")
+    say()
+
+
+def _matrix_table(run: Run) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, padding=(0, 0), show_edge=False)
+    table.add_column(no_wrap=True)
+    for heading in COLUMNS.values():
+        table.add_column(heading, justify="center", no_wrap=True)
+    for op, cells in matrix(run).items():
+        symbols = (Text(cell.symbol, _STYLES.get(cell.state, "dim")) if cell else "" for cell in cells)
+        table.add_row(Text(op), *symbols)
+    return table
+
+
+def _rank_lines(run: Run) -> Iterator[str]:
+    hosts: dict[str, list[str]] = {}
+    for rank in run.ranks:
+        hosts.setdefault(rank.host, []).append(f"{rank.rank} on {rank.device}")
+    for host, places in hosts.items():
+        first = next(rank for rank in run.ranks if rank.host == host)
+        software = [f"{name} {version}" for name, version in first.versions.items() if name != "torch"]
+        software += [f"{name}={value}" for name, value in first.environment.items() if value is not None]
+        yield f"{host} ({first.device_name}): rank {', '.join(places)}; {', '.join(software)}"
+
+
+def _known_fault_lines(run: Run) -> Iterator[str]:
+    for sighting in run.known_faults:
+        if sighting.seen:
+            fault = sighting.fault
+            where = [f"{name} {wanted}" for name, wanted in fault.versions.items()] + [fault.link] * bool(
+                fault.link
+            )
+            yield f"{sighting.seen:4} x {fault.summary}" + f" ({'; '.join(where)})" * bool(where)
+
+
+def _cause_lines(groups: Sequence[Sequence[CaseResult]]) -> Iterator[str]:
+    shown = _CAUSES_SHOWN["others"]
+    # That an operation was given up must be said, however rare it is.
+    for number, group in enumerate(groups):
+        if number < shown or group[0].verdict == "skipped":
+            yield f"{len(group):4} x {textwrap.shorten(group[0].cause, 130)}, as in {group[0].id}"
+    if len(groups) > shown and groups[0][0].verdict != "skipped":
+        yield f"and {len(groups) - shown} more causes; --html shows all"
+
+
+def _failure_lines(run: Run) -> Iterator[str]:
+    groups, shown = run.by_cause(*FAILURES), _CAUSES_SHOWN["failures"]
+    for group in groups[:shown]:
+        case = group[0]
+        yield f"{case.verdict}: {case.id}" + f" and {len(group) - 1} more like it" * (len(group) > 1)
+        lines = case.detail.splitlines()
+        excerpt = lines[:_DETAIL_LINES] if case.verdict in ("hang", "crash") else lines[-_DETAIL_LINES:]
+        yield textwrap.indent(
+            "\n".join([case.message, *(f"| {line}" for line in excerpt), case.rerun]), "    "
+        )
+    if len(groups) > shown:
+        yield f"and {len(groups) - shown} more causes; --html shows all"
+    yield from run.problems

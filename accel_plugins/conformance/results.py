@@ -1,0 +1,99 @@
+"""The results of a run, as reports show them and as JSON holds them."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from accel_plugins.capabilities import KnownFault
+from accel_plugins.conformance.case import FAILURES, Needs, Verdict
+from accel_plugins.conformance.plan import RankFacts
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseResult:
+    """:param rerun: A command that runs this case alone."""
+
+    id: str
+    op: str
+    verdict: Verdict
+    seconds: float = 0.0
+    message: str = ""
+    level: str = "collectives"
+    cause: str = ""
+    detail: str = ""
+    rerun: str = ""
+    declared: bool = True
+    needs: Needs = field(default_factory=Needs)
+    ranks: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class FaultSighting:
+    """A known fault, and how many of its cases showed it. It is ``gone`` if they all ran and none did."""
+
+    fault: KnownFault
+    seen: int
+    gone: bool
+
+
+@dataclass(kw_only=True)
+class Run:
+    """One backend on one kind of device.
+
+    :param kind: ``SDK``, ``native`` or ``no plugin``.
+    :param problems: What fails the run besides its cases: a missing device, a loss since the baseline.
+    :param notes: What the reader should know, and doesn't fail the run.
+    :param setup_error: Why the backend could not be tried.
+    """
+
+    backend: str
+    device: str
+    world_size: int
+    torch: str = ""
+    kind: str = ""
+    evidence: str | None = None
+    seed: int = 0
+    seconds: float = 0.0
+    ranks: list[RankFacts] = field(default_factory=list)
+    known_faults: list[FaultSighting] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    setup_error: str = ""
+    cases: list[CaseResult] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return f"{self.backend} on {self.device}"
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(case.verdict for case in self.cases)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.problems) or any(case.verdict in FAILURES for case in self.cases)
+
+    def by_cause(self, *verdicts: str) -> list[list[CaseResult]]:
+        """Return the cases with these verdicts that have something to say, the commonest cause first."""
+        groups = defaultdict(list)
+        for case in self.cases:
+            if case.verdict in verdicts and case.cause:
+                # One exception has one cause in any operation; wrong values, hangs and crashes rarely do.
+                op = case.op if case.verdict in ("wrong", "hang", "crash") else ""
+                groups[case.verdict, op, case.cause].append(case)
+        return sorted(groups.values(), key=len, reverse=True)
+
+
+def exit_status(runs: Sequence[Run]) -> int:
+    if any(run.failed for run in runs):
+        return 1
+    ran = any(case.verdict != "skipped" for run in runs for case in run.cases)
+    return 0 if ran and not any(run.setup_error for run in runs) else 2
+
+
+def write_json(runs: Iterable[Run], path: Path) -> None:
+    path.write_text(json.dumps({"format": 1, "runs": [asdict(run) for run in runs]}) + "\n")

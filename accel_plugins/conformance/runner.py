@@ -1,0 +1,148 @@
+"""One whole run of the suite on one target."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from accel_plugins.conformance.baseline import Baseline
+from accel_plugins.conformance.case import FAILURES, LEVELS
+from accel_plugins.conformance.plan import Plan, RankFacts
+from accel_plugins.conformance.results import CaseResult, FaultSighting, Run
+from accel_plugins.conformance.selection import select
+from accel_plugins.conformance.session import DEFAULT_TIMEOUT, Session
+from accel_plugins.conformance.verdicts import judge
+from accel_plugins.errors import SetupError
+from accel_plugins.launch import RankFailure, Ranks
+
+#: Told of each result, and of how many there will be.
+Progress = Callable[[CaseResult, int], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What the user asked of every target."""
+
+    plan: Plan = field(default_factory=Plan)
+    expression: str = ""
+    timeout: float = DEFAULT_TIMEOUT
+    repeat: int = 1
+    exit_first: bool = False
+    expect_devices: int | None = None
+    baseline: Baseline | None = None
+
+
+def run_suite(ranks: Ranks, request: Request, progress: Progress | None = None) -> Run:
+    """Run the selected cases. Ctrl-C ends the run early, and what it has so far is returned."""
+    target, started = ranks.target, time.perf_counter()
+    run = Run(
+        backend=target.backend,
+        device=target.device_type,
+        world_size=target.world_size,
+        seed=request.plan.seed,
+    )
+    try:
+        _fill(run, Session(ranks, request.plan, request.timeout), request, progress)
+    except RankFailure as failure:
+        outcome = judge(failure.replies)
+        run.cases.append(CaseResult(id="init_process_group[first]", op="init_process_group", **vars(outcome)))
+    except SetupError as error:
+        run.setup_error = str(error)
+    except KeyboardInterrupt:
+        run.setup_error = INTERRUPTED
+    run.seconds = round(time.perf_counter() - started, 2)
+    return run
+
+
+INTERRUPTED = "interrupted by Ctrl-C"
+
+
+def _fill(run: Run, session: Session, request: Request, progress: Progress | None) -> None:
+    run.ranks, run.torch = session.rank_facts, session.rank_facts[0].versions["torch"]
+    run.kind, run.evidence = session.backend.kind, session.backend.evidence
+    run.notes += _differences(run.ranks)
+    run.problems += _missing_devices(run, request.expect_devices)
+    selected = select(request.expression, session.cases)
+    if not selected:
+        raise SetupError(
+            f"-k {request.expression!r} matches none of the {len(session.cases)} cases of "
+            f"--level {'all' if len(request.plan.levels) > 1 else request.plan.levels[0]}. --list shows them."
+        )
+    attempts: dict[str, list[CaseResult]] = {case_id: [] for case_id in session.cases if case_id in selected}
+    try:
+        for case_id in [*attempts] * request.repeat:
+            attempts[case_id].append(result := session.run(case_id))
+            if progress:
+                progress(result, len(attempts) * request.repeat)
+            if request.exit_first and result.verdict in FAILURES:
+                break
+        else:
+            if request.baseline:
+                run.problems += request.baseline.losses(run, _merged(attempts), request)
+    finally:
+        run.cases = _merged(attempts)
+    _account_for_known_faults(run, session)
+    counts = run.counts
+    if counts["unsupported"] and counts["unsupported"] + counts["skipped"] == len(session.cases):
+        run.problems.append("The backend refused every case.")
+
+
+def _merged(attempts: dict[str, list[CaseResult]]) -> list[CaseResult]:
+    return [_worst(results) for results in attempts.values() if results]
+
+
+def _worst(results: Sequence[CaseResult]) -> CaseResult:
+    if len(results) == 1:
+        return results[0]
+    ran = [result for result in results if result.verdict != "skipped"] or list(results)
+    bad = [result for result in ran if result.verdict in (*FAILURES, "known")]
+    if not bad and len({result.verdict for result in ran}) > 1:
+        bad = [replace(result, verdict="error") for result in ran if result.verdict == "unsupported"]
+    if not bad:
+        return ran[0]
+    return replace(bad[0], message=f"{bad[0].message} (in {len(bad)} of {len(ran)} runs)")
+
+
+def _account_for_known_faults(run: Run, session: Session) -> None:
+    results = {case.id: case for case in run.cases}
+    for fault, ids in zip(session.backend.known_faults, session.fault_cases, strict=True):
+        verdicts = [results[case_id].verdict for case_id in ids if case_id in results]
+        seen = verdicts.count("known") + verdicts.count("unsupported")
+        gone = not seen and "pass" in verdicts and len(verdicts) == len(ids)
+        if seen or gone:
+            run.known_faults.append(FaultSighting(fault, seen, gone))
+        if gone:
+            run.notes.append(f"A known fault now passes; remove it or narrow its versions: {fault.summary}")
+        elif not seen and verdicts:
+            passed = (case for case in map(results.get, ids) if case and case.verdict == "pass")
+            if count := sum(1 for _ in passed):
+                run.notes.append(f"{count} selected case(s) of a known fault passed: {fault.summary}")
+        elif not ids and session.plan.levels == LEVELS:
+            run.notes.append(f"A known fault matches no case here: {fault.cases!r}")
+
+
+def _differences(ranks: Sequence[RankFacts]) -> Iterator[str]:
+    tables = [
+        {
+            "device": rank.device_name,
+            "number of devices": rank.visible_devices,
+            **rank.versions,
+            **rank.environment,
+        }
+        for rank in ranks
+    ]
+    for name in dict.fromkeys(name for table in tables for name in table):
+        holders: dict[object, list[str]] = {}
+        for rank, table in zip(ranks, tables, strict=True):
+            holders.setdefault(table.get(name), []).append(str(rank.rank))
+        if len(holders) > 1:
+            parts = (f"{'unset' if v is None else v} on rank {', '.join(r)}" for v, r in holders.items())
+            yield f"Ranks differ in {name}: {'; '.join(parts)}"
+
+
+def _missing_devices(run: Run, expected: int | None) -> Iterator[str]:
+    if expected is not None:
+        for host, count in {rank.host: rank.visible_devices for rank in run.ranks}.items():
+            if count < expected:
+                yield f"{host} has {count} {run.device} device(s), but --expect-devices is {expected}."

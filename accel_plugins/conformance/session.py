@@ -1,0 +1,162 @@
+"""Runs cases on one target, and keeps its ranks fit for the next."""
+
+from __future__ import annotations
+
+import itertools
+import shlex
+import time
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from accel_plugins.conformance.case import FAILURES, Case, Outcome
+from accel_plugins.conformance.plan import BackendFacts, Listed, Plan, RankFacts
+from accel_plugins.conformance.results import CaseResult
+from accel_plugins.conformance.selection import select
+from accel_plugins.conformance.verdicts import judge
+from accel_plugins.launch import RankFailure, Ranks, Reply, values
+
+DEFAULT_TIMEOUT = 30.0
+#: After this many hangs and crashes in one operation, the rest of its cases are skipped.
+LOSS_LIMIT = 3
+_SETUP_SECONDS = 300.0
+_INVENTORY = "accel_plugins.conformance.inventory"
+_RANK_SIDE = "accel_plugins.conformance.rank_side"
+
+
+class Session:
+    """Making one starts the ranks and lists the cases.
+
+    :raises RankFailure: If the backend can't make a group.
+    """
+
+    def __init__(self, ranks: Ranks, plan: Plan, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self._ranks = ranks
+        self._timeout = timeout
+        self._serial = itertools.count()
+        self._losses: Counter[str] = Counter()
+        self._never_good: set[tuple[str, tuple[int, ...] | None]] = set()
+        self._cannot_start = ""
+        ranks.start()
+        described = values(ranks.call(f"{_INVENTORY}:describe", timeout=_SETUP_SECONDS))
+        self.rank_facts: list[RankFacts] = [facts for facts, _ in described]
+        self.backend: BackendFacts = described[0][1]
+        self.plan = replace(
+            plan,
+            dtypes=tuple(filter(self._device_holds, self.backend.dtypes_to_try)),
+            known_faults=tuple(fault.cases for fault in self.backend.known_faults),
+        )
+        listed = values(ranks.call(f"{_RANK_SIDE}:list_cases", self.plan, timeout=_SETUP_SECONDS))[0]
+        self.cases: dict[str, Listed] = {item.case.id: item for item in listed}
+        #: The ids that each known fault covers.
+        self.fault_cases = [
+            select(cases, self.cases, partial_words=False) for cases in self.plan.known_faults
+        ]
+
+    def run(self, case_id: str) -> CaseResult:
+        listed = self.cases[case_id]
+        case, started = listed.case, time.perf_counter()
+        outcome = self._outcome(listed)
+        faults = zip(self.backend.known_faults, self.fault_cases, strict=True)
+        if outcome.verdict in FAILURES and (known := next((f for f, ids in faults if case_id in ids), None)):
+            outcome = Outcome("known", f"{outcome.verdict}: {outcome.message}", known.summary)
+        if outcome.verdict in ("hang", "crash") and case.drive is None:
+            self._losses[case.op] += 1
+        return CaseResult(
+            id=case_id,
+            op=case.op,
+            level=listed.level,
+            verdict=outcome.verdict,
+            seconds=round(time.perf_counter() - started, 5),
+            message=outcome.message,
+            cause=outcome.cause or outcome.message,
+            detail=outcome.detail if outcome.verdict in FAILURES else "",
+            rerun=self._rerun_command(listed) if outcome.verdict in (*FAILURES, "known") else "",
+            declared=listed.declared,
+            needs=case.needs,
+            ranks=case.ranks,
+        )
+
+    def _outcome(self, listed: Listed) -> Outcome:
+        case = listed.case
+        if reason := case.skip or self._cannot_start:
+            return Outcome("skipped", reason)
+        if self._losses[case.op] >= LOSS_LIMIT and case.drive is None:
+            return Outcome(
+                "skipped", f"{case.op} hung or crashed {LOSS_LIMIT} times, so the rest was left out"
+            )
+        try:
+            return self._drive(case) if case.drive else self._call(listed)
+        except RankFailure as failure:
+            outcome = judge(failure.replies)
+            if case.drive is None:
+                self._cannot_start = "the ranks could not be started again"
+                return replace(outcome, message=f"{self._cannot_start}: {outcome.message}")
+            return outcome
+
+    def _drive(self, case: Case) -> Outcome:
+        assert case.drive is not None
+        try:
+            return case.drive(self._ranks, self._timeout * case.patience)
+        finally:
+            self._ranks.kill()
+
+    def _call(self, listed: Listed) -> Outcome:
+        case = listed.case
+        outcome = judge(self._on_ranks("run_case", listed.module, case.id, patience=case.patience))
+        refused = outcome.verdict == "error" and not listed.declared and self._ranks.running
+        if outcome.verdict == "error" and not listed.declared and not refused:
+            outcome = replace(outcome, cause=f"refused on some ranks only: {outcome.cause}")
+        if case.ends_group:
+            self._ranks.kill()
+        elif outcome.verdict in ("wrong", "error") and self._ranks.running:
+            aftermath = self._aftermath(case)
+            if refused and aftermath is not None:
+                message = f"{outcome.message}; the next good call then failed: {aftermath.message}"
+                return Outcome(
+                    aftermath.verdict, message, "a refusal left the group unusable", aftermath.detail
+                )
+        return replace(outcome, verdict="unsupported") if refused else outcome
+
+    def _aftermath(self, case: Case) -> Outcome | None:
+        """Make good calls after a failed one. If one fails, restart, and return how it failed."""
+        size = len(case.ranks) if case.ranks else self._ranks.target.world_size
+        for op in ("all_reduce", "send") if case.needs.op == "transfer" and size > 1 else ("all_reduce",):
+            if (op, case.ranks) in self._never_good:
+                continue
+            outcome = judge(self._on_ranks("good_call", op, case.ranks))
+            if outcome.verdict == "pass":
+                continue
+            self._ranks.kill()
+            if judge(self._on_ranks("good_call", op, case.ranks)).verdict == "pass":
+                return outcome
+            # It fails on fresh ranks too, so the case is not to blame.
+            self._never_good.add((op, case.ranks))
+            self._ranks.kill()
+        return None
+
+    def _on_ranks(self, function: str, *arguments: Any, patience: float = 1) -> list[Reply]:
+        timeout = self._timeout * patience
+        if not self._ranks.running:
+            # Fresh ranks first import the suite, which must not count against a short timeout.
+            values(self._ranks.call(f"{_RANK_SIDE}:warm_up", self.plan, timeout=_SETUP_SECONDS))
+        arguments = (self.plan, *arguments, next(self._serial))
+        return self._ranks.call(f"{_RANK_SIDE}:{function}", *arguments, timeout=timeout, grace=timeout / 3)
+
+    def _device_holds(self, dtype: str) -> bool:
+        if self._ranks.target.device_type == "cpu":
+            return True
+        replies = self._ranks.call(f"{_INVENTORY}:holds", dtype, timeout=_SETUP_SECONDS)
+        return all(reply.value is True for reply in replies)
+
+    def _rerun_command(self, listed: Listed) -> str:
+        target, plan = self._ranks.target, self.plan
+        words = ["accel-plugins", "test", "--backend", target.backend, "--device", target.device_type]
+        words += ["--world-size", str(target.world_size)]
+        words += ["--share-devices"] * target.share_devices + ["--huge"] * plan.huge
+        words += [word for module in target.imports for word in ("--import", module)]
+        words += ["--cases", listed.module] * (listed.module in plan.modules)
+        words += ["--level", listed.level] * (listed.level != "collectives")
+        words += ["--seed", str(plan.seed)] * (plan.seed != 0)
+        words += ["--timeout", f"{self._timeout:g}"] * (self._timeout != DEFAULT_TIMEOUT)
+        return shlex.join([*words, "-k", listed.case.id])
