@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from accel_plugins.errors import SetupError
 
 MAX_RANKS = 1 << 17
+UNBATCHED = 0
 
 P2P = ("send", "recv")
 ROOTED = ("broadcast", "reduce", "gather", "scatter")
@@ -73,7 +74,7 @@ class Call:
     :param peer: The root, or the other end of a send or receive, as a group rank.
     :param group_rank: The caller's own rank in the group.
     :param sequence: The number by which a ``Wait`` refers to the call.
-    :param batched: Whether it was part of a ``batch_isend_irecv``.
+    :param batch: Shared by the members of one ``batch_isend_irecv``, or ``UNBATCHED``.
     :param result: The storage that a functional collective returned.
     :param even_everywhere: For an all-to-all, that no rank has uneven splits, so that none need pass any.
     :param match: Shared by the calls that different ranks make of one collective or one message.
@@ -90,7 +91,7 @@ class Call:
     blocking: bool | None = None
     group_rank: int | None = None
     sequence: int | None = None
-    batched: bool | None = None
+    batch: int | None = None
     result: int | None = None
     even_everywhere: bool = False
     match: int = -1

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from accel_plugins.replay.calls import P2P, Call, abridged
 from accel_plugins.replay.planning import Plan
 from accel_plugins.replay.planning.steps import Launch
-from accel_plugins.replay.units import format_bytes
+from accel_plugins.units import format_size
 
 if TYPE_CHECKING:
     from accel_plugins.launch import Target
@@ -111,7 +111,7 @@ def _timing(kind: Kind, seconds: list[float]) -> dict[str, Any]:
 
 
 def plan_lines(report: dict[str, Any]) -> Iterator[str]:
-    memory = format_bytes(report["memory_bytes"])
+    memory = format_size(report["memory_bytes"])
     yield f"{len(report['traces'])} trace(s) for {report['world_size']} rank(s), with {memory} of buffers"
     ranks_by_counts = defaultdict(list)
     for entry in report["ranks"]:
@@ -145,7 +145,7 @@ def _table(timings: list[dict[str, Any]]) -> Iterator[str]:
         yield layout.format(
             row["op"] + ("" if row["blocking"] else "*"),
             row["group_size"],
-            format_bytes(row["bytes"]),
+            format_size(row["bytes"]),
             row["samples"],
             f"{row['median_seconds'] * 1e6:,.0f}",
             f"{row['algbw_gbps']:.3f}",

@@ -17,7 +17,7 @@ from accel_plugins.launch.target import Placement
 from accel_plugins.replay import results
 from accel_plugins.replay.planning import Plan, assemble, make_plan
 from accel_plugins.replay.reading import read_traces
-from accel_plugins.replay.units import parse_bytes
+from accel_plugins.units import parse_size
 
 #: The most processes that a trace may start on its own word.
 MAX_UNASKED_RANKS = 32
@@ -37,7 +37,7 @@ MAX_UNASKED_RANKS = 32
 @click.option("--num-replays", type=click.IntRange(min=1), default=1, help="Replay this many times.")
 @click.option(
     "--max-unpacked",
-    type=parse_bytes,
+    type=parse_size,
     default="4G",
     show_default=True,
     metavar="SIZE",
@@ -45,7 +45,7 @@ MAX_UNASKED_RANKS = 32
 )
 @click.option(
     "--max-memory",
-    type=parse_bytes,
+    type=parse_size,
     default="4G",
     show_default=True,
     metavar="SIZE",

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from accel_plugins.replay.calls import P2P, REDUCTIONS, ROOTED, Call, Group, Notes, RankTrace, TraceError
 from accel_plugins.replay.planning import agreement, groups, identity, mirror, schedule
 from accel_plugins.replay.planning.steps import Program, to_steps
-from accel_plugins.replay.units import format_bytes
+from accel_plugins.units import format_size
 
 
 @dataclass(kw_only=True)
@@ -40,8 +40,8 @@ class Plan:
     def require_memory_within(self, limit: int) -> None:
         if self.memory > limit:
             raise TraceError(
-                f"the replay needs {format_bytes(self.memory)} of memory over its {self.world_size} rank(s), "
-                f"past the limit of {format_bytes(limit)}. If the machine has room, raise --max-memory."
+                f"the replay needs {format_size(self.memory)} of memory over its {self.world_size} rank(s), "
+                f"past the limit of {format_size(limit)}. If the machine has room, raise --max-memory."
             )
 
 

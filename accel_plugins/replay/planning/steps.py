@@ -6,7 +6,17 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from accel_plugins.replay.calls import EXCHANGES, IN_PLACE, ITEM_SIZES, P2P, Call, Notes, RankTrace, Wait
+from accel_plugins.replay.calls import (
+    EXCHANGES,
+    IN_PLACE,
+    ITEM_SIZES,
+    P2P,
+    UNBATCHED,
+    Call,
+    Notes,
+    RankTrace,
+    Wait,
+)
 
 #: The most sends and receives that are taken for one batch when the trace doesn't mark its batches.
 MAX_GUESSED_BATCH = 64
@@ -76,12 +86,12 @@ def to_steps(trace: RankTrace, blocking: bool, notes: Notes) -> list[Step]:
         else:
             p2p = call.op in P2P
             launch = Launch(
-                [call], not p2p and (blocking or bool(call.blocking)), p2p and call.batched is not False
+                [call], not p2p and (blocking or bool(call.blocking)), p2p and call.batch != UNBATCHED
             )
             steps.append(launch)
             if not launch.blocking:
                 unfinished[index] = launch
-            if p2p and call.batched is None:
+            if p2p and call.batch is None:
                 notes.add("Sends and receives that are issued and waited for together are taken for a batch.")
         steps += [
             Finish(unfinished.pop(each)) for each in waits_before.get(index + 1, ()) if each in unfinished
@@ -91,9 +101,9 @@ def to_steps(trace: RankTrace, blocking: bool, notes: Notes) -> list[Step]:
 
 def _continues(launch: Launch, call: Call) -> bool:
     first = launch.calls[0]
-    if not launch.batch or call.op not in P2P or (call.group, call.batched) != (first.group, first.batched):
+    if not launch.batch or call.op not in P2P or (call.group, call.batch) != (first.group, first.batch):
         return False
-    return call.sequence == first.sequence if call.batched else len(launch.calls) < MAX_GUESSED_BATCH
+    return call.batch is not None or len(launch.calls) < MAX_GUESSED_BATCH
 
 
 def _pair_waits(events: list[Call | Wait], notes: Notes) -> dict[int, list[int]]:

@@ -33,12 +33,13 @@ def read_node(node: dict[str, Any], trace: RankTrace) -> Record | None:
     name = node["name"]
     inputs = _Arguments(node, "input")
     event: Call | Wait | None = None
-    layer = Layer.BACKEND
+    layer = Layer.NATIVE
     if name == _GROUP_TABLE:
         _read_group_table(inputs.values[0], trace)
     elif name == PARAM_COMMS:
         event = _read_param_comms(inputs, _Arguments(node, "output"), trace)
     elif name.startswith(SDK_PREFIX):
+        layer = Layer.SDK
         event = records.sdk_event(name, inputs.values[0] if inputs.values else None, trace)
     elif name.startswith(DISPATCHER_PREFIX):
         layer = Layer.DISPATCHER

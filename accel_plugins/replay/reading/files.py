@@ -16,7 +16,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
 from accel_plugins.replay.calls import MAX_RANKS, TraceError
-from accel_plugins.replay.units import format_bytes
+from accel_plugins.units import format_size
 
 MAX_FILES = 2 * MAX_RANKS
 MAX_NESTING = 4
@@ -57,7 +57,7 @@ class _Allowance:
     def check(self, count: int, name: str) -> None:
         if self.spent + count > self.limit:
             raise TraceError(
-                f"{name} takes the unpacked size past the limit of {format_bytes(self.limit)}. "
+                f"{name} takes the unpacked size past the limit of {format_size(self.limit)}. "
                 "If you trust the source, raise --max-unpacked."
             )
 

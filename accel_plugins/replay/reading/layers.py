@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -11,7 +12,8 @@ from accel_plugins.replay.calls import EXCHANGES, Call, Group, Wait
 class Layer(Enum):
     FUNCTIONAL = auto()  # _c10d_functional::, which keeps the group and the reduce op
     DISPATCHER = auto()  # c10d::, the only trace that gloo leaves
-    BACKEND = auto()  # record_param_comms and accel_plugins::
+    NATIVE = auto()  # record_param_comms
+    SDK = auto()  # accel_plugins::
 
 
 @dataclass(slots=True)
@@ -28,39 +30,37 @@ class Record:
 def one_event_per_call(records: list[Record]) -> list[Call | Wait]:
     """Merge each call's records, in the order in which the calls began.
 
-    A backend's record is paired with the dispatcher's record before it on its thread. The parents in the
-    trace won't do for that: gloo's own ranges outlive their calls, and then adopt later ones.
+    The parents in the trace won't do for pairing a backend's record with the dispatcher's: gloo's own ranges
+    outlive their calls and adopt later ones, and the SDK records a batch's members when the batch ends.
     """
-    events: list[Call | Wait] = []
+    events: dict[int, Call | Wait] = {}
     functional: dict[float | None, Call] = {}
-    latest: dict[str, tuple[Layer, int]] = {}
-    for record in sorted(records, key=lambda record: (record.order, record.layer.value)):
+    unclaimed: dict[tuple[str, str], list[tuple[int, Call]]] = defaultdict(list)
+    previous: dict[str, tuple[Layer, Call]] = {}
+    for index, record in enumerate(sorted(records, key=lambda record: (record.order, record.layer.value))):
         call = record.event
         if isinstance(call, Wait):
-            events.append(call)
+            events[index] = call
             continue
         if record.layer is Layer.FUNCTIONAL:
             functional[record.order] = call
             continue
-        if record.layer is Layer.DISPATCHER and (outer := functional.get(record.parent)):
-            call.group, call.reduce_op = Group(outer.group.name, call.group.size), outer.reduce_op
-        elif record.layer is Layer.BACKEND and record.thread in latest:
-            layer, index = latest[record.thread]
-            earlier = events[index]
-            assert isinstance(earlier, Call)
-            if layer is Layer.DISPATCHER and _same_kind(earlier, call):
-                events[index] = _merged(earlier, call)
-                latest[record.thread] = (Layer.BACKEND, index)
-                continue
-            if layer is Layer.BACKEND and _implements_barrier(earlier, call):
-                continue
-        latest[record.thread] = (record.layer, len(events))
-        events.append(call)
-    return events
-
-
-def _same_kind(outer: Call, inner: Call) -> bool:
-    return outer.op == inner.op or (outer.op in EXCHANGES and inner.op in EXCHANGES)
+        alike = unclaimed[record.thread, "exchange" if call.op in EXCHANGES else call.op]
+        layer, earlier = previous.get(record.thread, (None, call))
+        previous[record.thread] = (record.layer, call)
+        if record.layer is Layer.DISPATCHER:
+            alike.append((index, call))
+            if outer := functional.get(record.parent):
+                call.group, call.reduce_op = Group(outer.group.name, call.group.size), outer.reduce_op
+        elif alike and (record.layer is Layer.SDK or alike[-1][1] is earlier):
+            outer_index, outer = alike.pop()
+            del events[outer_index]
+            if record.layer is Layer.NATIVE or call.sizes is None:
+                _complete(call, outer)
+        elif layer is record.layer is Layer.NATIVE and _implements_barrier(earlier, call):
+            continue
+        events[index] = call
+    return list(events.values())
 
 
 def _implements_barrier(earlier: Call, call: Call) -> bool:
@@ -69,7 +69,7 @@ def _implements_barrier(earlier: Call, call: Call) -> bool:
     return earlier.op == "barrier" and call.op == "all_reduce" and call.sizes == (1,) and same_number
 
 
-def _merged(outer: Call, inner: Call) -> Call:
+def _complete(inner: Call, outer: Call) -> None:
     """Complete the backend's record with what only the dispatcher saw."""
     if outer.sizes and inner.sizes and inner.is_coalesced and len(outer.sizes) > len(inner.sizes):
         # The profiler gives the backend's record only the total, and the dispatcher's no dtype.
@@ -84,5 +84,5 @@ def _merged(outer: Call, inner: Call) -> Call:
             setattr(inner, name, getattr(outer, name))
     if outer.blocking is not None:
         inner.blocking = outer.blocking
-    inner.result = outer.result
-    return inner
+    if inner.sequence is None:
+        inner.result = outer.result

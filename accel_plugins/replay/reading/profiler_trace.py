@@ -27,10 +27,11 @@ def read_event(event: dict[str, Any], trace: RankTrace) -> Record | None:
         return None
     name, args = event["name"], event.get("args", {})
     found: Call | Wait | None = None
-    layer = Layer.BACKEND
+    layer = Layer.NATIVE
     if name == PARAM_COMMS and "Collective name" in args:
         found = _read_param_comms(args)
     elif name.startswith(SDK_PREFIX):
+        layer = Layer.SDK
         found = records.sdk_event(name, args.get("call"), trace)
     elif name.startswith(DISPATCHER_PREFIX):
         layer = Layer.DISPATCHER

@@ -131,20 +131,23 @@ def sdk_event(name: str, text: str | None, trace: RankTrace) -> Call | Wait | No
         ranks = fields.spaced_ranks(ranks["start"], ranks["stride"], ranks["size"])
     if "world_size" in record:
         trace.world_size = fields.whole(record["world_size"], MAX_RANKS + 1)
-    call = Call(
-        op=op,
-        group=fields.group(str(record["group"]), None, ranks),
-        group_rank=fields.whole(record["group_rank"]),
-        sequence=sequence,
-        sizes=fields.splits(record.get("sizes", ())),
-        received=fields.splits(record.get("received", ())),
-        dtypes=tuple(fields.dtype(name) for name in record.get("dtypes", ())),
-        reduce_op=fields.reduce_op(record["reduce_op"]) if "reduce_op" in record else None,
-        peer=fields.optional_whole(record.get("peer")),
-        tag=fields.whole(record["tag"], 1 << 31) if "tag" in record else None,
-        blocking=not record["async"],
-        batched=bool(record["batched"]) if "batched" in record else None,
+    inputs, outputs = (
+        [
+            Tensor(fields.whole(numel), fields.dtype(dtype))
+            for dtype, counts in record[side]
+            for numel in counts
+        ]
+        for side in ("inputs", "outputs")
     )
-    if op != "barrier" and not (call.sizes and call.dtypes):
-        raise ValueError("it has no sizes or no dtypes")
+    output_splits, input_splits = map(fields.splits, record.get("splits", ((), ())))
+    if op in IN_PLACE:
+        inputs = outputs = inputs or outputs
+    call = fields.sized_call(op, inputs, outputs, input_splits, output_splits)
+    call.group = fields.group(str(record["group"]), None, ranks)
+    call.group_rank = fields.whole(record["group_rank"])
+    call.sequence, call.blocking = sequence, not record["async"]
+    call.reduce_op = fields.reduce_op(record["reduce_op"]) if "reduce_op" in record else None
+    call.peer = fields.optional_whole(record.get("peer" if op in P2P else "root"))
+    call.tag = fields.whole(record["tag"], 1 << 31) if op in P2P else None
+    call.batch = fields.optional_whole(record.get("batch"))
     return call
