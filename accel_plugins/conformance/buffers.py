@@ -32,7 +32,7 @@ class Buffer:
         tolerance: float = 0.0,
     ) -> None:
         self.name = name
-        self._is_input = initial is expected
+        self.is_input = initial is expected
         self._expected = expected
         self._tolerance = tolerance
         self._strides = _strides(tuple(expected.shape), layout)
@@ -54,7 +54,7 @@ class Buffer:
         image = self._memory.cpu()
         got = self._view(image)
         if difference := first_difference(self.name, got, self._expected, self._tolerance):
-            if self._is_input:
+            if self.is_input:
                 return "an input was changed", difference
             return ("output not written" if "poison" in difference else "wrong values"), difference
         return self.overrun(image)

@@ -101,6 +101,13 @@ class Context:
     def skip(self, reason: str) -> NoReturn:
         raise Skipped(reason)
 
+    def require_kernels(self) -> None:
+        """Skip the case on a device that can copy but not compute."""
+        try:
+            torch.ones(1, device=self.device).add(1)
+        except NotImplementedError:
+            self.skip(f"{self.device.type} can't compute")
+
     def exchange(self, text: str = "") -> list[str]:
         """Wait for the group's other ranks and return the text of each, without using the backend."""
         self._meetings[self.ranks] += 1
