@@ -1,0 +1,40 @@
+"""Rank 0 is blocked in a call, and is told to stop: by ``abort()`` on another thread, or by Ctrl-C."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable, Iterator
+
+from accel_plugins.conformance.case import Case, Setting
+from accel_plugins.conformance.faults import calls
+from accel_plugins.conformance.faults.scenario import fault_case
+from accel_plugins.conformance.faults.trial import PROMPT_SECONDS, Trial
+
+
+def cases(setting: Setting) -> Iterator[Case]:
+    for name in ("all_reduce", "recv", "work", "ddp"):
+        yield fault_case(setting, "abort", name, aborted, name, uses=calls.needs(name), promised_by="abort")
+        yield fault_case(setting, "ctrl_c", name, interrupted, name, uses=calls.needs(name))
+
+
+def aborted(trial: Trial, name: str) -> None:
+    _stop_blocked_call(trial, name, lambda: trial.group.abort(), RuntimeError)
+    if trial.rank == 0:
+        trial.expect_group_to_fail_fast()
+    trial.expect_recovery(range(trial.size))
+
+
+def interrupted(trial: Trial, name: str) -> None:
+    # A job that a shell started in the background ignores the signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    _stop_blocked_call(trial, name, lambda: os.kill(os.getpid(), signal.SIGINT), KeyboardInterrupt)
+
+
+def _stop_blocked_call(trial: Trial, name: str, stop: Callable[[], None], kind: type[BaseException]) -> None:
+    trial.connect(outlasts_prompt=True)
+    call = calls.prepare(trial, name, hub=trial.last_rank)
+    if trial.rank == 0:
+        with trial.after_settling(stop) as moment:
+            ending = trial.attempt(call)
+        trial.expect_error(ending, kind, by=moment[0] + PROMPT_SECONDS if moment else None)

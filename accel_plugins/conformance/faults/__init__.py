@@ -1,0 +1,1 @@
+"""The machinery of the faults level, whose scenarios are in ``cases/faults``."""

@@ -1,0 +1,103 @@
+"""Plays one scenario on fresh ranks and gives the verdict. It runs in the command, so it loads no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from accel_plugins.conformance.case import Case, Needs, Outcome, Setting, Verdict
+from accel_plugins.launch import Ranks, Reply
+
+#: The cause of a case in which the backend did all that is asked. Its message says what that was.
+SOUND = "a clear error in time"
+_PLAY = "accel_plugins.conformance.faults.trial:play"
+_VERDICTS: dict[str, Verdict] = {"died": "crash", "raised": "error", "unusable": "error", "hung": "hang"}
+
+
+@dataclass
+class Account:
+    """What one rank saw.
+
+    :param events: What the backend did, in words.
+    :param breaches: Where that falls short of what the SDK promises. The verdict ``pass`` marks advice.
+    :param unready: Why the scenario could not be set up, as the verdict for the whole case.
+    """
+
+    events: list[str] = field(default_factory=list)
+    breaches: list[Outcome] = field(default_factory=list)
+    unready: Outcome | None = None
+
+    @property
+    def left_peers_waiting(self) -> bool:
+        return self.unready is not None
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """:param function: ``"module:function"``, called on each rank with a ``Trial`` and the ``arguments``.
+    :param binding: A breach fails the case. Otherwise it is reported as advice.
+    :param declared: The backend declares the operations that the scenario uses.
+    :param victim: The rank that kills itself.
+    """
+
+    function: str
+    arguments: tuple[Any, ...]
+    binding: bool
+    declared: bool
+    has_streams: bool
+    victim: int | None
+
+    def __call__(self, ranks: Ranks, timeout: float) -> Outcome:
+        ranks.start(group_timeout=None)
+        replies = ranks.call(_PLAY, self, timeout=timeout, grace=5 if self.victim is None else timeout)
+        accounts = {reply.rank: reply.value for reply in replies if reply.status == "returned"}
+        for account in accounts.values():
+            if account.unready:
+                return account.unready
+        breaches = self._mishaps([reply for reply in replies if not self._is_planned_death(reply)])
+        breaches += [breach for account in accounts.values() for breach in account.breaches]
+        if self.binding and ranks.running and not any(each.verdict != "pass" for each in breaches):
+            breaches += self._mishaps(ranks.stop(timeout), " on its way out")
+        if not breaches:
+            told = (f"rank {rank} {'; '.join(each.events)}" for rank, each in accounts.items() if each.events)
+            return Outcome("pass", next(told, ""), SOUND)
+        worst = next((each for each in breaches if each.verdict != "pass"), breaches[0])
+        return worst if self.binding else replace(worst, verdict="pass")
+
+    def _is_planned_death(self, reply: Reply) -> bool:
+        return reply.rank == self.victim and reply.summary == "was killed by SIGKILL"
+
+    @staticmethod
+    def _mishaps(replies: Sequence[Reply], when: str = "") -> list[Outcome]:
+        return [
+            Outcome(verdict, f"rank {reply.rank} {reply.summary}{when}", f"a rank {status}{when}", str(reply))
+            for status, verdict in _VERDICTS.items()
+            for reply in replies
+            if reply.status == status
+        ]
+
+
+def fault_case(
+    setting: Setting,
+    kind: str,
+    variant: str,
+    function: Callable[..., None],
+    *arguments: Any,
+    uses: Needs,
+    victim: int | None = None,
+    promised_by: str | None = None,
+) -> Case:
+    """Return the case that plays ``function(trial, *arguments)``.
+
+    :param promised_by: A member of ``Capabilities`` by which a native backend takes on the SDK's promise.
+    """
+    binding = setting.strict or (promised_by is not None and setting.has(promised_by))
+    name = f"{function.__module__}:{function.__name__}"
+    return Case(
+        op=kind,
+        variant=variant,
+        drive=Scenario(name, arguments, binding, setting.declares(uses), setting.has_streams, victim),
+        skip="it needs two ranks or more" if setting.world_size < 2 else "",
+        patience=3,
+    )
