@@ -15,6 +15,7 @@ from accel_plugins.plugin import NativePlugin, Plugin, Probe
 from accel_plugins.registry import register
 
 if TYPE_CHECKING:
+    from accel_plugins.bridge.factory import get_communicator
     from accel_plugins.ccl.communicator import CclCommunicator
     from accel_plugins.ccl.plugin import CclPlugin
     from accel_plugins.ccl.table import CclTable
@@ -31,6 +32,7 @@ _LAZY_EXPORTS = {
     "Detection": "accel_plugins.detection.choice",
     "default_backend": "accel_plugins.detection.choice",
     "detect": "accel_plugins.detection.choice",
+    "get_communicator": "accel_plugins.bridge.factory",
     "probe_backend": "accel_plugins.detection.choice",
     "init_process_group": "accel_plugins.detection.start",
 }
@@ -57,6 +59,7 @@ __all__ = [
     "build_extension",
     "default_backend",
     "detect",
+    "get_communicator",
     "init_process_group",
     "probe_backend",
     "register",

@@ -125,6 +125,8 @@ class Capabilities:
     :param stream_ordered: Calls are queued on the device's current stream. Otherwise the engine waits for the
         stream before a call, and the call's data is in place when it ends.
     :param always_check: Compare the ranks' calls before each collective, without ``ACCEL_PLUGINS_CHECK=1``.
+    :param checks_messages: ``transfer`` raises if a receive's size or dtype is not its send's. It is then
+        given empty messages too.
     :param device_stores: The dtypes that the device holds unchanged. ``None`` means all.
     :param device_computes: The dtypes that the device has exact kernels for. ``None`` means all that it
         stores. The engine packs and reduces any other on the host.
@@ -142,6 +144,7 @@ class Capabilities:
     independent_p2p: bool = False
     stream_ordered: bool = False
     always_check: bool = False
+    checks_messages: bool = False
     device_stores: Collection[str] | None = None
     device_computes: Collection[str] | None = None
     known_faults: Sequence[KnownFault] = ()

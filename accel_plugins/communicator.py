@@ -132,7 +132,7 @@ class Communicator:
         """Make every blocked call and pending handle return or raise. Declare it with ``abort=True``."""
 
     def close(self) -> None:
-        """Release everything. Called once, when no call is running, also after ``abort``."""
+        """Release everything, pending handles included. Called once, when no call is running."""
 
 
 def implements(communicator: type[Communicator], method: str) -> bool:

@@ -37,7 +37,7 @@ def build_extension(source: Path, *, python_module: bool = False, alternative: s
     ]
     text = b"".join(path.read_bytes() for path in [source, *sorted(source.parent.glob("*.h"))])
     digest = hashlib.sha256(text + repr(identity).encode()).hexdigest()[:16]
-    library = _cache_folder() / f"{source.stem}-{digest}.so"
+    library = cache_folder() / f"{source.stem}-{digest}.so"
     if library.exists():
         return library
     compiler = shlex.split(os.environ.get("CXX") or "c++")
@@ -61,7 +61,7 @@ def build_extension(source: Path, *, python_module: bool = False, alternative: s
     return library
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     if folder := os.environ.get("ACCEL_PLUGINS_CACHE"):
         return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "accel-plugins"
@@ -79,6 +79,12 @@ def _flags(python_module: bool) -> list[str]:
     return [
         *("-shared", "-fPIC", "-O1", "-w", "-std=c++20"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        # On 2.8 pybind11 shares torch's types only with a module that claims the same toolchain.
+        *(
+            f'-DPYBIND11_{name}="{value}"'
+            for name in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI")
+            if (value := getattr(torch._C, f"_PYBIND11_{name}", None))
+        ),
         *(f"-I{folder}" for folder in includes),
         f"-L{root / 'lib'}",
         *(f"-l{name}" for name in libraries),

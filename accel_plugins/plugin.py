@@ -128,7 +128,7 @@ class Plugin(BasePlugin):
 
     #: The class, or ``"module:Class"`` so that it is imported only when a group is made.
     communicator: type[Communicator] | str
-    #: The Communicator also takes tensors on any other device, which it stages through the host.
+    #: For a plugin on the CPU: also serve every other device, whose tensors the engine stages in host memory.
     any_device: bool = False
 
 

@@ -1,1 +1,17 @@
 """Speaks this torch release's c10d. The only package of the SDK that uses torch's private API."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+
+def torch_release() -> tuple[int, int]:
+    import torch
+
+    major, minor = torch.__version__.split(".")[:2]
+    return int(major), int(minor)
+
+
+def bridge_name() -> Literal["Python", "C++"]:
+    """From torch 2.14 a Python class can subclass c10d's ``Backend``. Before, a C++ one forwards to it."""
+    return "Python" if torch_release() >= (2, 14) else "C++"

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.distributed import Backend
 
+from accel_plugins.bridge import bridge_name
 from accel_plugins.errors import PluginError
 from accel_plugins.plugin import BasePlugin, NativePlugin, Plugin
 from accel_plugins.registry import Broken, registry
@@ -18,6 +21,14 @@ _ANY_DEVICE = ("cpu", "cuda", "xpu", "hpu", "mtia", "mps", "xla", "privateuseone
 _our_names: set[str] = set()
 # The creator that holds each native backend's name until the vendor's package registers the real one.
 _placeholders: dict[str, Callable[[Any, Any], Any]] = {}
+
+
+class _CreatorTable(dict[str, Any]):
+    """Up to 2.13, torch gives a group like "cpu:gloo" no default backend if this lists any plugin."""
+
+    def keys(self) -> Any:
+        ours = {name.upper() for name in (*_our_names, *filter(_is_placeholder, _placeholders))}
+        return [name for name in self if name not in ours]
 
 
 def announce(name: str) -> None:
@@ -96,6 +107,8 @@ def torch_default(device_type: str, served: bool = True) -> str | None:
 
 
 def _register(name: str, creator: Callable[[Any, Any], Any], devices: list[str]) -> None:
+    if type(Backend._plugins) is dict and bridge_name() == "C++":
+        Backend._plugins = _CreatorTable(Backend._plugins.items())
     defaults = Backend.default_device_backend_map
     before = dict(defaults)
     Backend.register_backend(name, creator, extended_api=True, devices=list(dict.fromkeys(devices)))
@@ -138,3 +151,10 @@ def _create_backend(name: str, options: Any, pg_options: Any) -> Any:
     from accel_plugins.bridge.factory import create_backend
 
     return create_backend(name, options, pg_options)
+
+
+@atexit.register
+def _shut_down_groups() -> None:
+    """Registered this early so that it runs after the user's own exit handlers, which may use a group."""
+    if watchdog := sys.modules.get("accel_plugins.engine.watchdog"):
+        watchdog.shut_down_all()

@@ -1,0 +1,196 @@
+// A c10d::Backend that forwards every call to a Python object, by the method names of torch 2.14.
+// One source serves every vendor, and torch 2.8 to 2.13.
+
+#include <pybind11/chrono.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <torch/csrc/utils/pybind.h>
+#include <torch/version.h>
+
+#define HAS_SPLIT (TORCH_VERSION_MINOR >= 9)
+
+namespace py = pybind11;
+
+namespace {
+
+using namespace c10d;
+using at::Tensor;
+using Tensors = std::vector<Tensor>;
+using TensorLists = std::vector<Tensors>;
+using Sizes = std::vector<int64_t>;
+using WorkPtr = c10::intrusive_ptr<Work>;
+
+// Owns a Python object that torch may call or drop on any thread, even after the interpreter has ended.
+class Target {
+ public:
+  explicit Target(py::object object) : object_(std::move(object)) {}
+
+  ~Target() {
+    if (Py_IsInitialized()) {
+      py::gil_scoped_acquire gil;
+      object_ = py::object();
+    } else {
+      object_.release();
+    }
+  }
+
+  template <class Result, class... Arguments>
+  Result call(const char* method, Arguments&... arguments) const {
+    py::gil_scoped_acquire gil;
+    return object_.attr(method)(arguments...).template cast<Result>();
+  }
+
+  const py::object& object() const { return object_; }
+
+ private:
+  py::object object_;
+};
+
+class CppWork : public Work {
+ public:
+  explicit CppWork(py::object work) : target_(std::move(work)) {}
+
+  bool wait(std::chrono::milliseconds timeout) override { return target_.call<bool>("wait", timeout); }
+  void synchronize() override { target_.call<void>("synchronize"); }
+  bool isCompleted() override { return target_.call<bool>("is_completed"); }
+  bool isSuccess() const override { return target_.call<bool>("is_success"); }
+  int sourceRank() const override { return target_.call<int>("_source_rank"); }
+  Tensors result() override { return target_.call<Tensors>("result"); }
+  uint64_t getSequencenumber() const override { return target_.call<uint64_t>("_get_sequence_number"); }
+
+  // The Python object is itself a Work, and torch's wrapper for those knows how to unwrap a future.
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    py::gil_scoped_acquire gil;
+    return target_.object().cast<WorkPtr>()->getFuture();
+  }
+
+ private:
+  Target target_;
+};
+
+class CppBackend : public Backend {
+ public:
+  explicit CppBackend(const py::object& target)
+      : Backend(target.attr("rank").cast<int>(), target.attr("size").cast<int>()),
+        target_(target),
+        name_(target.attr("name").cast<std::string>()),
+        supports_coalescing_(target.attr("supports_coalescing").cast<bool>()),
+        supports_splitting_(target.attr("supports_splitting").cast<bool>()) {}
+
+  py::object target() const { return target_.object(); }
+  const std::string getBackendName() const override { return name_; }
+  bool supportsCoalescing() const override { return supports_coalescing_; }
+  bool supportsSplitting() const override { return supports_splitting_; }
+
+  WorkPtr broadcast(Tensors& tensors, const BroadcastOptions& opts) override {
+    return start("broadcast", tensors, opts);
+  }
+  WorkPtr allreduce(Tensors& tensors, const AllreduceOptions& opts) override {
+    return start("allreduce", tensors, opts);
+  }
+  WorkPtr allreduce_sparse(Tensors& tensors, const AllreduceOptions& opts) override {
+    return start("allreduce_sparse", tensors, opts);
+  }
+  WorkPtr allreduce_coalesced(Tensors& tensors, const AllreduceCoalescedOptions& opts) override {
+    return start("allreduce_coalesced", tensors, opts);
+  }
+  WorkPtr reduce(Tensors& tensors, const ReduceOptions& opts) override {
+    return start("reduce", tensors, opts);
+  }
+  WorkPtr allgather(TensorLists& outputs, Tensors& inputs, const AllgatherOptions& opts) override {
+    return start("allgather", outputs, inputs, opts);
+  }
+  WorkPtr _allgather_base(Tensor& output, Tensor& input, const AllgatherOptions& opts) override {
+    return start("all_gather_single", output, input, opts);
+  }
+  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs, const AllgatherOptions& opts) override {
+    return start("allgather_coalesced", outputs, inputs, opts);
+  }
+  WorkPtr allgather_into_tensor_coalesced(
+      Tensors& outputs, Tensors& inputs, const AllgatherOptions& opts) override {
+    return start("all_gather_single_coalesced", outputs, inputs, opts);
+  }
+  WorkPtr gather(TensorLists& outputs, Tensors& inputs, const GatherOptions& opts) override {
+    return start("gather", outputs, inputs, opts);
+  }
+  WorkPtr scatter(Tensors& outputs, TensorLists& inputs, const ScatterOptions& opts) override {
+    return start("scatter", outputs, inputs, opts);
+  }
+  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs, const ReduceScatterOptions& opts) override {
+    return start("reduce_scatter", outputs, inputs, opts);
+  }
+  WorkPtr _reduce_scatter_base(Tensor& output, Tensor& input, const ReduceScatterOptions& opts) override {
+    return start("reduce_scatter_single", output, input, opts);
+  }
+  WorkPtr reduce_scatter_tensor_coalesced(
+      Tensors& outputs, Tensors& inputs, const ReduceScatterOptions& opts) override {
+    return start("reduce_scatter_single_coalesced", outputs, inputs, opts);
+  }
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const AllToAllOptions& opts) override {
+    return start("alltoall", outputs, inputs, opts);
+  }
+  WorkPtr alltoall_base(
+      Tensor& output, Tensor& input, Sizes& output_splits, Sizes& input_splits,
+      const AllToAllOptions& opts) override {
+    return start("all_to_all_single", output, input, output_splits, input_splits, opts);
+  }
+  WorkPtr barrier(const BarrierOptions& opts) override { return start("barrier", opts); }
+  WorkPtr send(Tensors& tensors, int peer, int tag) override { return start("send", tensors, peer, tag); }
+  WorkPtr recv(Tensors& tensors, int peer, int tag) override { return start("recv", tensors, peer, tag); }
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override { return start("recv_anysource", tensors, tag); }
+
+  void startCoalescing() override { target_.call<void>("start_coalescing"); }
+  WorkPtr endCoalescing() override { return start("end_coalescing"); }
+
+  void monitoredBarrier(const BarrierOptions& opts, bool wait_all_ranks) override {
+    target_.call<void>("monitored_barrier", opts, wait_all_ranks);
+  }
+  void waitForPendingWorks() override { target_.call<void>("_wait_for_pending_works"); }
+  void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override {
+    return target_.call<uint64_t>("_get_sequence_number_for_group");
+  }
+  void abort() override { target_.call<void>("abort"); }
+  void shutdown() override { target_.call<void>("shutdown"); }
+
+#if HAS_SPLIT
+  void setTimeout(std::chrono::milliseconds timeout) override { target_.call<void>("set_timeout", timeout); }
+
+  c10::intrusive_ptr<Options> getBackendOptions() override {
+    py::gil_scoped_acquire gil;
+    return c10::make_intrusive<Options>(name_, target().attr("timeout").cast<std::chrono::milliseconds>());
+  }
+
+  c10::intrusive_ptr<Backend> split(
+      const c10::intrusive_ptr<Store>& store, const std::vector<int>& ranks,
+      const c10::intrusive_ptr<Options>& options) override {
+    py::gil_scoped_acquire gil;
+    py::object child = target().attr("split")(store, ranks, options->group_name, options->timeout);
+    return child.is_none() ? nullptr : child.cast<c10::intrusive_ptr<Backend>>();
+  }
+#endif
+
+ private:
+  template <class... Arguments>
+  WorkPtr start(const char* method, Arguments&... arguments) {
+    py::gil_scoped_acquire gil;
+    return c10::make_intrusive<CppWork>(target_.object().attr(method)(arguments...));
+  }
+
+  Target target_;
+  const std::string name_;
+  const bool supports_coalescing_;
+  const bool supports_splitting_;
+};
+
+}  // namespace
+
+PYBIND11_MODULE(accel_plugins_cpp_backend, module) {
+  py::class_<CppBackend, Backend, c10::intrusive_ptr<CppBackend>>(module, "CppBackend")
+      .def(py::init([](const py::object& target) { return c10::make_intrusive<CppBackend>(target); }))
+      .def_property_readonly("target", &CppBackend::target)
+      // split_group copies this, and torch can't copy its own base class of options.
+      .def_property_readonly("options", [](const CppBackend&) { return py::none(); })
+      // Ranks outside a new group have no part in making it.
+      .def("perform_nocolor_split", [](const CppBackend&, const py::object& /*device*/) {});
+}

@@ -1,0 +1,92 @@
+"""Repairs to ``ProcessGroup`` for the Python bridge. Groups of other backends are not affected."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch.distributed import GatherOptions, ProcessGroup
+
+from accel_plugins.bridge.adapter import latest
+from accel_plugins.bridge.backend import engine_backend, unwrap
+
+_RETURN_WORK = (
+    "_allgather_base",
+    "_end_coalescing",
+    "_reduce_scatter_base",
+    "all_gather_single",
+    "all_gather_single_coalesced",
+    "all_to_all_single",
+    "allgather",
+    "allgather_coalesced",
+    "allgather_into_tensor_coalesced",
+    "allreduce",
+    "allreduce_coalesced",
+    "alltoall",
+    "alltoall_base",
+    "barrier",
+    "broadcast",
+    "gather",
+    "recv",
+    "recv_anysource",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_single",
+    "reduce_scatter_single_coalesced",
+    "reduce_scatter_tensor_coalesced",
+    "scatter",
+    "send",
+)
+Method = Callable[..., Any]
+
+
+@functools.cache
+def install() -> None:
+    repairs = dict.fromkeys(_RETURN_WORK, _returning_our_work)
+    repairs |= {"gather_single": _reaching_us, "gather_into_tensor": _reaching_us, "split_group": _sparing_us}
+    for name, repair in repairs.items():
+        if original := getattr(ProcessGroup, name, None):
+            setattr(ProcessGroup, name, functools.wraps(original)(repair(original)))
+
+
+def _returning_our_work(original: Method) -> Method:
+    """torch hides a Python Work in a holder that never completes, and has no result and no source rank."""
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        slot: list[Any] = []
+        outer, latest.slot = latest.slot, slot
+        try:
+            holder = original(*args, **kwargs)
+        finally:
+            latest.slot = outer
+        return slot[-1] if slot else holder
+
+    return method
+
+
+def _reaching_us(original: Method) -> Method:
+    """torch doesn't forward this operation to a Python backend."""
+
+    def gather_single(self: ProcessGroup, output: Any, input: Any, opts: Any = None) -> Any:
+        opts = opts or GatherOptions()
+        backend = unwrap(self, input.device)
+        return backend.gather_single(output, input, opts) if backend else original(self, output, input, opts)
+
+    return gather_single
+
+
+def _sparing_us(original: Method) -> Method:
+    """torch crashes when a Python backend's ``split`` returns None, so a rank outside must not reach it."""
+
+    def split_group(self: ProcessGroup, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
+        if self.rank() in ranks or engine_backend(self) is None:
+            return original(self, ranks, *args, **kwargs)
+        others = [
+            device for device in kwargs.get("device_types") or self._device_types if not unwrap(self, device)
+        ]
+        if others and self.name() != "custom":  # NCCL needs every rank to take part
+            original(self, ranks, *args, **{**kwargs, "device_types": others})
+        return None
+
+    return split_group

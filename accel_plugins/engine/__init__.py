@@ -1,0 +1,1 @@
+"""Turns a Communicator into every operation of ``torch.distributed``. See docs/architecture.md."""

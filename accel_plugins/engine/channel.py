@@ -1,0 +1,61 @@
+"""What a group's two channels have in common: argument checks, and the choice of thread and stream."""
+
+from __future__ import annotations
+
+import torch
+
+from accel_plugins.engine import arguments, streams
+from accel_plugins.engine.call import Call
+from accel_plugins.engine.connect import Connection
+from accel_plugins.engine.lane import Action, Lane
+from accel_plugins.engine.link import Link
+from accel_plugins.engine.operation import Operation
+from accel_plugins.engine.progress import Progress
+from accel_plugins.engine.recorder import Recorder
+from accel_plugins.engine.streams import Flight, StreamOrder
+
+#: How many distinct calls a channel remembers. Sizes that depend on data never repeat.
+MAX_PLANS = 1024
+
+
+class Channel:
+    lane: Lane | Progress
+
+    def __init__(self, connection: Connection, link: Link, recorder: Recorder, any_device: bool) -> None:
+        self.link = link
+        self.timeout = connection.info.timeout.total_seconds()
+        self.orders: dict[torch.device, StreamOrder | None] = {}
+        self._info, self._health = connection.info, connection.health
+        self._recorder, self._any_device = recorder, any_device
+
+    def is_blocked(self) -> bool:
+        """Say whether a call has not returned, or a stream waits for one. A mere handle doesn't count."""
+        on_device = any(order and order.oldest() for order in list(self.orders.values()))
+        return on_device or (isinstance(self.lane, Lane) and bool(self.lane.running() or self.lane.pending()))
+
+    def _check(self, call: Call) -> None:
+        arguments.check_call(call, self._info.size, self._info.device, self._any_device)
+
+    def _refusal(self, name: str, error: Exception) -> Exception:
+        return type(error)(f"{self._health.label}: {name}: {error}.")
+
+    def _order(self, device: torch.device) -> StreamOrder | None:
+        if device not in self.orders:
+            is_ordered = self.link.capabilities.stream_ordered and device == self.link.device
+            self.orders[device] = StreamOrder(device, is_ordered) if streams.has_streams(device) else None
+        return self.orders[device]
+
+    def _start(
+        self, lane: Lane, operation: Operation, action: Action, order: StreamOrder | None, only_queues: bool
+    ) -> None:
+        """Start an operation without blocking. ``action`` holds its tensors."""
+        if order is None:
+            lane.submit(operation, action)
+            return
+        flight = operation.flight = Flight(order, operation.records, action)
+        action = order.on_side_stream(flight)(action)
+        if only_queues and lane.can_run_here():
+            lane.run(operation.records[0], action)
+            operation.finish()
+        else:
+            lane.submit(operation, action)

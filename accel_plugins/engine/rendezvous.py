@@ -1,0 +1,73 @@
+"""Gathers a new group's ranks, and gives them a part of the store that nobody has used.
+
+torch reuses a group's name after ``destroy_process_group``, and a restarted job may find the keys of the
+last attempt. So each rank draws a ticket, and trusts only rank 0's answer to that very ticket.
+"""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections.abc import Callable
+
+from torch.distributed import PrefixStore, Store
+
+
+class RanksMissing(Exception):
+    def __init__(self, ranks: list[int]) -> None:
+        self.ranks = ranks
+
+
+def meet(store: Store, rank: int, size: int, timeout: float) -> Store:
+    """Return a fresh store once all ranks are here, or raise ``RanksMissing``."""
+    deadline = time.monotonic() + timeout
+    return _host(store, size, deadline) if rank == 0 else _attend(store, rank, size, deadline)
+
+
+def _host(store: Store, size: int, deadline: float) -> Store:
+    token = uuid.uuid4().hex
+    fresh = PrefixStore(token, store)
+    missing = list(range(1, size))
+
+    def answer_tickets() -> bool:
+        for rank in list(missing):
+            if fresh.check([f"here/{rank}"]):
+                missing.remove(rank)
+            elif key := _open_ticket(store, rank):
+                store.set(key, token)
+        return not missing
+
+    if not _poll(answer_tickets, deadline):
+        raise RanksMissing(missing)
+    fresh.set("complete", "")
+    return fresh
+
+
+def _attend(store: Store, rank: int, size: int, deadline: float) -> Store:
+    key = f"answer/{rank}/{store.add(f'ticket/{rank}', 1)}"
+    if not _poll(lambda: store.check([key]), deadline):
+        raise RanksMissing([other for other in range(size) if not _open_ticket(store, other)])
+    fresh = PrefixStore(store.get(key).decode(), store)
+    fresh.set(f"here/{rank}", "")
+    if not _poll(lambda: fresh.check(["complete"]), deadline):
+        raise RanksMissing([other for other in range(1, size) if not fresh.check([f"here/{other}"])] or [0])
+    return fresh
+
+
+def _open_ticket(store: Store, rank: int) -> str | None:
+    """Return the key at which ``rank`` awaits an answer, if it does."""
+    if not store.check([f"ticket/{rank}"]):
+        return None
+    key = f"answer/{rank}/{int(store.get(f'ticket/{rank}'))}"
+    return None if store.check([key]) else key
+
+
+def _poll(condition: Callable[[], bool], deadline: float) -> bool:
+    # Store.wait would hide Ctrl-C, and keep every other thread away from the store.
+    pause = 0.0002
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.3, 0.05)
+    return True

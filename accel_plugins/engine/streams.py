@@ -1,0 +1,139 @@
+"""Stream order and tensor lifetime, on torch's device-neutral stream and event API."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from accel_plugins.engine.recorder import Record
+
+
+def is_accelerator(device: torch.device) -> bool:
+    accelerator = torch.accelerator.current_accelerator()
+    return device.type != "cpu" and accelerator is not None and accelerator.type == device.type
+
+
+@functools.cache
+def has_streams(device: torch.device) -> bool:
+    if not is_accelerator(device):
+        return False
+    try:
+        torch.Stream(device).record_event()
+    except (RuntimeError, NotImplementedError):
+        return False
+    return True
+
+
+def make_current(device: torch.device) -> None:
+    """Give one of the engine's threads the group's device."""
+    if is_accelerator(device) and device.index not in (None, torch.accelerator.current_device_index()):
+        torch.accelerator.set_device_index(device.index)
+
+
+class Flight:
+    """An operation's passage through the device: what it follows, when it ends, and what it keeps alive."""
+
+    __slots__ = ("end", "order", "origin", "ready", "records", "tensors")
+
+    def __init__(self, order: StreamOrder, records: Sequence[Record], tensors: object) -> None:
+        self.order, self.records, self.tensors = order, records, tensors
+        self.origin = torch.accelerator.current_stream(order.device)
+        self.ready = self.origin.record_event()
+        #: Set once the operation is queued. It stays ``None`` if the host saw the operation to its end.
+        self.end: torch.Event | None = None
+
+    def has_ended(self) -> bool:
+        return self.end is None or self.end.query()
+
+    def order_caller(self) -> None:
+        """Make the caller's current stream wait for the operation."""
+        if self.end is not None:
+            stream = torch.accelerator.current_stream(self.order.device)
+            stream.wait_event(self.end)
+            if stream == self.origin:
+                self.tensors = None  # whatever reuses their memory is now queued behind the operation
+
+
+class StreamOrder:
+    """One channel's side stream on one device, and the operations that the device has yet to finish."""
+
+    def __init__(self, device: torch.device, stream_ordered: bool) -> None:
+        self.device = device
+        self._stream_ordered = stream_ordered
+        self._side = torch.Stream(device)
+        self._last: torch.Event | None = None
+        self._flights: deque[Flight] = deque()
+        self._sweeping = threading.Lock()
+
+    @contextlib.contextmanager
+    def on_caller_stream(self, records: Sequence[Record]) -> Iterator[None]:
+        """Run a blocking call where it was made, behind the channel's earlier calls."""
+        if not self._stream_ordered:
+            yield
+            return
+        flight = Flight(self, records, None)
+        if self._last is not None:
+            flight.origin.wait_event(self._last)
+        yield
+        self._queued(flight, flight.origin)
+
+    @contextlib.contextmanager
+    def on_side_stream(self, flight: Flight) -> Iterator[None]:
+        """Run a call behind whatever its caller had queued, and behind the channel's earlier calls."""
+        with _current(self._side):
+            self._side.wait_event(flight.ready)
+            if self._last is not None:
+                self._side.wait_event(self._last)
+            yield
+            if self._stream_ordered:
+                self._queued(flight, self._side)
+            else:
+                self._side.synchronize()
+
+    def complete_future(self, future: torch.futures.Future, value: object, flights: Sequence[Flight]) -> None:
+        """A future notes the current stream, and makes its users' streams wait for that."""
+        with _current(self._side):
+            for flight in flights:
+                if flight.end is not None:
+                    self._side.wait_event(flight.end)
+            future.set_result(value)
+
+    def oldest(self) -> Record | None:
+        """Forget the operations that have ended, and return the first that has not."""
+        with self._sweeping:
+            while self._flights and self._flights[0].has_ended():
+                ended = self._flights.popleft()
+                ended.tensors = None
+                for record in ended.records:
+                    record.finished = time.monotonic()
+            return self._flights[0].records[0] if self._flights else None
+
+    def drain(self) -> None:
+        """Block the host until every queued operation has ended."""
+        if self._last is not None:
+            self._last.synchronize()
+        self.oldest()
+
+    def _queued(self, flight: Flight, stream: torch.Stream) -> None:
+        self._last = flight.end = stream.record_event()
+        self.oldest()
+        self._flights.append(flight)
+
+
+@contextlib.contextmanager
+def _current(stream: torch.Stream) -> Iterator[None]:
+    device_index = torch.accelerator.current_device_index()
+    previous = torch.accelerator.current_stream(stream.device)
+    torch.accelerator.set_stream(stream)
+    try:
+        yield
+    finally:
+        torch.accelerator.set_stream(previous)
+        if device_index != stream.device.index:
+            torch.accelerator.set_device_index(device_index)
