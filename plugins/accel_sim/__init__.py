@@ -1,1 +1,79 @@
 """A simulated accelerator, ``sim``, and its backend, ``simccl``. Importing it loads no torch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from accel_plugins import DTYPES, Capabilities, Plugin, Probe, SetupError, Support
+from accel_sim import settings
+
+if TYPE_CHECKING:
+    import torch
+
+_REDUCED = Support(
+    dtypes=("int32", "float32", "float64"), reduce_ops=("sum", "min", "max"), max_bytes=4 << 20
+)
+_MINIMAL_DTYPES = tuple(name for name in DTYPES if name != "int64")
+
+
+class Simccl(Plugin):
+    name = "simccl"
+    device_type = "sim"
+    # Nobody has this device by accident.
+    priority = 1000
+    evidence = "simulator"
+    environment = (settings.COUNT, settings.SCHEDULE, settings.MINIMAL, settings.COALESCING)
+
+    @property
+    def communicator(self) -> str:  # type: ignore[override]
+        return f"accel_sim.simccl:{'HostDriven' if settings.is_minimal() else 'StreamOrdered'}"
+
+    @property
+    def capabilities(self) -> Capabilities:  # type: ignore[override]
+        common = functools.partial(Capabilities, supports_splitting=True, abort=True, checks_messages=True)
+        if settings.is_minimal():
+            return common(
+                ops={"transfer": Support(dtypes=_MINIMAL_DTYPES)},
+                independent_p2p=True,
+                device_stores=_MINIMAL_DTYPES,
+                device_computes=(),
+            )
+        return common(
+            ops={"transfer": Support(), "all_gather": Support(), "all_reduce": _REDUCED},
+            stream_ordered=True,
+            supports_coalescing=settings.coalesces(),
+            independent_p2p=not settings.coalesces(),
+        )
+
+    def installed(self) -> bool:
+        return settings.is_requested()
+
+    def probe(self) -> Probe:
+        if not self.installed():
+            return Probe(
+                0, "no device", "the simulator is off", f"set {settings.COUNT} to a number of devices"
+            )
+        from accel_sim import runtime
+
+        try:
+            runtime.check_installable()
+        except SetupError as error:
+            return Probe(0, "no device", str(error))
+        return Probe(devices=settings.device_count())
+
+    def bind(self, local_rank: int) -> torch.device:
+        from accel_sim import runtime
+
+        runtime.install()
+        return super().bind(local_rank)
+
+    def rank_environment(self, world_size: int) -> Mapping[str, str]:
+        return {settings.COUNT: str(settings.device_count() or world_size)}
+
+    def stream_schedules(self) -> Mapping[str, Callable[[], AbstractContextManager[object]]]:
+        from accel_sim.device_module import schedule, schedules
+
+        return {name: functools.partial(schedule, name) for name in schedules}

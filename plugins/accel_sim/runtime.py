@@ -26,8 +26,7 @@ def is_installed() -> bool:
 
 def check_installable() -> None:
     """Raise if the device can't be added to this process. Compiles it, but leaves torch as it is."""
-    settings.schedule()
-    settings.is_minimal()
+    settings.validate()
     if _slot_owner() not in ("privateuseone", "sim"):
         raise _slot_taken(f"the {_slot_owner()!r} device")
     _library()

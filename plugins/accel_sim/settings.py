@@ -13,7 +13,7 @@ COALESCING = "ACCEL_PLUGINS_SIM_COALESCING"
 
 MAX_DEVICES = 64
 #: In the order of ``Schedule`` in streams.h.
-SCHEDULES = ("lazy", "side-first")
+SCHEDULES = ("lazy", "side_first")
 
 
 def is_requested() -> bool:
@@ -39,6 +39,11 @@ def is_minimal() -> bool:
 
 def coalesces() -> bool:
     return _choice(COALESCING, ("1", "0")) == "1"
+
+
+def validate() -> None:
+    for read in (device_count, schedule, is_minimal, coalesces):
+        read()
 
 
 def _choice(variable: str, choices: tuple[str, ...]) -> str:

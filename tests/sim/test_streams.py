@@ -36,7 +36,7 @@ def test_work_that_nobody_waits_for_still_runs():
     assert ran.wait(30)
 
 
-@pytest.mark.parametrize("schedule", ["lazy", "side-first"])
+@pytest.mark.parametrize("schedule", ["lazy", "side_first"])
 @in_sim_process
 def test_a_consumer_must_wait_for_its_producer(schedule):
     def consume(waits):
@@ -61,7 +61,7 @@ def test_the_schedule_decides_a_race_with_a_side_stream():
         return tensor.cpu()[0].item()
 
     assert 1 in (race() for _ in TRIES)
-    with torch.sim.schedule("side-first"):
+    with torch.sim.schedule("side_first"):
         assert 11 in (race() for _ in TRIES)
 
 

@@ -111,7 +111,7 @@ def train(model: nn.Module, output_at: Callable[[int], Tensor]) -> None:
         with torch.no_grad():
             for parameter in model.parameters():
                 if parameter.grad is not None:
-                    parameter -= 0.05 * parameter.grad
+                    parameter.sub_(parameter.grad, alpha=0.05)
                 parameter.grad = None
 
 
