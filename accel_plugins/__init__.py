@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from accel_plugins.ccl.plugin import CclPlugin
     from accel_plugins.ccl.table import CclTable
     from accel_plugins.compiler import build_extension
+    from accel_plugins.conformance.case import Case
+    from accel_plugins.conformance.pytest_entry import conformance_tests
     from accel_plugins.detection.choice import Detection, default_backend, detect, probe_backend
     from accel_plugins.detection.start import init_process_group
 
@@ -29,6 +31,8 @@ _LAZY_EXPORTS = {
     "CclPlugin": "accel_plugins.ccl.plugin",
     "CclTable": "accel_plugins.ccl.table",
     "build_extension": "accel_plugins.compiler",
+    "Case": "accel_plugins.conformance.case",
+    "conformance_tests": "accel_plugins.conformance.pytest_entry",
     "Detection": "accel_plugins.detection.choice",
     "default_backend": "accel_plugins.detection.choice",
     "detect": "accel_plugins.detection.choice",
@@ -41,6 +45,7 @@ __all__ = [
     "DTYPES",
     "REDUCE_OPS",
     "Capabilities",
+    "Case",
     "CclCommunicator",
     "CclPlugin",
     "CclTable",
@@ -57,6 +62,7 @@ __all__ = [
     "SetupError",
     "Support",
     "build_extension",
+    "conformance_tests",
     "default_backend",
     "detect",
     "get_communicator",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from accel_plugins.conformance.results import CaseResult, Run
 from accel_plugins.conformance.selection import select
 from accel_plugins.errors import SetupError
+from accel_plugins.launch import Target
 
 if TYPE_CHECKING:
     from accel_plugins.conformance.runner import Request
@@ -36,11 +37,22 @@ class Baseline:
         if not self.passed:
             raise SetupError(f"no case passed in {path}, so it can't serve as a baseline.")
 
-    def require_any(self, targets: Sequence[tuple[str, str]]) -> None:
-        """Refuse to compare nothing with nothing."""
-        if not any(target in self.passed for target in targets):
-            held = ", ".join(f"{backend} on {device}" for backend, device in self.passed)
+    def absent_runs(self, targets: Sequence[Target], every_backend: bool) -> list[Run]:
+        """Return a failed run for each backend that has vanished, if the user asked for every backend.
+
+        :raises SetupError: If there would be nothing to compare.
+        """
+        tested = {(target.backend, target.device_type) for target in targets}
+        absent = [key for key in self.passed if key not in tested]
+        if every_backend:
+            problem = f"It passed cases in {self._path}, and is not present now."
+            return [
+                Run(backend=name, device=device, world_size=0, problems=[problem]) for name, device in absent
+            ]
+        if len(absent) == len(self.passed):
+            held = ", ".join(f"{backend} on {device}" for backend, device in absent)
             raise SetupError(f"{self._path} is a baseline for {held}, which this run doesn't test.")
+        return []
 
     def losses(self, run: Run, results: Sequence[CaseResult], request: Request) -> Iterator[str]:
         """Describe the cases that passed, are asked for now, and don't pass or no longer exist."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 POISON = 0xA5
 GUARD_BYTES = 512
+_BLOCK = 16384
 
 #: ``offset`` is dense but unaligned, and ``strided`` is ``x[..., ::2]``.
 Layout = Literal["dense", "offset", "strided", "transposed", "channels_last"]
@@ -42,8 +43,8 @@ class Buffer:
         self._poison = 1 if expected.dtype == torch.bool else POISON
         if initial is None and expected.dtype == torch.bool:
             initial = ~expected
-        nbytes = (2 * self._start + self._span) * expected.itemsize
-        image = torch.full((nbytes,), self._poison, dtype=torch.uint8).view(expected.dtype)
+        self.nbytes = (2 * self._start + self._span) * expected.itemsize
+        image = torch.full((self.nbytes,), self._poison, dtype=torch.uint8).view(expected.dtype)
         if initial is not None:
             self._view(image).copy_(initial)
         self._memory = image.to(device)
@@ -83,24 +84,25 @@ def first_difference(name: str, got: Tensor, expected: Tensor, tolerance: float 
     got_bytes, expected_bytes = _bytes(got), _bytes(expected)
     if np.array_equal(got_bytes, expected_bytes):
         return None
-    suspects = (got_bytes != expected_bytes).reshape(-1, got.itemsize)
-    differing = np.flatnonzero(suspects.any(axis=1))
-    got_bytes, expected_bytes = (
-        raw.reshape(suspects.shape)[differing] for raw in (got_bytes, expected_bytes)
-    )
-    values, right = _numbers(got_bytes, got.dtype), _numbers(expected_bytes, got.dtype)
-    wrong = np.arange(len(differing))
-    if got.is_floating_point() or got.is_complex():
-        wrong = np.flatnonzero(~torch.isclose(values, right, rtol=tolerance, atol=0, equal_nan=True).numpy())
-    if not len(wrong):
-        return None
-    first = wrong[0]
-    index = ", ".join(str(i) for i in np.unravel_index(differing[first], tuple(got.shape)))
-    note = " (still poison)" if (got_bytes[first] == POISON).all() and got.itemsize > 1 else ""
-    return (
-        f"{name}[{index}] is {values[first].item()}{note}, expected {right[first].item()}; "
-        f"{len(wrong)} of {got.numel()} differ"
-    )
+    got_bytes, expected_bytes = (raw.reshape(-1, got.itemsize) for raw in (got_bytes, expected_bytes))
+    word = f"u{min(got.itemsize, 8)}"
+    differing = np.flatnonzero((got_bytes.view(word) != expected_bytes.view(word)).any(axis=1))
+    for start in range(0, len(differing), _BLOCK):
+        block = differing[start : start + _BLOCK]
+        values, right = _numbers(got_bytes[block], got.dtype), _numbers(expected_bytes[block], got.dtype)
+        first = 0
+        if got.is_floating_point() or got.is_complex():
+            close = torch.isclose(values, right, rtol=tolerance, atol=0, equal_nan=True).numpy()
+            if close.all():
+                continue
+            first = int(close.argmin())
+        index = ", ".join(str(i) for i in np.unravel_index(block[first], tuple(got.shape))) or "()"
+        note = " (still poison)" if (got_bytes[block[first]] == POISON).all() and got.itemsize > 1 else ""
+        return (
+            f"{name}[{index}] is {values[first].item()}{note}, expected {right[first].item()}; "
+            f"{len(differing)} of {got.numel()} differ"
+        )
+    return None
 
 
 def _bytes(tensor: Tensor) -> np.ndarray:

@@ -56,7 +56,7 @@ class Call:
     :param shape: That of one rank's part.
     :param reduce_op: Read only by operations that reduce.
     :param root: A group rank.
-    :param layout: A ``Layout``, or ``mixed`` for dense on even ranks and transposed on odd ones.
+    :param layout: A ``Layout``, or ``mixed`` or ``half_strided``, in which neighbours differ.
     :param form: A way to call the operation, which its function in ``operations`` knows.
     """
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from accel_plugins.capabilities import Capabilities
+from accel_plugins.errors import SetupError
 
 if TYPE_CHECKING:
     from accel_plugins.conformance.context import Context
@@ -15,6 +16,12 @@ if TYPE_CHECKING:
 Verdict = Literal["pass", "wrong", "error", "hang", "crash", "unsupported", "known", "skipped"]
 FAILURES = ("wrong", "error", "hang", "crash")
 LEVELS = ("collectives", "frameworks", "faults")
+
+
+def levels_named(name: str) -> tuple[str, ...]:
+    if name != "all" and name not in LEVELS:
+        raise SetupError(f"there is no level {name!r}. Choose from: {', '.join(LEVELS)}, all.")
+    return LEVELS if name == "all" else (name,)
 
 
 @dataclass(frozen=True)

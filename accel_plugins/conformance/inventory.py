@@ -7,8 +7,10 @@ import os
 import platform
 import socket
 from collections.abc import Mapping
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
@@ -48,6 +50,7 @@ def describe(rank: Rank) -> tuple[RankFacts, BackendFacts]:
     return facts, BackendFacts(
         kind="no plugin" if plugin is None else "SDK" if isinstance(plugin, Plugin) else "native",
         evidence=plugin.evidence if plugin else None,
+        supports_coalescing=supports_coalescing(dist.group.WORLD, rank.device),
         known_faults=tuple(faults),
         dtypes_to_try=tuple(name for name in dtypes if hasattr(torch, name)),
     )
@@ -59,6 +62,14 @@ def holds(rank: Rank, dtype: str) -> bool:
     try:
         return Buffer("tensor", values, values, rank.device).problem() is None
     except Exception:
+        return False
+
+
+def supports_coalescing(group: Any, device: torch.device) -> bool:
+    """Read the flag as ``batch_isend_irecv`` does. A backend that replaces the whole group has none."""
+    try:
+        return bool(group._get_backend(device).supports_coalescing)
+    except (RuntimeError, AttributeError):
         return False
 
 

@@ -15,6 +15,8 @@ from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.patterns import PREMUL_FACTOR, Pattern, pattern, window
 
 _PART_STEP = 1237
+# In "mixed" no rank is contiguous, so that a backend which demands that refuses on all of them.
+_LAYOUTS_BY_PARITY = {"mixed": ["channels_last", "transposed"], "half_strided": ["dense", "strided"]}
 
 
 def torch_reduce_op(name: str) -> Any:
@@ -30,7 +32,14 @@ class Operands:
     :param data: Replaces the usual pattern.
     """
 
-    def __init__(self, context: Context, call: Call, step: int = 0, data: Pattern | None = None) -> None:
+    def __init__(
+        self,
+        context: Context,
+        call: Call,
+        step: int = 0,
+        data: Pattern | None = None,
+        requires_grad: bool = False,
+    ) -> None:
         self.context, self.call = context, call
         self.rank, self.size, self.group = context.rank, context.size, context.group
         self.peers = range(self.size)
@@ -39,9 +48,9 @@ class Operands:
         self.buffers: list[Buffer] = []
         self._advice: dict[Buffer, str] = {}
         self._data = data or pattern(call.dtype, call.reduction, self.size)
+        self._requires_grad = requires_grad
         self._start = context.seed + 101 * step
-        mixed = "transposed" if self.rank % 2 else "dense"
-        self._layout = cast(Layout, mixed if call.layout == "mixed" else call.layout)
+        self._layout = cast(Layout, _LAYOUTS_BY_PARITY.get(call.layout, [call.layout] * 2)[self.rank % 2])
         context.keep.append(self.buffers)
 
     @property
@@ -81,19 +90,29 @@ class Operands:
         """Make a tensor on the device. With ``advice``, other values than the expected ones are only that."""
         tolerance = 0.0 if initial is expected else self._data.tolerance
         buffer = Buffer(name, initial, expected, self.context.device, self._layout, tolerance)
+        # torch promises nothing for a separate output that requires a gradient.
+        overwritten = initial is None and self.call.op != "broadcast"
+        if self._requires_grad and (self.context.setting.strict or not overwritten):
+            buffer.tensor = buffer.tensor.detach().requires_grad_()
         self.buffers.append(buffer)
         if advice:
             self._advice[buffer] = advice
         return buffer.tensor
 
-    def check(self, advice: str = "", *, binds_sdk: bool = True) -> None:
-        """Compare every tensor, the last made first: that is the output, which may be about to change."""
-        for buffer in reversed(self.buffers):
-            problem = buffer.problem()
-            if problem and (cause := advice or self._advice.get(buffer)) and not buffer.overrun():
-                self.context.advise(cause, f"{cause}: {problem[1]}", binds_sdk=binds_sdk)
-            elif problem:
-                self.context.wrong(*problem)
+    def check(self, advice: str = "", *, binds_sdk: bool = True, where: str = "") -> None:
+        """Compare every tensor. Outputs come first, before a call that ended early has time to fill them.
+
+        :param advice: Report wrong values in an output as this advice.
+        """
+        for buffer in sorted(self.buffers, key=lambda buffer: buffer.is_input):
+            if (problem := buffer.problem()) is None:
+                continue
+            cause = self._advice.get(buffer) or ("" if buffer.is_input else advice)
+            if cause and buffer.overrun() is None:
+                binds = binds_sdk or buffer in self._advice
+                self.context.advise(cause, f"{where}{cause}: {problem[1]}", binds_sdk=binds)
+            else:
+                self.context.wrong(problem[0], where + problem[1])
 
     def _window(self, values: Tensor, index: int, shape: tuple[int, ...] | None) -> Tensor:
         return window(values, self._start + index * _PART_STEP, self.call.shape if shape is None else shape)

@@ -44,6 +44,7 @@ class BackendFacts:
 
     kind: str
     evidence: str | None
+    supports_coalescing: bool
     known_faults: tuple[KnownFault, ...]
     dtypes_to_try: tuple[str, ...]
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 
 from accel_plugins.capabilities import KnownFault
 from accel_plugins.conformance.case import FAILURES, Needs, Verdict
@@ -33,11 +32,20 @@ class CaseResult:
 
 @dataclass(frozen=True)
 class FaultSighting:
-    """A known fault, and how many of its cases showed it. It is ``gone`` if they all ran and none did."""
+    """A known fault that was seen again: in how many cases, and one of them."""
 
     fault: KnownFault
     seen: int
-    gone: bool
+    example: str
+
+    @property
+    def scope(self) -> str:
+        versions = [f"{name} {wanted}" for name, wanted in self.fault.versions.items()]
+        return "; ".join(filter(None, [*versions, self.fault.link]))
+
+    @property
+    def description(self) -> str:
+        return self.fault.summary + (f" ({self.scope})" if self.scope else "")
 
 
 @dataclass(kw_only=True)
@@ -56,6 +64,7 @@ class Run:
     torch: str = ""
     kind: str = ""
     evidence: str | None = None
+    supports_coalescing: bool = False
     seed: int = 0
     seconds: float = 0.0
     ranks: list[RankFacts] = field(default_factory=list)
@@ -95,5 +104,5 @@ def exit_status(runs: Sequence[Run]) -> int:
     return 0 if ran and not any(run.setup_error for run in runs) else 2
 
 
-def write_json(runs: Iterable[Run], path: Path) -> None:
-    path.write_text(json.dumps({"format": 1, "runs": [asdict(run) for run in runs]}) + "\n")
+def to_json(runs: Sequence[Run]) -> str:
+    return json.dumps({"format": 1, "runs": [asdict(run) for run in runs]}) + "\n"

@@ -10,12 +10,13 @@ from accel_plugins.conformance.baseline import Baseline
 from accel_plugins.conformance.case import FAILURES, LEVELS
 from accel_plugins.conformance.plan import Plan, RankFacts
 from accel_plugins.conformance.results import CaseResult, FaultSighting, Run
-from accel_plugins.conformance.selection import select
+from accel_plugins.conformance.selection import require_some
 from accel_plugins.conformance.session import DEFAULT_TIMEOUT, Session
 from accel_plugins.conformance.verdicts import judge
 from accel_plugins.errors import SetupError
 from accel_plugins.launch import RankFailure, Ranks
 
+INTERRUPTED = "interrupted by Ctrl-C"
 #: Told of each result, and of how many there will be.
 Progress = Callable[[CaseResult, int], None]
 
@@ -55,21 +56,14 @@ def run_suite(ranks: Ranks, request: Request, progress: Progress | None = None) 
     return run
 
 
-INTERRUPTED = "interrupted by Ctrl-C"
-
-
 def _fill(run: Run, session: Session, request: Request, progress: Progress | None) -> None:
     run.ranks, run.torch = session.rank_facts, session.rank_facts[0].versions["torch"]
     run.kind, run.evidence = session.backend.kind, session.backend.evidence
+    run.supports_coalescing = session.backend.supports_coalescing
     run.notes += _differences(run.ranks)
     run.problems += _missing_devices(run, request.expect_devices)
-    selected = select(request.expression, session.cases)
-    if not selected:
-        raise SetupError(
-            f"-k {request.expression!r} matches none of the {len(session.cases)} cases of "
-            f"--level {'all' if len(request.plan.levels) > 1 else request.plan.levels[0]}. --list shows them."
-        )
-    attempts: dict[str, list[CaseResult]] = {case_id: [] for case_id in session.cases if case_id in selected}
+    selected = require_some(request.expression, session.cases)
+    attempts: dict[str, list[CaseResult]] = {case_id: [] for case_id in selected}
     try:
         for case_id in [*attempts] * request.repeat:
             attempts[case_id].append(result := session.run(case_id))
@@ -82,7 +76,8 @@ def _fill(run: Run, session: Session, request: Request, progress: Progress | Non
                 run.problems += request.baseline.losses(run, _merged(attempts), request)
     finally:
         run.cases = _merged(attempts)
-    _account_for_known_faults(run, session)
+    run.known_faults, notes = review_known_faults(run.cases, session)
+    run.notes += notes
     counts = run.counts
     if counts["unsupported"] and counts["unsupported"] + counts["skipped"] == len(session.cases):
         run.problems.append("The backend refused every case.")
@@ -104,22 +99,25 @@ def _worst(results: Sequence[CaseResult]) -> CaseResult:
     return replace(bad[0], message=f"{bad[0].message} (in {len(bad)} of {len(ran)} runs)")
 
 
-def _account_for_known_faults(run: Run, session: Session) -> None:
-    results = {case.id: case for case in run.cases}
+def review_known_faults(
+    results: Sequence[CaseResult], session: Session
+) -> tuple[list[FaultSighting], list[str]]:
+    """Return the known faults that were seen again, as a failure or a refusal, and notes on the others."""
+    sightings, notes = [], []
     for fault, ids in zip(session.backend.known_faults, session.fault_cases, strict=True):
-        verdicts = [results[case_id].verdict for case_id in ids if case_id in results]
-        seen = verdicts.count("known") + verdicts.count("unsupported")
-        gone = not seen and "pass" in verdicts and len(verdicts) == len(ids)
-        if seen or gone:
-            run.known_faults.append(FaultSighting(fault, seen, gone))
-        if gone:
-            run.notes.append(f"A known fault now passes; remove it or narrow its versions: {fault.summary}")
-        elif not seen and verdicts:
-            passed = (case for case in map(results.get, ids) if case and case.verdict == "pass")
-            if count := sum(1 for _ in passed):
-                run.notes.append(f"{count} selected case(s) of a known fault passed: {fault.summary}")
+        covered = [case for case in results if case.id in ids]
+        seen = [case for case in covered if case.verdict in ("known", "unsupported")]
+        passed = sum(case.verdict == "pass" for case in covered)
+        if seen:
+            example = min(seen, key=lambda case: case.verdict != "known")
+            sightings.append(FaultSighting(fault, len(seen), f"{example.id}: {example.message}"))
+        elif passed and len(covered) == len(ids):
+            notes.append(f"A known fault now passes; remove it or narrow its versions: {fault.summary}")
+        elif passed:
+            notes.append(f"A known fault now passes in the {passed} of its cases that ran: {fault.summary}")
         elif not ids and session.plan.levels == LEVELS:
-            run.notes.append(f"A known fault matches no case here: {fault.cases!r}")
+            notes.append(f"A known fault matches no case here: {fault.cases!r}")
+    return sightings, notes
 
 
 def _differences(ranks: Sequence[RankFacts]) -> Iterator[str]:
@@ -142,7 +140,11 @@ def _differences(ranks: Sequence[RankFacts]) -> Iterator[str]:
 
 
 def _missing_devices(run: Run, expected: int | None) -> Iterator[str]:
-    if expected is not None:
-        for host, count in {rank.host: rank.visible_devices for rank in run.ranks}.items():
-            if count < expected:
-                yield f"{host} has {count} {run.device} device(s), but --expect-devices is {expected}."
+    if expected is None:
+        return
+    if run.device == "cpu":
+        yield f"No accelerator was tested, but --expect-devices is {expected}."
+        return
+    for host, count in {rank.host: rank.visible_devices for rank in run.ranks}.items():
+        if count < expected:
+            yield f"{host} has {count} {run.device} device(s), but --expect-devices is {expected}."

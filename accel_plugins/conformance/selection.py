@@ -39,6 +39,13 @@ def select(expression: str, ids: Collection[str], *, partial_words: bool = True)
     return matches(_parse(expression))
 
 
+def require_some(expression: str, ids: Collection[str]) -> list[str]:
+    """Return the ids that match, in their order. Selecting nothing is an error, never a success."""
+    if not (selected := select(expression, ids)):
+        raise SetupError(f"{expression!r} matches none of this level's {len(ids)} cases. --list shows them.")
+    return [case_id for case_id in ids if case_id in selected]
+
+
 def _parse(expression: str) -> ast.expr:
     def quote(match: re.Match[str]) -> str:
         # The brackets stop Python from joining two terms that have no operator between them.

@@ -70,26 +70,51 @@ def survey(
     backend: str | None, device_type: str | None, size: int, imports: tuple[str, ...], share_devices: bool
 ) -> Target:
     """Find the backend and count its devices, in a process that may import and probe."""
+    from accel_plugins.detection.choice import detect
+
     import_modules(imports)
-    if backend is None:
-        backend, device_type = _default_backend(device_type)
-    plugin = backend_plugin(backend, device_type)
-    if device_type is None:
-        device_type = plugin.device_type if plugin else _device_of_torch_backend(backend)
-    environment = _environment(plugin, device_type, size, share_devices)
-    os.environ.update(environment)
-    host = device_plugin(device_type, plugin)
-    probe = host.probe() if host else _probe_torch_device(device_type)
-    require_usable(probe, backend, device_type)
+    plugin = backend_plugin(backend, device_type) if backend else None
+    device_type = device_type or (plugin.device_type if plugin else None)
+    os.environ.update(_environment(plugin, device_type, size, share_devices))
+    if backend and plugin is None:
+        require_known_to_torch(backend)
+    found = detect(backend, device_type)
+    plugin = backend_plugin(found.backend, found.device_type)
     return Target(
-        backend=backend,
-        device_type=device_type,
+        backend=found.backend,
+        device_type=found.device_type,
         world_size=size,
         imports=imports,
-        devices=probe.devices,
+        devices=found.device_count,
         share_devices=share_devices,
-        environment=environment,
+        environment=_environment(plugin, found.device_type, size, share_devices),
     )
+
+
+def present_backends(
+    device_type: str | None, world_size: int | None, imports: Sequence[str]
+) -> list[tuple[str, str, str]]:
+    """Return each backend that is here, its device, and what keeps it from working if anything does."""
+    environment = _environment(None, device_type, world_size or DEFAULT_WORLD_SIZE, share_devices=False)
+    arguments = (device_type, tuple(imports))
+    return call_in_new_process(f"{__name__}:survey_all", arguments, environment, "looking for backends")
+
+
+def survey_all(device_type: str | None, imports: tuple[str, ...]) -> list[tuple[str, str, str]]:
+    from accel_plugins.detection import candidates, choice, probing
+
+    import_modules(imports)
+    device_type = device_type or os.environ.get(choice.DEVICE_VARIABLE)
+    found = []
+    if not os.environ.get(choice.BACKEND_VARIABLE):
+        for plugin in candidates.all_candidates(device_type):
+            probe = probing.probe_isolated(plugin)
+            if probe or probe.problem == "probe failed":
+                found.append((plugin.name, plugin.device_type, "" if probe else choice.explain(probe)))
+    if not found:
+        chosen = choice.detect(None, device_type)  # raises with every reason
+        found.append((chosen.backend, chosen.device_type, ""))
+    return found
 
 
 def require_usable(probe: Probe, backend: str, device_type: str) -> None:
@@ -110,30 +135,6 @@ def _environment(
     return environment
 
 
-def _default_backend(device_type: str | None) -> tuple[str, str]:
-    import torch
-    import torch.distributed as dist
-
-    if device_type is None:
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        device_type = accelerator.type if accelerator else "cpu"
-    if host := device_plugin(device_type):
-        return host.name, device_type
-    if backend := dist.Backend.default_device_backend_map.get(device_type):
-        return backend, device_type
-    raise SetupError(f"no backend is the default for the device {device_type!r}. Name one with --backend.")
-
-
-def _device_of_torch_backend(backend: str) -> str:
-    import torch.distributed as dist
-
-    require_known_to_torch(backend)
-    devices = dist.Backend.backend_capability.get(backend, ["cpu"])
-    if len(devices) > 1:
-        raise SetupError(f"backend {backend!r} serves {' and '.join(devices)}. Choose one with --device.")
-    return devices[0]
-
-
 def require_known_to_torch(backend: str) -> None:
     import torch.distributed as dist
 
@@ -143,18 +144,6 @@ def require_known_to_torch(backend: str) -> None:
             f"neither torch nor a plugin knows the backend {backend!r}. If a module registers it, add "
             f"--import MODULE. Known: {known}."
         )
-
-
-def _probe_torch_device(device_type: str) -> Probe:
-    import torch
-
-    if device_type == "cpu":
-        return Probe(devices=1)
-    count_devices = getattr(getattr(torch, device_type, None), "device_count", None)
-    if count_devices is None:
-        remedy = "name the module that adds it with --import"
-        return Probe(0, "package missing", f"torch has no device called {device_type!r}", remedy)
-    return Probe(count_devices(), "no device", f"no {device_type} device is visible", "check the driver")
 
 
 def _check_device_count(target: Target) -> None:

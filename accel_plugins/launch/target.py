@@ -70,9 +70,12 @@ def import_modules(modules: Sequence[str]) -> None:
 def backend_plugin(backend: str, device_type: str | None) -> BasePlugin | None:
     """Return the backend's plugin, or ``None`` if nothing describes it on this device."""
     named = registry.named(backend)
-    if not named and all(broken.name != backend for broken in registry.broken()):
-        return None
-    return registry.find(backend, device_type)
+    serves = any(
+        device_type in (None, each.device_type) or getattr(each, "any_device", False) for each in named
+    )
+    if serves or any(broken.name == backend for broken in registry.broken()):
+        return registry.find(backend, device_type)
+    return None
 
 
 def device_plugin(device_type: str, backend: BasePlugin | None = None) -> BasePlugin | None:

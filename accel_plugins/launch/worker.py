@@ -79,18 +79,22 @@ def serve(connection: Connection) -> None:
 
 def join(target: Target, rendezvous: Rendezvous, group_timeout: float | None) -> None:
     """Load the backend, bind this rank's device and, given a timeout for it, make the default group."""
+    from accel_plugins.bridge.registration import load_native
+    from accel_plugins.detection.probing import probe_here
+
     global _this_rank
     place = Placement.from_launcher()
     assert place is not None
     import_modules(target.imports)
     plugin = backend_plugin(target.backend, target.device_type)
     if plugin is not None and plugin.device_type == target.device_type:
-        require_usable(plugin.probe(), target.backend, target.device_type)
-    if isinstance(plugin, NativePlugin):
-        plugin.load()
+        require_usable(probe_here(plugin), target.backend, target.device_type)
     index = place.local_rank % target.devices if target.share_devices else place.local_rank
     host = device_plugin(target.device_type, plugin)
     device = host.bind(index) if host else bind_device(target.device_type, index)
+    # Some vendors' packages take a card when they are imported, so binding comes first.
+    if isinstance(plugin, NativePlugin):
+        load_native(plugin)
     require_known_to_torch(target.backend)
     _this_rank = Rank(
         rank=place.rank,

@@ -1,14 +1,18 @@
-"""torch's own CPU backend, described."""
+"""torch's own CPU backend, described. The conformance suite observed all of this."""
 
-from accel_plugins import Capabilities, NativePlugin, Probe, Support
+from accel_gloo.faults import KNOWN_FAULTS
+from accel_plugins import DTYPES, Capabilities, NativePlugin, Probe, Support
 
 _INTEGERS = ("uint8", "int8", "int32", "int64")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
-_MOVED = Support(dtypes=("bool", *_INTEGERS, *_FLOATS, "complex64", "complex128"))
+_COMPLEX = ("complex64", "complex128")
 _REDUCED = (
     Support(dtypes=("bool", *_INTEGERS), reduce_ops=("sum", "product", "min", "max", "band", "bor", "bxor")),
-    Support(dtypes=_FLOATS, reduce_ops=("sum", "product", "min", "max")),
+    Support(dtypes=_FLOATS, reduce_ops=("sum", "product", "min", "max", "avg")),
+    Support(dtypes=_COMPLEX, reduce_ops=("sum", "avg")),
 )
+_ANY = Support(dtypes=DTYPES)
+_MOVED = Support(dtypes=("bool", *_INTEGERS, *_FLOATS, *_COMPLEX))
 
 
 class Gloo(NativePlugin):
@@ -18,11 +22,20 @@ class Gloo(NativePlugin):
     environment = ("GLOO_SOCKET_IFNAME", "GLOO_DEVICE_TRANSPORT", "TORCH_GLOO_LAZY_INIT")
     capabilities = Capabilities(
         ops={
-            **dict.fromkeys(("transfer", "broadcast", "all_gather", "gather", "scatter"), _MOVED),
-            **dict.fromkeys(("all_to_all", "all_to_all_v", "barrier"), _MOVED),
-            **dict.fromkeys(("all_reduce", "reduce", "reduce_scatter"), _REDUCED),
+            "transfer": _ANY,
+            "broadcast": _MOVED,
+            "all_reduce": _REDUCED,
+            "reduce": _REDUCED,
+            "all_gather": _MOVED,
+            "gather": _MOVED,
+            "scatter": _MOVED,
+            "reduce_scatter": _REDUCED,
+            "all_to_all": _MOVED,
+            "all_to_all_v": _MOVED,
+            "barrier": Support(),
         },
         refuses=(
+            "strided",
             "stacked_all_gather",
             "stacked_reduce_scatter",
             "uneven_all_gather",
@@ -32,6 +45,8 @@ class Gloo(NativePlugin):
         supports_coalescing=False,
         tags=True,
         any_source=True,
+        independent_p2p=True,
+        known_faults=KNOWN_FAULTS,
     )
 
     def probe(self) -> Probe:

@@ -46,8 +46,8 @@ def show(console: Console, run: Run) -> None:
         # A backend's words are never markup, and never drive the terminal.
         console.print(Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text), style), soft_wrap=True)
 
-    torch = f", torch {run.torch}" if run.torch else ""
-    say(f"{run.title}, {run.world_size} rank{'s' * (run.world_size != 1)}{torch}", "bold")
+    size = f"{run.world_size} rank{'s' * (run.world_size != 1)}" if run.world_size else ""
+    say(", ".join(filter(None, (run.title, size, run.torch and f"torch {run.torch}"))), "bold")
     for line in _rank_lines(run):
         say(line, "dim")
     if run.cases:
@@ -68,9 +68,16 @@ def show(console: Console, run: Run) -> None:
     if run.setup_error:
         say(f"\nNot {'finished' if run.cases else 'run'}: {run.setup_error}", "bold red")
     if run.cases:
-        total = f"{run.title}: {len(run.cases):,} cases in {run.seconds:.1f} s: {summarize(run.counts)}"
-        say(f"\n{total}", "bold red" if run.failed else "bold green")
+        say()
+        show_totals(console, [run])
     say()
+
+
+def show_totals(console: Console, runs: Sequence[Run]) -> None:
+    for run in runs:
+        total = f"{len(run.cases):,} cases in {run.seconds:.1f} s: {summarize(run.counts)}"
+        style = "bold red" if run.failed or run.setup_error else "bold green"
+        console.print(Text(f"{run.title}: {total if run.cases else 'not run'}", style), soft_wrap=True)
 
 
 def _matrix_table(run: Run) -> Table:
@@ -97,12 +104,7 @@ def _rank_lines(run: Run) -> Iterator[str]:
 
 def _known_fault_lines(run: Run) -> Iterator[str]:
     for sighting in run.known_faults:
-        if sighting.seen:
-            fault = sighting.fault
-            where = [f"{name} {wanted}" for name, wanted in fault.versions.items()] + [fault.link] * bool(
-                fault.link
-            )
-            yield f"{sighting.seen:4} x {fault.summary}" + f" ({'; '.join(where)})" * bool(where)
+        yield f"{sighting.seen:4} x {sighting.description}"
 
 
 def _cause_lines(groups: Sequence[Sequence[CaseResult]]) -> Iterator[str]:

@@ -18,7 +18,7 @@ from accel_plugins.conformance.operands import Operands
 from accel_plugins.conformance.operations import prepare, special_case, start, wait_for
 
 #: Polls are a millisecond apart. Counting them, not the time, allows for a machine that stalls.
-_POLLS = 1500
+_POLLS = 600
 
 
 def cases(setting: Setting) -> Iterator[Case]:

@@ -54,6 +54,7 @@ def _layouts(op: str) -> Iterator[Call]:
     for layout in ("offset", "strided", "transposed", "channels_last", "mixed"):
         yield Call(op, shape=(2, 3, 4, 5), layout=layout)
         yield Call(op, "int8", (3, 5, 7, 11), layout=layout, asynchronous=True)
+    yield Call(op, shape=(40009,), layout="half_strided")
     yield Call(op, "float64", (33,), layout="strided")
     yield Call(op, "float16", (40009,), layout="offset")
 
@@ -76,7 +77,8 @@ def _forms(op: str, setting: Setting) -> Iterator[Call]:
 def _obstacle(call: Call, setting: Setting) -> str:
     if call.form == "single" and not hasattr(dist, _NEWER_NAMES[call.op]):
         return f"torch {torch.__version__} has no {_NEWER_NAMES[call.op]}"
-    if (call.op, call.form) in _NO_CLEAN_REFUSAL and not setting.declares(call.needs):
+    lopsided = (call.op, call.form) in _NO_CLEAN_REFUSAL or call.layout == "half_strided"
+    if lopsided and not setting.declares(call.needs):
         return "it is not declared, and part of it would be under way before a backend could refuse"
     if call.form == "manager_on_device" and not setting.has("supports_coalescing"):
         return "supports_coalescing is not declared"

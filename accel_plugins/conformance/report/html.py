@@ -1,0 +1,22 @@
+"""One page that needs no other file and runs no script."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jinja2
+
+from accel_plugins.conformance.case import FAILURES
+from accel_plugins.conformance.report import matrix
+from accel_plugins.conformance.results import Run
+
+
+def to_html(runs: Sequence[Run]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("report.html.jinja").render(runs=runs, matrix=matrix, FAILURES=FAILURES)
