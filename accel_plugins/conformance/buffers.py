@@ -14,7 +14,7 @@ GUARD_BYTES = 512
 _BLOCK = 16384
 
 #: ``offset`` is dense but unaligned, and ``strided`` is ``x[..., ::2]``.
-Layout = Literal["dense", "offset", "strided", "transposed", "channels_last"]
+Layout = Literal["dense", "offset", "strided", "transposed", "channels_last", "rotated"]
 
 
 class Buffer:
@@ -124,6 +124,8 @@ def _strides(shape: tuple[int, ...], layout: Layout) -> list[int]:
         outermost_first.reverse()
     elif layout == "channels_last":
         outermost_first.append(outermost_first.pop(-3))
+    elif layout == "rotated":
+        outermost_first.append(outermost_first.pop(0))
     step = 2 if layout == "strided" else 1
     inner = {axis: outermost_first[place + 1 :] for place, axis in enumerate(outermost_first)}
     return [step * math.prod(max(shape[i], 1) for i in inner[axis]) for axis in range(len(shape))]

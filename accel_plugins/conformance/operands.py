@@ -16,7 +16,7 @@ from accel_plugins.conformance.patterns import PREMUL_FACTOR, Pattern, pattern, 
 
 _PART_STEP = 1237
 # In "mixed" no rank is contiguous, so that a backend which demands that refuses on all of them.
-_LAYOUTS_BY_PARITY = {"mixed": ["channels_last", "transposed"], "half_strided": ["dense", "strided"]}
+_LAYOUTS_BY_PARITY = {"mixed": ["rotated", "transposed"], "half_strided": ["dense", "strided"]}
 
 
 def torch_reduce_op(name: str) -> Any:

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 
 from accel_plugins.capabilities import KnownFault
 from accel_plugins.conformance.case import FAILURES, Needs, Verdict
+from accel_plugins.conformance.faults.scenario import SOUND
 from accel_plugins.conformance.plan import RankFacts
 
 
@@ -28,6 +29,15 @@ class CaseResult:
     declared: bool = True
     needs: Needs = field(default_factory=Needs)
     ranks: tuple[int, ...] | None = None
+
+    @property
+    def is_account(self) -> bool:
+        """A pass at the faults level tells what the backend did, which need not be advice."""
+        return self.level == "faults" and self.verdict == "pass"
+
+    @property
+    def falls_short(self) -> bool:
+        return self.is_account and self.cause != SOUND
 
 
 @dataclass(frozen=True)
@@ -90,7 +100,7 @@ class Run:
         """Return the cases with these verdicts that have something to say, the commonest cause first."""
         groups = defaultdict(list)
         for case in self.cases:
-            if case.verdict in verdicts and case.cause:
+            if case.verdict in verdicts and case.cause and not case.is_account:
                 # One exception has one cause in any operation; wrong values, hangs and crashes rarely do.
                 op = case.op if case.verdict in ("wrong", "hang", "crash") else ""
                 groups[case.verdict, op, case.cause].append(case)

@@ -22,6 +22,8 @@ from accel_plugins.launch.reply import Reply
 
 #: Time for a rank to import torch, compile what it needs and meet the others.
 START_SECONDS = 600.0
+#: Makes a rank print its stack. Backends and schedulers have their own uses for SIGUSR1 and SIGUSR2.
+STACK_SIGNAL = signal.SIGRTMAX - 3
 _OUTPUT_LIMIT = 20_000
 
 
@@ -73,7 +75,7 @@ class RankProcess:
     def give_up(self, seconds: float) -> Reply:
         """Take the stack of a rank that has not answered."""
         output = self._new_output()
-        self._signal(signal.SIGUSR2)
+        self._signal(STACK_SIGNAL)
         stack, deadline = "", time.monotonic() + 2
         while time.monotonic() < deadline:
             time.sleep(0.03)

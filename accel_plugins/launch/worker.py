@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import faulthandler
 import pkgutil
-import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 from accel_plugins.errors import SetupError
+from accel_plugins.launch.process import STACK_SIGNAL
 from accel_plugins.launch.reply import Reply
 from accel_plugins.launch.resolve import require_known_to_torch, require_usable
 from accel_plugins.launch.target import Placement, Target, backend_plugin, device_plugin, import_modules
@@ -59,7 +59,7 @@ _this_rank: Rank | None = None
 def serve(connection: Connection) -> None:
     """Answer calls until told to exit."""
     faulthandler.enable()
-    faulthandler.register(signal.SIGUSR2)
+    faulthandler.register(STACK_SIGNAL)
     sys.path += [folder for folder in connection.recv() if folder not in sys.path]
     while (request := connection.recv()) is not None:
         function, arguments = request

@@ -40,6 +40,11 @@ _WRONG_RESULTS = (
 
 _REFUSALS = (
     KnownFault(
+        cases="requires_grad and (reduce_scatter_tensor or all_to_all)",
+        summary="reduce_scatter_tensor and all_to_all refuse an input that requires a gradient.",
+        versions=_ALWAYS,
+    ),
+    KnownFault(
         cases=f"int16 and {_COLLECTIVE}",
         summary="Collectives refuse int16.",
         versions=_ALWAYS,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from accel_plugins.conformance.case import FAILURES
-from accel_plugins.conformance.report.matrix import COLUMNS, LEGEND, matrix, summarize
+from accel_plugins.conformance.report.matrix import COLUMNS, legend, matrix, summarize
 from accel_plugins.conformance.results import Run
 
 
@@ -37,7 +37,7 @@ def _blocks(run: Run) -> Iterator[str]:
         [plain(op), *(cell.symbol if cell else "" for cell in cells)] for op, cells in matrix(run).items()
     )
     yield table(["Operation", *COLUMNS.values()], rows)
-    yield ", ".join(f"{symbol} {meaning}" for symbol, meaning in LEGEND.values())
+    yield ", ".join(f"{symbol} {meaning}" for symbol, meaning in legend(run).values())
     sections = {
         "Failures": [f"{len(group)} x {group[0].id}: {group[0].cause}" for group in run.by_cause(*FAILURES)]
         + run.problems,
@@ -45,6 +45,7 @@ def _blocks(run: Run) -> Iterator[str]:
         "Refused": [
             f"{len(group)} x {group[0].id}: {group[0].cause}" for group in run.by_cause("unsupported")
         ],
+        "When a rank fails": [f"{case.id}: {case.message}" for case in run.cases if case.falls_short],
         "Notes": run.notes,
     }
     for heading, items in sections.items():

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from accel_plugins.capabilities import DTYPES
-from accel_plugins.conformance.case import FAILURES
-from accel_plugins.conformance.results import Run
+from accel_plugins.conformance.case import FAILURES, LEVELS
+from accel_plugins.conformance.results import CaseResult, Run
 
 _OTHER = "other"
 _SHORT_NAMES = "bool u8 i8 i16 i32 i64 e4m3 e5m2 f16 bf16 f32 f64 c64 c128"
 #: The heading of each column, by dtype.
 COLUMNS = {**dict(zip(DTYPES, _SHORT_NAMES.split(), strict=True)), _OTHER: _OTHER}
-#: The symbol and the meaning of each state.
-LEGEND = {
+_LEGEND = {
     "pass": ("✓", "all pass"),
     "partial": ("◐", "some refused"),
     "unsupported": ("○", "all refused"),
+    "short": ("△", "falls short when a rank fails"),
     "known": ("!", "known fault"),
     "failed": ("✗", "failed"),
     "skipped": ("·", "skipped"),
@@ -26,37 +27,45 @@ LEGEND = {
 
 @dataclass(frozen=True)
 class Cell:
-    counts: Counter[str]
+    cases: Sequence[CaseResult]
 
     @property
     def state(self) -> str:
-        counts = self.counts
-        if any(counts[verdict] for verdict in FAILURES):
+        verdicts = {case.verdict for case in self.cases}
+        if verdicts.intersection(FAILURES):
             return "failed"
-        if counts["known"]:
+        if "known" in verdicts:
             return "known"
-        if counts["unsupported"]:
-            return "partial" if counts["pass"] else "unsupported"
-        return "pass" if counts["pass"] else "skipped"
+        if any(case.falls_short for case in self.cases):
+            return "short"
+        if "unsupported" in verdicts:
+            return "partial" if "pass" in verdicts else "unsupported"
+        return "pass" if "pass" in verdicts else "skipped"
 
     @property
     def symbol(self) -> str:
-        return LEGEND[self.state][0]
+        return _LEGEND[self.state][0]
 
     @property
     def summary(self) -> str:
-        return summarize(self.counts)
+        return summarize(Counter(case.verdict for case in self.cases))
 
 
 def matrix(run: Run) -> dict[str, list[Cell | None]]:
-    """Return each operation's cells, in the order of ``COLUMNS``."""
-    counts: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+    """Return each operation's cells, in the order of ``COLUMNS``. Rows that span dtypes come first."""
+    rows: dict[str, dict[str, list[CaseResult]]] = defaultdict(lambda: defaultdict(list))
+    levels: dict[str, int] = {}
     for case in run.cases:
-        counts[case.op][case.needs.dtype if case.needs.dtype in DTYPES else _OTHER][case.verdict] += 1
-    rows = {op: [Cell(row[name]) if name in row else None for name in COLUMNS] for op, row in counts.items()}
-    return dict(
-        sorted(rows.items(), key=lambda item: sum(cell is not None for cell in item[1]) < len(DTYPES))
-    )
+        rows[case.op][case.needs.dtype if case.needs.dtype in DTYPES else _OTHER].append(case)
+        levels.setdefault(case.op, LEVELS.index(case.level))
+    order = sorted(rows, key=lambda op: (len(rows[op]) <= 2, levels[op], op))
+    return {op: [Cell(rows[op][name]) if name in rows[op] else None for name in COLUMNS] for op in order}
+
+
+def legend(run: Run) -> dict[str, tuple[str, str]]:
+    """Return the symbol and the meaning of each state that the matrix shows."""
+    states = {cell.state for cells in matrix(run).values() for cell in cells if cell}
+    return {state: entry for state, entry in _LEGEND.items() if state in states}
 
 
 def summarize(counts: Counter[str]) -> str:

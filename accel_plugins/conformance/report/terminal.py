@@ -7,21 +7,18 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
 from rich.text import Text
 
 from accel_plugins.conformance import runner
 from accel_plugins.conformance.case import FAILURES
-from accel_plugins.conformance.report.matrix import COLUMNS, LEGEND, matrix, summarize
+from accel_plugins.conformance.report.matrix import COLUMNS, legend, matrix, summarize
 from accel_plugins.conformance.results import CaseResult, Run
 
-_STYLES = {"pass": "green", "partial": "green", "known": "yellow", "failed": "bold red"}
+_STYLES = {"pass": "green", "partial": "green", "short": "yellow", "known": "yellow", "failed": "bold red"}
 _CAUSES_SHOWN = {"failures": 25, "others": 8}
 _DETAIL_LINES = 14
-_MATRIX_WIDTH = 100
 
 
 @contextlib.contextmanager
@@ -51,12 +48,12 @@ def show(console: Console, run: Run) -> None:
     for line in _rank_lines(run):
         say(line, "dim")
     if run.cases:
-        console.print(_matrix_table(run), width=max(console.width, _MATRIX_WIDTH), crop=False)
-        say("  ".join(f"{symbol} {meaning}" for symbol, meaning in LEGEND.values()), "dim")
+        console.print(Text("\n").join([Text(), *_matrix_lines(run)]), soft_wrap=True)
     sections = [
         ("Known faults, seen again", "yellow", _known_fault_lines(run)),
         ("Refused, and not declared", "", _cause_lines(run.by_cause("unsupported"))),
         ("Skipped", "", _cause_lines(run.by_cause("skipped"))),
+        ("When a rank fails", "", _account_lines(run)),
         ("Advice", "", _cause_lines(run.by_cause("pass"))),
         ("Notes", "yellow", iter(run.notes)),
         ("Failures", "red", _failure_lines(run)),
@@ -80,15 +77,24 @@ def show_totals(console: Console, runs: Sequence[Run]) -> None:
         console.print(Text(f"{run.title}: {total if run.cases else 'not run'}", style), soft_wrap=True)
 
 
-def _matrix_table(run: Run) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, padding=(0, 0), show_edge=False)
-    table.add_column(no_wrap=True)
-    for heading in COLUMNS.values():
-        table.add_column(heading, justify="center", no_wrap=True)
-    for op, cells in matrix(run).items():
-        symbols = (Text(cell.symbol, _STYLES.get(cell.state, "dim")) if cell else "" for cell in cells)
-        table.add_row(Text(op), *symbols)
-    return table
+def _matrix_lines(run: Run) -> Iterator[Text]:
+    rows = matrix(run)
+    indent = max(map(len, rows))
+    yield Text(" ".join([" " * indent, *COLUMNS.values()]), "bold")
+    for op, cells in rows.items():
+        line = Text(op.ljust(indent))
+        for heading, cell in zip(COLUMNS.values(), cells, strict=True):
+            symbol, style = (cell.symbol, _STYLES.get(cell.state, "dim")) if cell else ("", "")
+            line.append(f" {symbol:^{len(heading)}}", style)
+        line.rstrip()
+        yield line
+    yield Text("  ".join(f"{symbol} {meaning}" for symbol, meaning in legend(run).values()), "dim")
+
+
+def _account_lines(run: Run) -> Iterator[str]:
+    for case in run.cases:
+        if case.is_account:
+            yield f"{'△' if case.falls_short else '✓'} {case.id}: {textwrap.shorten(case.message, 150)}"
 
 
 def _rank_lines(run: Run) -> Iterator[str]:
@@ -123,7 +129,7 @@ def _failure_lines(run: Run) -> Iterator[str]:
         case = group[0]
         yield f"{case.verdict}: {case.id}" + f" and {len(group) - 1} more like it" * (len(group) > 1)
         lines = case.detail.splitlines()
-        excerpt = lines[:_DETAIL_LINES] if case.verdict in ("hang", "crash") else lines[-_DETAIL_LINES:]
+        excerpt = lines[:_DETAIL_LINES] if case.verdict in ("hang", "crash") else lines[-_DETAIL_LINES // 2 :]
         yield textwrap.indent(
             "\n".join([case.message, *(f"| {line}" for line in excerpt), case.rerun]), "    "
         )

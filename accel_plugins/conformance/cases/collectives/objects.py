@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -26,10 +26,15 @@ def cases(setting: Setting) -> Iterator[Case]:
             continue
         for ranks in (None, (last - 1, last))[: 1 + (last > 1)]:
             for root in sorted({0, 1 if ranks else last}):
-                run = partial(check, root=root)
+                run = partial(_run, check=check, root=root)
                 yield Case(
                     op="objects", variant=f"{name}-root{root}", run=run, needs=Needs(op, "uint8"), ranks=ranks
                 )
+
+
+def _run(context: Context, check: Callable[[Context, int], None], root: int) -> None:
+    context.require_kernels()
+    check(context, root)
 
 
 def _object(context: Context, rank: int, index: int = 0) -> Any:
