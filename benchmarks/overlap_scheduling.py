@@ -19,6 +19,8 @@ from torch._inductor.compile_fx import compile_fx
 
 import accel_plugins.cost
 
+all_gather = getattr(collectives, "all_gather_single_autograd", collectives.all_gather_tensor_autograd)
+
 
 class MixtureOfExperts(nn.Module):
     """One routed expert on each rank, beside a shared expert whose weights are sharded."""
@@ -47,7 +49,7 @@ class MixtureOfExperts(nn.Module):
         )
         routed = routed[order.argsort()] * gate[:, None]
         for shard in self.shards:
-            tokens = (tokens @ collectives.all_gather_single_autograd(shard, 0, group)).tanh()
+            tokens = (tokens @ all_gather(shard, 0, group)).tanh()
         return routed + tokens
 
 
