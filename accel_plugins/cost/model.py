@@ -128,7 +128,7 @@ def _interpolate(points: Curve | list[tuple[int, float]], x: int) -> float:
 
 def _read_curves(by_group_size: dict[str, Any]) -> dict[int, Curve]:
     curves = {
-        int(group_size): tuple((int(_positive(size)), _positive(seconds)) for size, seconds in points)
+        int(group_size): tuple((_byte_count(size), _positive(seconds)) for size, seconds in points)
         for group_size, points in by_group_size.items()
     }
     if not curves or min(curves) < 2:
@@ -143,3 +143,9 @@ def _positive(value: Any) -> float:
     if type(value) not in (int, float) or not 0 < value < math.inf:
         raise ValueError(f"{value!r} is not a positive number")
     return float(value)
+
+
+def _byte_count(value: Any) -> int:
+    if not _positive(value).is_integer():
+        raise ValueError(f"{value!r} is not a whole number of bytes")
+    return int(value)

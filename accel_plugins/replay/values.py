@@ -48,7 +48,11 @@ class Pattern:
         if self.reduce_op in ("sum", "avg"):
             return random.integers(1, max(largest // self.group_size, 1) + 1, length) * (turn < largest)
         values = random.integers(1, largest + 1, length)
-        return np.where(turn == 0, values, 1) if self.reduce_op == "product" else values
+        # One rank decides each element. A large group would otherwise overflow, or always give the same.
+        neutral = {"product": 1, "max": 1, "bor": 0, "min": largest, "band": largest}.get(
+            self.reduce_op or ""
+        )
+        return values if neutral is None else np.where(turn == 0, values, neutral)
 
     def reduced(self) -> np.ndarray:
         assert self.reduce_op is not None

@@ -166,6 +166,6 @@ def test_any_damaged_value_gives_a_plan_or_a_refusal(form, place, value, delete,
         try:
             plan = plan_of(folder)
         except TraceError as error:
-            assert "rank" in str(error) or "trace" in str(error)
+            assert "rank" in str(error) or str(folder) in str(error)
         else:
             assert plan.memory > 0
