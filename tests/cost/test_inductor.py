@@ -1,4 +1,4 @@
-"""The estimator in Inductor's pass, on real ranks. Inductor is slow to import, so one job gathers the facts."""
+"""The estimator in Inductor's pass, on real ranks. Inductor is slow to import, so one job gathers facts."""
 
 import os
 import runpy

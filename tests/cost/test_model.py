@@ -64,9 +64,8 @@ def test_calibrate_measures_every_operation_and_tries_sizes_that_it_did_not_fit(
     assert result.exit_code == 0, result.output
     model, content = CostModel.load(path), json.loads(path.read_text())
     assert (model.backend, model.device) == ("gloo", "cpu")
-    assert {op: [size for size, _ in curves[2]] for op, curves in model.collectives.items()} == dict.fromkeys(
-        OPERATIONS, [256, 512, 1024]
-    )
+    for op in OPERATIONS:
+        assert [size for size, _ in model.collectives[op][2]] == [256, 512, 1024]
     assert {(trial["op"], trial["bytes"]) for trial in content["left_out"]} == {
         (op, size) for op in OPERATIONS for size in (384, 768)
     }
