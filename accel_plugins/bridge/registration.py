@@ -9,9 +9,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.distributed import Backend
+from torch.distributed import Backend, ProcessGroup
 
 from accel_plugins.bridge import bridge_name
+from accel_plugins.bridge.native_default import repair_default_backend
 from accel_plugins.errors import PluginError
 from accel_plugins.plugin import BasePlugin, NativePlugin, Plugin
 from accel_plugins.registry import Broken, registry
@@ -35,7 +36,7 @@ def announce(name: str) -> None:
     """Bring torch up to date with the plugins called ``name``."""
     plugins = registry.named(name)
     built_with_sdk = [plugin for plugin in plugins if isinstance(plugin, Plugin)]
-    if name in _our_names or not _is_taken(name):
+    if name in _our_names or not is_taken(name):
         if built_with_sdk or not plugins:
             # A broken plugin keeps its name, so that using it gives the reason.
             devices = [device for plugin in built_with_sdk for device in _devices(plugin)] or ["cpu"]
@@ -49,9 +50,11 @@ def announce(name: str) -> None:
         for plugin in registry.named(name)
         if (plugin.default_for_device or isinstance(plugin, NativePlugin)) and _is_installed(plugin)
     ]
-    if len(installed) == 1 and isinstance(installed[0], NativePlugin) and not _is_taken(name):
+    if len(installed) == 1 and isinstance(installed[0], NativePlugin) and not is_taken(name):
         _placeholders[name] = functools.partial(_create_native_backend, installed[0])
         _register(name, _placeholders[name], [installed[0].device_type])
+    if any(isinstance(usable, NativePlugin) for usable in installed) and _is_custom(name):
+        repair_default_backend(name)
     for usable in installed:
         if usable.default_for_device and torch_default(usable.device_type, served=False) is None:
             Backend.default_device_backend_map[usable.device_type] = name
@@ -88,7 +91,7 @@ def name_released(name: str) -> Iterator[None]:
     try:
         yield
     finally:
-        if not _is_taken(name):
+        if not is_taken(name):
             _register(name, _placeholders[name], devices)
 
 
@@ -116,12 +119,17 @@ def _register(name: str, creator: Callable[[Any, Any], Any], devices: list[str])
     defaults.update(before)
 
 
+def _is_custom(name: str) -> bool:
+    return Backend.backend_type_map.get(name) == ProcessGroup.BackendType.CUSTOM
+
+
 def _is_placeholder(name: str) -> bool:
     registered = Backend._plugins.get(name.upper())
     return registered is not None and registered.creator_fn is _placeholders.get(name)
 
 
-def _is_taken(name: str) -> bool:
+def is_taken(name: str) -> bool:
+    """Say whether torch has a use for this name."""
     return name in Backend.backend_list or hasattr(Backend, name.upper())
 
 

@@ -1,0 +1,72 @@
+import os
+
+import pytest
+
+from accel_plugins import SetupError
+from accel_plugins.detection.placement import Placement, find_placement, rendezvous_arguments
+
+TORCHRUN = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4"
+SRUN = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1"
+OPEN_MPI = (
+    "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=4"
+)
+MPICH = "PMI_RANK=5 PMI_SIZE=8 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=4"
+SBATCH = "SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=8"
+
+
+@pytest.fixture
+def place(monkeypatch):
+    def place(variables, rank=-1, world_size=-1, local_rank=None, init_method=None):
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "environ", dict(item.split("=") for item in variables.split()))
+            return find_placement(rank, world_size, local_rank, init_method)
+
+    return place
+
+
+@pytest.mark.parametrize(
+    ("variables", "arguments", "expected"),
+    [
+        ("", {}, (0, 1, 0, 1)),
+        (TORCHRUN, {}, (5, 8, 1, 4)),
+        (SRUN, {}, (5, 8, 1, 2)),
+        (OPEN_MPI, {}, (5, 8, 1, 4)),
+        (MPICH, {}, (5, 8, 1, 4)),
+        (SBATCH, {}, (0, 1, 0, 1)),
+        (f"{SBATCH} {TORCHRUN}", {}, (5, 8, 1, 4)),
+        ("", {"rank": 2, "world_size": 3}, (2, 3, 2, 3)),
+        ("", {"init_method": "file:///x?rank=2&world_size=3"}, (2, 3, 2, 3)),
+        ("LOCAL_RANK=0", {"rank": 2, "world_size": 3}, (2, 3, 0, 1)),
+        (TORCHRUN, {"local_rank": 0}, (5, 8, 0, 1)),
+        # Spawned by one task, whose local rank they have all inherited.
+        (SBATCH, {"rank": 2, "world_size": 3}, (2, 3, 2, 3)),
+        ("RANK=0 WORLD_SIZE=1 LOCAL_RANK=0", {"rank": 2, "world_size": 3}, (2, 3, 2, 3)),
+        # Survivors of a larger job keep their devices.
+        (TORCHRUN, {"rank": 3, "world_size": 6}, (3, 6, 1, 4)),
+    ],
+)
+def test_rank_size_local_rank_and_ranks_on_this_host(place, variables, arguments, expected):
+    assert place(variables, **arguments) == Placement(*expected)
+
+
+@pytest.mark.parametrize(
+    ("variables", "arguments", "message"),
+    [
+        ("RANK=1", {}, "Pass world_size="),
+        ("", {"rank": 0}, "Pass world_size="),
+        ("WORLD_SIZE=2", {}, "Pass rank="),
+        ("", {"rank": 2, "world_size": 2}, "no rank 2 in a world of 2"),
+        ("", {"world_size": 0}, "no rank 0 in a world of 0"),
+        ("", {"local_rank": -1}, "count from 0"),
+        ("LOCAL_RANK=first", {}, "LOCAL_RANK is 'first'"),
+    ],
+)
+def test_a_place_that_makes_no_sense_is_refused(place, variables, arguments, message):
+    with pytest.raises(SetupError, match=message):
+        place(variables, **arguments)
+
+
+def test_launched_ranks_with_no_address_are_told_to_set_one(monkeypatch):
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    with pytest.raises(SetupError, match="Set MASTER_ADDR"):
+        rendezvous_arguments(Placement(1, 2, 1, 2))
