@@ -61,7 +61,6 @@ class CclPlugin(Plugin):
                 **{op: moved if _has(table, call) else () for op, call in _MOVING_CALLS.items()},
                 **{op: reduced if _has(table, call) else () for op, call in _REDUCING_CALLS.items()},
             },
-            supports_coalescing=_has(table, "GroupStart"),
             blocking_only=not _has(table, "GroupStart"),
             abort=_has(table, "CommAbort"),
             multi_host=table.multi_host,

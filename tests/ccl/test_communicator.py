@@ -1,0 +1,169 @@
+"""CclCommunicator through torch.distributed, on the stand-in C library."""
+
+import os
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from accel_plugins import CclCommunicator, CclPlugin, CclTable, PluginError, SetupError
+from collective_checks import check_collectives
+from ranks import run_ranks
+
+REDUCED = ("int32", "int64", "float32", "float64", "bfloat16")
+
+
+def make_plugin(library, hooks=(), **fields):
+    table = CclTable(**{"libraries": [library], "prefix": "standin", "reduce_dtypes": REDUCED, **fields})
+    communicator = type("Table", (CclCommunicator,), {"table": table, **dict(hooks)})
+    return type(
+        "Tabled", (CclPlugin,), {"name": "tabled", "device_type": "cpu", "communicator": communicator}
+    )
+
+
+def run(function, library, size=3, hooks=(), group_timeout=60, may_die=(), **fields):
+    plugins = [make_plugin(library, hooks, **fields)]
+    return run_ranks(function, size, "tabled", plugins=plugins, group_timeout=group_timeout, may_die=may_die)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"lacks": ("Broadcast", "AllReduce", "Reduce", "AllGather", "ReduceScatter", "AlltoAll")},
+        {"lacks": ("GroupStart", "GroupEnd", "CommAbort", "CommGetAsyncError")},
+        {
+            "symbols": {
+                "GetUniqueId": "OddGetRootInfo",
+                "CommInitRank": "OddCommInitRootInfo",
+                "CommGetAsyncError": "OddGetAsyncError",
+                "Broadcast": "OddBroadcast",
+            },
+            "arguments": {
+                "CommInitRank": ("size", "id", "rank", "comm_out"),
+                "Broadcast": ("output", "count", "dtype", "root", "comm", "stream"),
+            },
+            "id_by_pointer": True,
+            "in_progress": 7,
+        },
+    ],
+    ids=["like nccl", "only send and receive", "no groups or abort", "other spellings and orders"],
+)
+def test_every_collective_is_right_whatever_the_library_lacks(library, fields):
+    run(check_collectives, library, **fields)
+
+
+def test_the_declaration_follows_the_table_and_the_library(library):
+    declared = make_plugin(library, lacks=("Reduce", "CommAbort"))().capabilities
+    assert declared.find("all_to_all", "uint8")
+    assert declared.find("all_reduce", "int64", "max")
+    assert not declared.find("all_reduce", "float16")
+    assert not declared.find("all_reduce", "float32", "avg")
+    assert not declared.supports("reduce")
+    assert not declared.supports("gather"), "optional, and absent from this library"
+    assert declared.supports_coalescing
+    assert not (declared.abort or declared.tags or declared.any_source)
+
+
+def test_tags_and_any_source_are_refused_and_the_group_lives_on(library):
+    def job(rank, size):
+        value = torch.ones(1)
+        with pytest.raises(Exception, match="tag"):
+            dist.send(value, 1 - rank, tag=5)
+        with pytest.raises(Exception, match=r"any.source"):
+            dist.recv(value)
+        dist.all_reduce(value)
+        return value.item()
+
+    assert run(job, library, 2) == [2, 2]
+
+
+def test_a_failed_call_gives_the_librarys_own_words(library):
+    def job(rank, size):
+        with pytest.raises(RuntimeError, match="standinAllReduce failed with result 4: invalid argument"):
+            dist.all_reduce(torch.ones(4))
+
+    run(job, library, 2, reduce_ops={"sum": 99})
+
+
+def test_a_timeout_aborts_the_call_that_is_blocked_in_the_library(library):
+    def job(rank, size):
+        dist.all_reduce(torch.ones(1))
+        store = dist.FileStore(os.environ["INIT_METHOD"].removeprefix("file://") + ".done")
+        if rank == 1:
+            return store.wait(["raised"])
+        with pytest.raises(dist.DistBackendError, match="all_reduce"):
+            dist.all_reduce(torch.ones(1))
+        return store.set("raised", "")
+
+    run(job, library, 2, group_timeout=4)
+
+
+def test_abort_frees_a_blocked_call_and_later_ones_never_reach_the_library(library):
+    plugin = make_plugin(library)
+
+    def job(rank, size):
+        from accel_plugins import GroupInfo
+
+        store = dist.FileStore(os.environ["INIT_METHOD"].removeprefix("file://"))
+        place = {"rank": rank, "size": size, "global_ranks": (0, 1), "device": torch.device("cpu")}
+        communicator = plugin.communicator(
+            GroupInfo(store=store, name="", timeout=None, channel="p2p", **place)
+        )
+        if rank == 0:
+            threading.Timer(0.1, communicator.abort).start()
+            for message in ("aborted|closed", "closed"):
+                with pytest.raises(RuntimeError, match=message):
+                    communicator.all_reduce(torch.ones(1), "sum")
+            store.set("aborted", "")
+        else:
+            store.wait(["aborted"])
+            with pytest.raises(RuntimeError, match="a peer has gone"):
+                communicator.all_reduce(torch.ones(1), "sum")
+            with pytest.raises(RuntimeError, match="standinCommGetAsyncError failed with result 6"):
+                communicator.check()
+        communicator.close()
+        communicator.check()
+        time.sleep(0.1)
+
+    run_ranks(job, 2)
+
+
+def test_a_missing_library_names_what_was_tried(tmp_path, monkeypatch):
+    plugin = make_plugin(
+        "", libraries=["libnone.so.9", tmp_path / "libnone.so"], path_variable="NONE_LIBRARY"
+    )
+    found = plugin().probe()
+    assert found.problem == "package missing"
+    for words in ("libnone.so.9 in LD_LIBRARY_PATH", str(tmp_path / "libnone.so"), "NONE_LIBRARY"):
+        assert words in found.reason
+    assert plugin().capabilities.supports("all_reduce")
+    monkeypatch.setenv("NONE_LIBRARY", "/chosen/lib.so")
+    assert "Tried: /chosen/lib.so (" in plugin().probe().reason
+
+
+def test_a_missing_symbol_is_named_with_its_library(library):
+    table = CclTable(libraries=[library], prefix="standin", symbols={"AllReduce": "standinAllreduce"})
+    with pytest.raises(SetupError, match=f"{library} does not export standinAllreduce\\. "):
+        table.library  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"libraries": "libx.so"}, "Write a list"),
+        ({"lacks": "Gather"}, "Write a list"),
+        ({"symbols": {"AllToAll": "x"}}, "unknown name 'AllToAll'.*AlltoAll"),
+        ({"arguments": {"Send": ["buffer"]}}, "unknown name 'buffer'.*input"),
+        ({"dtypes": {"float": 7}}, "unknown name 'float'"),
+        ({"dtypes": {"float32": 7}, "reduce_dtypes": ["int32"]}, "unknown name 'int32'"),
+        ({"reduce_ops": {"prod": 1}}, "unknown name 'prod'"),
+        ({"id_bytes": 0}, "id_bytes"),
+        ({"in_progress": 7, "lacks": ["CommGetAsyncError"]}, "polls"),
+    ],
+)
+def test_a_wrong_table_names_the_member_and_the_fix(fields, message):
+    with pytest.raises(PluginError, match=message):
+        CclTable(**{"libraries": ["libx.so"], "prefix": "x", **fields})
