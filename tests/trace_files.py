@@ -48,7 +48,10 @@ def trace(comms, rank=0, world_size=1, form=SCHEMAS[-1]):
     if form == "profiler":
         events = [_event(comm, index, rank, world_size) for index, comm in enumerate(comms)]
         kernels = [event | {"cat": "kernel"} for event in events]
-        return {"distributedInfo": {"rank": rank, "world_size": world_size}, "traceEvents": events[::-1] + kernels}
+        return {
+            "distributedInfo": {"rank": rank, "world_size": world_size},
+            "traceEvents": events[::-1] + kernels,
+        }
     nodes = [_node(comm, 10 + index, rank, world_size, form) for index, comm in enumerate(comms)]
     if form != "1.0.1":
         table = [{"pg_name": "0", "backend_id": 7000 + rank, "ranks": [], "group_size": world_size}]
@@ -90,7 +93,9 @@ def _node(comm, number, rank, world_size, schema):
     if not comm.inputs and not comm.outputs:
         return node("record_param_comms", number, values, types, flat=age == 0)
     first, first_type = tensors(comm.inputs)
-    return node("record_param_comms", number, first + values, first_type + types, *tensors(comm.results()), age == 0)
+    return node(
+        "record_param_comms", number, first + values, first_type + types, *tensors(comm.results()), age == 0
+    )
 
 
 def _event(comm, index, rank, world_size):
@@ -108,7 +113,14 @@ def _event(comm, index, rank, world_size):
         "Rank": comm.slot(rank, world_size),
         "Seq": comm.sequence,
     }
-    return {"ph": "X", "cat": "cpu_op", "name": "record_param_comms", "tid": 1, "ts": index + 0.5, "args": args}
+    return {
+        "ph": "X",
+        "cat": "cpu_op",
+        "name": "record_param_comms",
+        "tid": 1,
+        "ts": index + 0.5,
+        "args": args,
+    }
 
 
 def write_job(folder, comms_by_rank, form=SCHEMAS[-1], name="rank-{}.json"):
@@ -128,7 +140,15 @@ def outline(plan, rank):
     lines = []
     for step in plan.program(rank).steps:
         launch = step.launch if isinstance(step, Finish) else step
-        verb = "wait" if launch is not step else "do" if launch.blocking else "batch" if launch.batch else "start"
+        verb = (
+            "wait"
+            if launch is not step
+            else "do"
+            if launch.blocking
+            else "batch"
+            if launch.batch
+            else "start"
+        )
         calls = [str(call) + f" <- {list(call.received)}" * bool(call.received) for call in launch.calls]
         lines.append(f"{verb} {' + '.join(calls)} on {list(launch.calls[0].group.members)}")
     return lines

@@ -1,0 +1,168 @@
+"""Collectives that pipeline cache-sized chunks through shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from accel_plugins import Communicator, GroupInfo, Handle, Message
+from accel_shm.board import Board
+from accel_shm.kernels import reduce_into
+from accel_shm.libc import copy
+from accel_shm.rings import Rings
+from accel_shm.segment import Layout, Segment
+
+#: Up to here it is quicker for every rank to reduce everything than to share the work in a second round.
+_ONE_ROUND_BYTES = 16 << 10
+
+
+class ShmCommunicator(Communicator):
+    def __init__(self, group: GroupInfo) -> None:
+        super().__init__(group)
+        self._rank, self._size = group.rank, group.size
+        self._has_board = group.channel == "collectives"
+        layout = Layout(group.size)
+        self._rings = Rings(layout, group.size)
+        if self._has_board:
+            self._board = Board(layout, group.size)
+        self._segment = Segment(group, layout)
+        self._rings.attach(self._segment, group.global_ranks)
+        if self._has_board:
+            self._board.attach(self._segment)
+            #: A slot that holds something for each peer has one row for each.
+            self._row_bytes = self._board.slot_bytes // max(group.size - 1, 1) // 64 * 64
+
+    def transfer(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Handle:
+        return self._rings.start(sends, recvs)
+
+    def all_gather_bytes(self, data: bytes) -> Sequence[bytes]:
+        return self._board.share_notes(data)
+
+    def barrier(self) -> None:
+        self._board.meet()
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        board, address = self._board, tensor.data_ptr()
+        for start, length in _chunks(tensor.nbytes, board.slot_bytes):
+            if self._rank == root:
+                copy(board.own_slot(), address + start, length)
+                board.meet()
+            else:
+                copy(address + start, board.meet()[root], length)
+
+    def all_gather(self, output: Tensor, input: Tensor) -> None:
+        self.gather(output, input, -1)
+
+    def gather(self, output: Tensor | None, input: Tensor, root: int) -> None:
+        board, source, nbytes = self._board, input.data_ptr(), input.nbytes
+        for start, length in _chunks(nbytes, board.slot_bytes):
+            copy(board.own_slot(), source + start, length)
+            slots = board.meet()
+            if output is not None:
+                target = output.data_ptr() + start
+                for rank, slot in enumerate(slots):
+                    copy(target + rank * nbytes, slot, length)
+
+    def scatter(self, output: Tensor, input: Tensor | None, root: int) -> None:
+        target, nbytes = output.data_ptr(), output.nbytes
+        for start, length in _chunks(nbytes, self._row_bytes):
+            if input is None:
+                copy(target + start, self._board.meet()[root] + self._row(root, self._rank), length)
+            else:
+                self._fill_rows(input.data_ptr() + start, nbytes, length)
+                self._board.meet()
+                copy(target + start, input.data_ptr() + root * nbytes + start, length)
+
+    def all_to_all(self, output: Tensor, input: Tensor) -> None:
+        rank, target, source = self._rank, output.data_ptr(), input.data_ptr()
+        nbytes = input.nbytes // self._size
+        for start, length in _chunks(nbytes, self._row_bytes):
+            self._fill_rows(source + start, nbytes, length)
+            for peer, slot in enumerate(self._board.meet()):
+                origin = source + rank * nbytes + start if peer == rank else slot + self._row(peer, rank)
+                copy(target + peer * nbytes + start, origin, length)
+
+    def all_reduce(self, tensor: Tensor, op: str) -> None:
+        if self._size <= 2 or tensor.nbytes <= _ONE_ROUND_BYTES:
+            self.reduce(tensor, op, self._rank)
+            return
+        # Each rank reduces one share of a block, and then shows the result to the others.
+        board = self._board
+        for block in _split(tensor, self._row_bytes * self._size):
+            shares = block.tensor_split(self._size)
+            for peer in self._segment.peers:
+                copy(
+                    board.own_slot() + self._row(self._rank, peer),
+                    shares[peer].data_ptr(),
+                    shares[peer].nbytes,
+                )
+            board.meet()
+            if (mine := shares[self._rank]).numel():
+                reduce_into(mine, self._rows_for_me(mine), op)
+            copy(board.own_slot(), mine.data_ptr(), mine.nbytes)
+            slots = board.meet()
+            for peer in self._segment.peers:
+                copy(shares[peer].data_ptr(), slots[peer], shares[peer].nbytes)
+
+    def reduce(self, tensor: Tensor, op: str, root: int) -> None:
+        board = self._board
+        for chunk in _split(tensor, board.slot_bytes):
+            copy(board.own_slot(), chunk.data_ptr(), chunk.nbytes)
+            board.meet()
+            if self._rank == root:
+                dtype, count = chunk.dtype, chunk.numel()
+                parts = [chunk if r == root else board.written(r, 0, dtype, count) for r in range(self._size)]
+                reduce_into(chunk, parts, op)
+
+    def reduce_scatter(self, output: Tensor, input: Tensor, op: str) -> None:
+        count, nbytes, start = output.numel(), output.nbytes, 0
+        for chunk in _split(output, self._row_bytes):
+            self._fill_rows(input.data_ptr() + start * input.itemsize, nbytes, chunk.nbytes)
+            self._board.meet()
+            first = self._rank * count + start
+            reduce_into(chunk, self._rows_for_me(input[first : first + chunk.numel()]), op)
+            start += chunk.numel()
+
+    def check(self) -> None:
+        if not self._has_board:  # one of a group's two Communicators is enough
+            self._segment.check()
+
+    def abort(self) -> None:
+        self._segment.abort()
+
+    def close(self) -> None:
+        self._segment.leave(self._board.rounds if self._has_board else 0)
+        del self._segment, self._rings
+        if self._has_board:
+            del self._board
+
+    def _row(self, writer: int, reader: int) -> int:
+        """Return where in the writer's slot the reader's row is."""
+        return (reader - writer - 1) % self._size * self._row_bytes
+
+    def _fill_rows(self, source: int, stride: int, length: int) -> None:
+        slot = self._board.own_slot()
+        for peer in self._segment.peers:
+            copy(slot + self._row(self._rank, peer), source + peer * stride, length)
+
+    def _rows_for_me(self, own: Tensor) -> list[Tensor]:
+        """Return, in rank order, what each rank has for this one in the last round."""
+        board, rank, dtype, count = self._board, self._rank, own.dtype, own.numel()
+        return [
+            own if peer == rank else board.written(peer, self._row(peer, rank), dtype, count)
+            for peer in range(self._size)
+        ]
+
+
+def _chunks(nbytes: int, step: int) -> Iterable[tuple[int, int]]:
+    if nbytes <= step:
+        return ((0, nbytes),)
+    return ((start, min(step, nbytes - start)) for start in range(0, nbytes, step))
+
+
+def _split(tensor: Tensor, nbytes: int) -> Iterable[Tensor]:
+    if tensor.nbytes <= nbytes:
+        return (tensor,)
+    step = nbytes // tensor.itemsize
+    return (tensor[start : start + step] for start in range(0, tensor.numel(), step))

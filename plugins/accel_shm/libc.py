@@ -1,0 +1,57 @@
+"""Process-shared POSIX semaphores. Each post and wait orders memory, on ARM as on x86."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import time
+
+#: Room for any platform's sem_t, and a cache line to itself.
+SEMAPHORE_BYTES = 128
+Semaphore = ctypes.c_void_p
+
+# Short calls keep the GIL: taking it back from a busy thread would cost milliseconds.
+_keeping_gil = ctypes.PyDLL(None)
+_releasing_gil = ctypes.CDLL(None, use_errno=True)
+
+post = _keeping_gil.sem_post
+#: Returns 0 if it took the semaphore.
+try_take = _keeping_gil.sem_trywait
+copy = _keeping_gil.memcpy
+copy.argtypes, copy.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t], None
+
+_SPINS = range(300)
+_YIELD_SECONDS = 0.0002
+
+
+class _Timespec(ctypes.Structure):
+    _fields_ = [("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long)]
+
+
+def create(semaphore: Semaphore, value: int) -> None:
+    if _releasing_gil.sem_init(semaphore, 1, value):
+        raise _last_error()
+
+
+def take(semaphore: Semaphore, timeout: float, spin: bool) -> bool:
+    """Take the semaphore within ``timeout`` seconds. Spin first only if each rank has a core to itself."""
+    if spin:
+        for _ in _SPINS:
+            if not try_take(semaphore):
+                return True
+    sleep_from = time.monotonic() + _YIELD_SECONDS
+    while time.monotonic() < sleep_from:
+        _releasing_gil.sched_yield()
+        if not try_take(semaphore):
+            return True
+    deadline = _Timespec(*divmod(time.time_ns() + int(timeout * 1e9), 10**9))
+    if not _releasing_gil.sem_timedwait(semaphore, ctypes.byref(deadline)):
+        return True
+    if ctypes.get_errno() not in (errno.ETIMEDOUT, errno.EINTR):
+        raise _last_error()
+    return False
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

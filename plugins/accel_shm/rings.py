@@ -1,0 +1,214 @@
+"""Sends and receives, through a small ring of cells for each ordered pair of ranks."""
+
+from __future__ import annotations
+
+import struct
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from accel_plugins import Message
+from accel_shm import libc
+from accel_shm.segment import Layout, Segment
+
+_CELLS = 2
+# A message's first cell says its tag, its number of elements and bytes, and its dtype.
+_HEADER = struct.Struct("qqq40s")
+
+
+class Batch:
+    """The handle of one ``transfer``. Data moves only while some batch is being waited for."""
+
+    __slots__ = ("remaining", "rings")
+
+    def __init__(self, rings: Rings, count: int) -> None:
+        self.rings, self.remaining = rings, count
+
+    def wait(self, timeout: float) -> bool:
+        return not self.remaining or self.rings.drive(self, timeout)
+
+
+@dataclass(slots=True, eq=False)
+class Stream:
+    """A message on its way through a ring. One that came before its receive has no ``batch`` yet."""
+
+    tensor: Tensor
+    header: tuple[int, int, int, bytes]
+    batch: Batch | None
+    moved: int = 0
+    #: The receive that an early message is to be copied to.
+    target: Tensor | None = None
+
+
+class Ring:
+    """One end of a ring. The sender turns ``free`` cells into ``filled`` ones, and the receiver back."""
+
+    def __init__(self, layout: Layout, cell_bytes: int) -> None:
+        self._offsets = layout.semaphore(_CELLS), layout.semaphore()
+        self.cells = deque(layout.reserve(_HEADER.size + cell_bytes) for _ in range(_CELLS))
+        self.streams: deque[Stream] = deque()
+
+    def attach(self, segment: Segment) -> Ring:
+        self.free, self.filled = map(segment.semaphore, self._offsets)
+        return self
+
+
+class Rings:
+    def __init__(self, layout: Layout, size: int) -> None:
+        budget = (512 if size <= 4 else 256) << 10
+        self._cell_bytes = max(budget // max(size - 1, 1) // _CELLS // 64 * 64, 1024)
+        self._bell_offsets = [layout.semaphore() for _ in range(size)]
+        pairs = [(source, target) for source in range(size) for target in range(size) if source != target]
+        self._rings = {pair: Ring(layout, self._cell_bytes) for pair in pairs}
+        self._receives: list[tuple[Message, Batch]] = []
+        self._early: list[tuple[int, Stream]] = []
+
+    def attach(self, segment: Segment, global_ranks: Sequence[int]) -> None:
+        self._segment, self._global_ranks = segment, global_ranks
+        #: A rank's bell rings for every cell that is filled or freed for it: one thing to sleep on.
+        self._bells = [segment.semaphore(offset) for offset in self._bell_offsets]
+        self._outgoing = {peer: self._rings[segment.rank, peer].attach(segment) for peer in segment.peers}
+        self._incoming = {peer: self._rings[peer, segment.rank].attach(segment) for peer in segment.peers}
+        del self._rings
+
+    def start(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Batch:
+        batch = Batch(self, len(sends) + len(recvs))
+        for message in sends:
+            ring = self._outgoing[message.peer]
+            ring.streams.append(Stream(message.tensor, _header(message), batch))
+            self._push(message.peer, ring)
+        for message in recvs:
+            if not (self._early and self._claim_early(message, batch)):
+                self._receives.append((message, batch))
+        return batch
+
+    def drive(self, batch: Batch, timeout: float) -> bool:
+        bell, deadline = self._bells[self._segment.rank], time.monotonic() + timeout
+        while True:
+            self._move(bell)
+            if not batch.remaining:
+                return True
+            if not timeout:
+                return False
+            remaining = deadline - time.monotonic()
+            if remaining <= 0 or not libc.take(bell, remaining, self._segment.spin):
+                self._raise_if_hopeless(bell)
+                return not batch.remaining
+
+    def _move(self, bell: libc.Semaphore) -> None:
+        while not libc.try_take(bell):
+            pass
+        for peer, ring in self._outgoing.items():
+            if ring.streams:
+                self._push(peer, ring)
+        for peer, ring in self._incoming.items():
+            # At most one lap, so that a fast sender doesn't keep this rank from its own sends.
+            for _ in range(_CELLS):
+                if not (ring.streams or self._expects(peer)) or libc.try_take(ring.filled):
+                    break
+                self._pull(peer, ring)
+
+    def _push(self, peer: int, ring: Ring) -> None:
+        for _ in range(_CELLS):
+            if not ring.streams or libc.try_take(ring.free):
+                return
+            stream, cell = ring.streams[0], ring.cells[0]
+            ring.cells.rotate()
+            if not stream.moved:
+                _HEADER.pack_into(self._segment.memory, cell, *stream.header)
+            length = min(stream.header[2] - stream.moved, self._cell_bytes)
+            libc.copy(
+                self._segment.address + cell + _HEADER.size, stream.tensor.data_ptr() + stream.moved, length
+            )
+            libc.post(ring.filled)
+            libc.post(self._bells[peer])
+            self._advance(ring, length)
+
+    def _pull(self, peer: int, ring: Ring) -> None:
+        cell = ring.cells[0]
+        ring.cells.rotate()
+        if not ring.streams:
+            ring.streams.append(self._match(peer, _HEADER.unpack_from(self._segment.memory, cell)))
+        stream = ring.streams[0]
+        length = min(stream.header[2] - stream.moved, self._cell_bytes)
+        libc.copy(
+            stream.tensor.data_ptr() + stream.moved, self._segment.address + cell + _HEADER.size, length
+        )
+        libc.post(ring.free)
+        libc.post(self._bells[peer])
+        self._advance(ring, length)
+
+    def _advance(self, ring: Ring, length: int) -> None:
+        stream = ring.streams[0]
+        stream.moved += length
+        if stream.moved == stream.header[2]:
+            _complete(ring.streams.popleft())
+
+    def _expects(self, peer: int) -> bool:
+        return any(message.peer in (peer, -1) for message, _ in self._receives)
+
+    def _match(self, peer: int, header: tuple[int, int, int, bytes]) -> Stream:
+        for index, (message, batch) in enumerate(self._receives):
+            if message.tag == header[0] and message.peer in (peer, -1):
+                del self._receives[index]
+                self._accept(message, peer, header)
+                return Stream(message.tensor, header, batch)
+        # It is in the way of a message that is wanted, so it is put aside.
+        stream = Stream(torch.empty(header[2], dtype=torch.uint8, device="cpu"), header, None)
+        self._early.append((peer, stream))
+        return stream
+
+    def _claim_early(self, message: Message, batch: Batch) -> bool:
+        for index, (peer, stream) in enumerate(self._early):
+            if message.tag == stream.header[0] and message.peer in (peer, -1):
+                del self._early[index]
+                self._accept(message, peer, stream.header)
+                stream.batch, stream.target = batch, message.tensor
+                if stream.moved == stream.header[2]:
+                    _complete(stream)
+                return True
+        return False
+
+    def _accept(self, message: Message, peer: int, header: tuple[int, int, int, bytes]) -> None:
+        if header != (expected := _header(message)):
+            sent, room = (f"{each[3].decode().strip()}[{each[1]}]" for each in (header, expected))
+            sender = self._global_ranks[peer]
+            raise ValueError(
+                f"size or dtype mismatch: rank {sender} sent {sent}, but the receive buffer is {room}"
+            )
+        message.peer = peer
+
+    def _raise_if_hopeless(self, bell: libc.Semaphore) -> None:
+        segment = self._segment
+        if segment.is_aborted:
+            raise ConnectionAbortedError("the group was aborted")
+        gone = [peer for peer in segment.peers if segment.rounds_before_leaving(peer) is not None]
+        if not gone:
+            return
+        self._move(bell)  # what they sent before leaving is still there
+        awaited = {message.peer for message, _ in self._receives}
+        for peer in gone:
+            is_awaited = peer in awaited or (-1 in awaited and gone == segment.peers)
+            if is_awaited or self._outgoing[peer].streams or self._incoming[peer].streams:
+                raise segment.departure(peer)
+
+
+_dtype_names: dict[torch.dtype, bytes] = {}
+
+
+def _header(message: Message) -> tuple[int, int, int, bytes]:
+    tensor = message.tensor
+    if (dtype := _dtype_names.get(tensor.dtype)) is None:
+        dtype = _dtype_names[tensor.dtype] = str(tensor.dtype).removeprefix("torch.").encode().ljust(40)
+    return message.tag, tensor.numel(), tensor.nbytes, dtype
+
+
+def _complete(stream: Stream) -> None:
+    if stream.batch is not None:
+        if stream.target is not None:
+            libc.copy(stream.target.data_ptr(), stream.tensor.data_ptr(), stream.moved)
+        stream.batch.remaining -= 1

@@ -1,0 +1,156 @@
+"""The memory that a group's ranks share, and what each knows of the others' fate.
+
+The file has no name, so it vanishes with its last user however that ends. Peers open it through ``/proc``.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import json
+import mmap
+import os
+import socket
+import struct
+import tempfile
+import time
+from pathlib import Path
+
+from accel_plugins import GroupInfo, SetupError
+from accel_shm import libc
+
+FOLDER = "/dev/shm"
+#: A rank that exits at once after its last call looks dead. Its peers get this long to finish that call.
+_DEATH_GRACE_SECONDS = 0.3
+# A rank's state is one word. Having left, it is _LEFT plus the number of rounds that the rank took part in.
+_STATE = struct.Struct("q")
+_PRESENT, _FAILED, _LEFT = range(3)
+
+
+class Layout:
+    """Hands out places in a segment that doesn't exist yet. Every rank asks for the same ones."""
+
+    def __init__(self, size: int) -> None:
+        self.nbytes = 0
+        self.semaphores: dict[int, int] = {}
+        self.reserve(size * _STATE.size)
+
+    def reserve(self, nbytes: int) -> int:
+        offset = self.nbytes
+        self.nbytes += -(-nbytes // libc.SEMAPHORE_BYTES) * libc.SEMAPHORE_BYTES
+        return offset
+
+    def semaphore(self, value: int = 0) -> int:
+        self.semaphores[offset := self.reserve(libc.SEMAPHORE_BYTES)] = value
+        return offset
+
+
+class Segment:
+    def __init__(self, group: GroupInfo, layout: Layout) -> None:
+        self.rank, self._global_ranks = group.rank, group.global_ranks
+        self.peers = [(group.rank + step) % group.size for step in range(1, group.size)]
+        self.spin = group.size <= len(os.sched_getaffinity(0))
+        self.is_aborted = False
+        self._death: tuple[float, int] | None = None
+        self._descriptor = -1
+        problem = ""
+        try:
+            self._create(group, layout) if group.rank == 0 else self._open(group)
+            # The kernel drops this lock when the process ends, and a forked child doesn't inherit it.
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, group.rank)
+        except SetupError as error:
+            problem = str(error)
+        group.store.set(f"joined/{group.rank}", problem)
+        problems = [group.store.get(f"joined/{rank}").decode() for rank in range(group.size)]
+        if any(problems):
+            if self._descriptor >= 0:
+                os.close(self._descriptor)
+            raise SetupError(next(filter(None, problems)))
+
+    def semaphore(self, offset: int) -> libc.Semaphore:
+        return libc.Semaphore(self.address + offset)
+
+    def rounds_before_leaving(self, peer: int) -> int | None:
+        """Return ``None`` unless the peer has destroyed the group."""
+        has_left = self._state(peer) >= _LEFT and not self._holds_lock(peer)
+        return self._state(peer) - _LEFT if has_left else None
+
+    def departure(self, peer: int, how: str = "destroyed the group") -> ConnectionError:
+        return ConnectionError(f"rank {self._global_ranks[peer]} has {how}")
+
+    def check(self) -> None:
+        """Raise if a peer has died or failed."""
+        for peer in () if self._death else self.peers:
+            # The lock first: a rank that leaves writes its state before it lets go.
+            if (not self._holds_lock(peer) and self._state(peer) < _LEFT) or self._state(peer) == _FAILED:
+                self._death = time.monotonic(), peer
+        if self._death and time.monotonic() > self._death[0] + _DEATH_GRACE_SECONDS:
+            dead = [
+                peer for peer in self.peers if self._state(peer) == _PRESENT and not self._holds_lock(peer)
+            ]
+            raise self.departure(dead[0], "died") if dead else self.departure(self._death[1], "failed")
+
+    def abort(self) -> None:
+        self.is_aborted = True
+        _STATE.pack_into(self.memory, self.rank * _STATE.size, _FAILED)
+
+    def leave(self, rounds: int) -> None:
+        """The memory is unmapped when nothing refers to it any more, so no address can dangle."""
+        if not self.is_aborted:
+            _STATE.pack_into(self.memory, self.rank * _STATE.size, _LEFT + rounds)
+        os.close(self._descriptor)
+
+    def _create(self, group: GroupInfo, layout: Layout) -> None:
+        try:
+            with tempfile.TemporaryFile(dir=FOLDER) as file:
+                # Claiming the pages now turns a later SIGBUS into an error here.
+                os.posix_fallocate(file.fileno(), 0, layout.nbytes)
+                self._map(os.dup(file.fileno()))
+        except OSError as error:
+            group.store.set("segment", "null")
+            raise SetupError(
+                f"shm needs {layout.nbytes >> 10} KiB of {FOLDER} for this group: {error.strerror}. "
+                "Make room (in Docker, with --shm-size), destroy unused groups, or use the backend 'relay'."
+            ) from error
+        for offset, value in layout.semaphores.items():
+            libc.create(self.semaphore(offset), value)
+        group.store.set("segment", json.dumps([_host(), f"/proc/{os.getpid()}/fd/{self._descriptor}"]))
+
+    def _open(self, group: GroupInfo) -> None:
+        if (announced := json.loads(group.store.get("segment"))) is None:
+            raise SetupError("")
+        host, path = announced
+        ranks = f"ranks {group.global_ranks[0]} and {group.global_ranks[group.rank]}"
+        if host != _host():
+            raise SetupError(
+                f"shm needs all ranks on one host and in one container, but {ranks} are not: "
+                f"{host[0]} and {_host()[0]}. Use the backend 'relay'."
+            )
+        try:
+            self._map(os.open(path, os.O_RDWR))
+        except OSError as error:
+            raise SetupError(
+                f"{ranks} can't share memory: {error}. Run them as one user, or use the backend 'relay'."
+            ) from error
+
+    def _map(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self.memory = mmap.mmap(descriptor, 0)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+
+    def _state(self, rank: int) -> int:
+        return _STATE.unpack_from(self.memory, rank * _STATE.size)[0]
+
+    def _holds_lock(self, rank: int) -> bool:
+        try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, rank)
+        except (BlockingIOError, PermissionError):
+            return True
+        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, rank)
+        return False
+
+
+def _host() -> list[str]:
+    """Two processes with the same answer see the same ``/proc``."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return [socket.gethostname(), boot, os.readlink("/proc/self/ns/pid")]
