@@ -10,7 +10,7 @@ from accel_plugins.conformance.case import Case, Needs, Outcome, Setting, Verdic
 from accel_plugins.launch import Ranks, Reply
 
 #: The cause of a case in which the backend did all that is asked. Its message says what that was.
-SOUND = "a clear error in time"
+SOUND = "it behaved well"
 _PLAY = "accel_plugins.conformance.faults.trial:play"
 _VERDICTS: dict[str, Verdict] = {"died": "crash", "raised": "error", "unusable": "error", "hung": "hang"}
 
@@ -39,6 +39,7 @@ class Scenario:
     :param binding: A breach fails the case. Otherwise it is reported as advice.
     :param declared: The backend declares the operations that the scenario uses.
     :param victim: The rank that kills itself.
+    :param exits: Every rank ends its own process, which should leave with status 0.
     """
 
     function: str
@@ -47,31 +48,33 @@ class Scenario:
     declared: bool
     has_streams: bool
     victim: int | None
+    exits: bool
 
     def __call__(self, ranks: Ranks, timeout: float) -> Outcome:
         ranks.start(group_timeout=None)
-        replies = ranks.call(_PLAY, self, timeout=timeout, grace=5 if self.victim is None else timeout)
+        has_deaths = self.exits or self.victim is not None
+        replies = ranks.call(_PLAY, self, timeout=timeout, grace=timeout if has_deaths else 5)
         accounts = {reply.rank: reply.value for reply in replies if reply.status == "returned"}
         for account in accounts.values():
             if account.unready:
                 return account.unready
         breaches = self._mishaps([reply for reply in replies if not self._is_planned_death(reply)])
         breaches += [breach for account in accounts.values() for breach in account.breaches]
-        if self.binding and ranks.running and not any(each.verdict != "pass" for each in breaches):
-            breaches += self._mishaps(ranks.stop(timeout), " on its way out")
         if not breaches:
             told = (f"rank {rank} {'; '.join(each.events)}" for rank, each in accounts.items() if each.events)
-            return Outcome("pass", next(told, ""), SOUND)
+            return Outcome("pass", next(told, "every rank exited with status 0" if self.exits else ""), SOUND)
         worst = next((each for each in breaches if each.verdict != "pass"), breaches[0])
         return worst if self.binding else replace(worst, verdict="pass")
 
     def _is_planned_death(self, reply: Reply) -> bool:
+        if self.exits:
+            return reply.status == "died" and reply.value == 0
         return reply.rank == self.victim and reply.summary == "was killed by SIGKILL"
 
     @staticmethod
-    def _mishaps(replies: Sequence[Reply], when: str = "") -> list[Outcome]:
+    def _mishaps(replies: Sequence[Reply]) -> list[Outcome]:
         return [
-            Outcome(verdict, f"rank {reply.rank} {reply.summary}{when}", f"a rank {status}{when}", str(reply))
+            Outcome(verdict, f"rank {reply.rank} {reply.summary}", f"a rank {status}", str(reply))
             for status, verdict in _VERDICTS.items()
             for reply in replies
             if reply.status == status
@@ -86,6 +89,7 @@ def fault_case(
     *arguments: Any,
     uses: Needs,
     victim: int | None = None,
+    exits: bool = False,
     promised_by: str | None = None,
 ) -> Case:
     """Return the case that plays ``function(trial, *arguments)``.
@@ -97,7 +101,7 @@ def fault_case(
     return Case(
         op=kind,
         variant=variant,
-        drive=Scenario(name, arguments, binding, setting.declares(uses), setting.has_streams, victim),
+        drive=Scenario(name, arguments, binding, setting.declares(uses), setting.has_streams, victim, exits),
         skip="it needs two ranks or more" if setting.world_size < 2 else "",
         patience=3,
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import pkgutil
 import threading
 import time
@@ -201,6 +202,8 @@ class Trial:
 
 
 def play(process: Rank, scenario: Scenario) -> Account:
+    # Staged failures must not overwrite the flight records of a real one.
+    os.environ["TORCH_FR_DUMP_TEMP_FILE"] = os.path.join(os.devnull, "rank_")
     trial = Trial(process, scenario)
     try:
         pkgutil.resolve_name(scenario.function)(trial, *scenario.arguments)
