@@ -18,7 +18,7 @@ def assert_equal(got, expected):
 
 def check_collectives(rank, size):
     generator = torch.Generator().manual_seed(0)
-    for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.int8):
+    for dtype in (torch.float32, torch.bfloat16, torch.int32, torch.int8):
         everyone = torch.randint(-4, 5, (size, size, 7), generator=generator).to(dtype)
         _check_movement(rank, size, everyone)
         for op, reduction in REDUCTIONS.items():

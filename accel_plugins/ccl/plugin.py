@@ -54,8 +54,7 @@ class CclPlugin(Plugin):
     def _declared(self) -> Capabilities:
         table = self._table()
         moved = Support(dtypes=tuple(table.dtypes))
-        reduce_dtypes = table.dtypes if table.reduce_dtypes is None else table.reduce_dtypes
-        reduced = Support(dtypes=tuple(reduce_dtypes), reduce_ops=tuple(table.reduce_ops))
+        reduced = _reductions(table)
         return Capabilities(
             ops={
                 **{op: moved if _has(table, call) else () for op, call in _MOVING_CALLS.items()},
@@ -73,6 +72,15 @@ class CclPlugin(Plugin):
         if not hasattr(found, "table"):
             raise PluginError(self.name, "`communicator` has no `table`. Use a CclCommunicator that sets it.")
         return found.table
+
+
+def _reductions(table: CclTable) -> tuple[Support, Support]:
+    dtypes = table.dtypes if table.reduce_dtypes is None else table.reduce_dtypes
+    float_ops = [op for op in table.reduce_ops if table.min_max_keep_nan or op not in ("min", "max")]
+    return (
+        Support(dtypes=[name for name in dtypes if "float" not in name], reduce_ops=list(table.reduce_ops)),
+        Support(dtypes=[name for name in dtypes if "float" in name], reduce_ops=float_ops),
+    )
 
 
 def _has(table: CclTable, call: str) -> bool:

@@ -66,6 +66,7 @@ class CclTable:
     :param dtypes: The enum value of each dtype that the library really accepts.
     :param reduce_ops: The enum value of each reduce op that really works.
     :param reduce_dtypes: The dtypes that it reduces. Default: all of ``dtypes``.
+    :param min_max_keep_nan: A NaN wins MIN and MAX, as in torch. Otherwise these are derived for floats.
     :param success: The result of a call that worked.
     :param in_progress: The result of a call whose end must be polled with ``CommGetAsyncError``.
     :param all_to_all_counts_total: ``AlltoAll`` counts the whole buffer's elements, not one peer's.
@@ -85,6 +86,7 @@ class CclTable:
     dtypes: Mapping[str, int] = field(default_factory=_NCCL_DTYPES.copy)
     reduce_ops: Mapping[str, int] = field(default_factory=_NCCL_REDUCE_OPS.copy)
     reduce_dtypes: Collection[str] | None = None
+    min_max_keep_nan: bool = False
     success: int = 0
     in_progress: int | None = None
     all_to_all_counts_total: bool = False

@@ -26,7 +26,7 @@ class GaudiCommunicator(CclCommunicator):
         arguments={"GetLastError": ()},
         id_bytes=1032,
         dtypes={"int32": 2, "float16": 6, "float32": 7, "bfloat16": 9},
-        reduce_dtypes=("float32", "bfloat16"),
+        reduce_dtypes=("int32", "float32", "bfloat16"),
         reduce_ops={"sum": 0, "min": 2, "max": 3},
         all_to_all_counts_total=True,
     )

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from accel_plugins import CclCommunicator, CclTable, GroupInfo
 
-# What oneCCL needs without mpirun. Its own worker thread would spin on a core.
+# What oneCCL needs without mpirun.
 _SETTINGS = {
     "CCL_PLUGIN": "ONECCL_LEGACY_CPU",
     "CCL_ATL_TRANSPORT": "ofi",
     "CCL_PROCESS_LAUNCHER": "none",
-    "CCL_WORKER_OFFLOAD": "0",
+    # Without its worker thread, a pending receive and a collective corrupt each other's requests.
+    "CCL_WORKER_OFFLOAD": "1",
+    # That thread spins while a call runs, and would starve ranks that share its core.
     "CCL_YIELD": "sched_yield",
     "CCL_LOG_LEVEL": "error",
 }

@@ -61,6 +61,7 @@ def test_the_declaration_follows_the_table_and_the_library(library):
     assert declared.find("all_reduce", "int64", "max")
     assert not declared.find("all_reduce", "float16")
     assert not declared.find("all_reduce", "float32", "avg")
+    assert not declared.find("all_reduce", "float32", "max"), "it may lose a NaN"
     assert not declared.supports("reduce")
     assert not declared.supports("gather"), "optional, and absent from this library"
     assert declared.supports_coalescing

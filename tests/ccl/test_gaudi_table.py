@@ -46,7 +46,7 @@ def test_every_collective_is_right_under_gaudis_conventions(run):
 
 def test_nccls_codes_for_min_and_max_would_be_wrong(run):
     def largest_rank(rank, size):
-        value = torch.tensor([float(rank)])
+        value = torch.tensor([rank], dtype=torch.int32)
         dist.all_reduce(value, dist.ReduceOp.MAX)
         return value.item()
 
