@@ -106,6 +106,14 @@ def test_save_load_and_deepcopy():
 
 
 @in_sim_process
+def test_host_memory_can_be_pinned():
+    tensor = torch.arange(4)
+    assert not tensor.is_pinned()
+    assert tensor.pin_memory().is_pinned()
+    assert tensor.pin_memory().to("sim", non_blocking=True).tolist() == [0, 1, 2, 3]
+
+
+@in_sim_process
 def test_storage_can_be_freed_and_allocated_again():
     tensor = torch.ones(256, device="sim")
     tensor.untyped_storage().resize_(0)

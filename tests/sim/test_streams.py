@@ -66,7 +66,7 @@ def test_the_schedule_decides_a_race_with_a_side_stream():
 
 
 @in_sim_process
-def test_freed_memory_is_poisoned_unless_its_other_stream_is_recorded():
+def test_the_next_allocation_poisons_freed_memory_unless_its_other_stream_is_recorded():
     def read_after_free(records):
         source, target, side = zeros(), zeros(), torch.Stream()
         with side:
@@ -74,6 +74,7 @@ def test_freed_memory_is_poisoned_unless_its_other_stream_is_recorded():
         if records:
             source.record_stream(side)
         del source
+        torch.empty(1, device="sim")
         torch.accelerator.current_stream().wait_stream(side)
         return target.cpu()
 

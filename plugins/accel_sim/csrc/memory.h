@@ -1,4 +1,4 @@
-// Device memory: addresses that the host cannot read, and frees that take effect in stream order.
+// Device memory: addresses that the host cannot read, and freed blocks that are reused in stream order.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
@@ -9,6 +9,7 @@
 
 #include <cstring>
 #include <ranges>
+#include <unordered_set>
 
 #include "streams.h"
 
@@ -33,7 +34,8 @@ struct Block {
   c10::DataPtr memory;
   size_t size;
   c10::Stream stream;
-  std::vector<c10::Stream> other_users;  // Named by record_stream.
+  std::atomic<bool> has_other_streams = false;  // As told by record_stream.
+  bool is_poison_queued = false;
 };
 
 struct Usage {
@@ -56,23 +58,11 @@ class Heap {
     return reinterpret_cast<void*>(block->address());
   }
 
-  // Like a caching allocator, this offers the block to the next tensor on its stream, unless it knows of
-  // other users. The poison shows what that could do to a task that still reads the block.
   void free(void* address) {
     Lock lock(mutex);
     auto block = std::move(blocks_.extract(reinterpret_cast<uintptr_t>(address)).mapped());
     usage_[block->stream.device_index()].current -= block->size;
-    lock.unlock();
-    if (block.use_count() == 1) return;
-    std::vector<Mark> users;
-    for (c10::Stream user : block->other_users) users.push_back(scheduler->mark(user));
-    scheduler->enqueue(block->stream, [unowned = std::weak_ptr(block), users] {
-      auto block = unowned.lock();
-      auto is_done = [](Mark user) { return scheduler->reached(user); };
-      if (block && std::all_of(users.begin(), users.end(), is_done)) block->poison();
-    });
-    lock.lock();
-    if (users.empty()) freed_in_use_.push_back(block);
+    if (block.use_count() > 1 && !block->has_other_streams) freed_in_use_.push_back(block);
   }
 
   std::shared_ptr<Block> find(const void* pointer) {
@@ -87,9 +77,7 @@ class Heap {
   void record_stream(const void* pointer, c10::Stream stream) {
     if (!pointer) return;
     auto block = find(pointer);
-    Lock lock(mutex);
-    auto& users = block->other_users;
-    if (std::find(users.begin(), users.end(), stream) == users.end()) users.push_back(stream);
+    if (stream != block->stream) block->has_other_streams = true;
   }
 
   Usage usage(c10::DeviceIndex device, bool reset_peak = false) {
@@ -100,16 +88,27 @@ class Heap {
   }
 
  private:
+  // A caching allocator may give this allocation any block that was freed on its stream, even one that tasks
+  // still use. So all of those are poisoned, in stream order, and one that fits is returned.
   std::shared_ptr<Block> reuse(size_t size, c10::Stream stream) {
     Lock lock(mutex);
     std::erase_if(freed_in_use_, [](const auto& block) { return block.expired(); });
+    std::shared_ptr<Block> chosen;
     for (auto& candidate : freed_in_use_ | std::views::reverse) {
-      if (auto block = candidate.lock(); block && block->size == size && block->stream == stream) {
+      auto block = candidate.lock();
+      if (!block || block->stream != stream) continue;
+      if (!std::exchange(block->is_poison_queued, true)) {
+        scheduler->enqueue(stream, [candidate] {
+          if (auto block = candidate.lock()) block->poison();
+        });
+      }
+      if (!chosen && block->size == size) {
+        block->is_poison_queued = false;
+        chosen = block;
         candidate.reset();
-        return block;
       }
     }
-    return nullptr;
+    return chosen;
   }
 
   std::map<uintptr_t, std::shared_ptr<Block>> blocks_;
@@ -201,5 +200,36 @@ struct Allocator final : AllocatorBase {
 };
 
 inline Allocator& allocator = *new Allocator;
+
+// Ordinary host memory that says it is pinned, which DDP insists on.
+class PinnedAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t size) override {
+    void* data = c10::GetDefaultCPUAllocator()->raw_allocate(size);
+    Lock lock(heap.mutex);
+    if (data) addresses_.insert(data);
+    return {data, data, free, c10::Device(c10::kCPU)};
+  }
+
+  void copy_data(void* target, const void* source, size_t size) const override {
+    default_copy_data(target, source, size);
+  }
+
+  static bool owns(const void* data) {
+    Lock lock(heap.mutex);
+    return addresses_.contains(data);
+  }
+
+ private:
+  static void free(void* data) {
+    Lock lock(heap.mutex);
+    addresses_.erase(data);
+    c10::GetDefaultCPUAllocator()->raw_deallocate(data);
+  }
+
+  static inline auto& addresses_ = *new std::unordered_set<const void*>;
+};
+
+inline PinnedAllocator& pinned_allocator = *new PinnedAllocator;
 
 }  // namespace sim

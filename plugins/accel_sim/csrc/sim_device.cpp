@@ -109,7 +109,8 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     return exchangeDevice(index);
   }
   c10::Device getDeviceFromPtr(void* data) const override { return heap.find(data)->stream.device(); }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetDefaultCPUAllocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
+  bool isPinnedPtr(const void* data) const override { return PinnedAllocator::owns(data); }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
     return default_generator({kSim, index});
   }
