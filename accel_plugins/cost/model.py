@@ -98,8 +98,8 @@ class CostModel:
                 )
             rates = content["flops_per_second"]
             return cls(
-                backend=str(content["backend"]),
-                device=str(content["device"]),
+                backend=_name(content["backend"]),
+                device=_name(content["device"]),
                 collectives={op: _read_curves(content["collectives"][op]) for op in OPERATIONS},
                 memory_bytes_per_second=_positive(content["memory_bytes_per_second"]),
                 flops_per_second={dtype: _positive(rates[dtype]) for dtype in sorted({"float32", *rates})},
@@ -137,6 +137,12 @@ def _read_curves(by_group_size: dict[str, Any]) -> dict[int, Curve]:
         if len(curve) < 2 or any(before[0] >= after[0] for before, after in pairwise(curve)):
             raise ValueError("a curve needs two or more points, by rising size")
     return dict(sorted(curves.items()))
+
+
+def _name(value: Any) -> str:
+    if not (isinstance(value, str) and value):
+        raise ValueError(f"{value!r} is not the name of a backend or a device")
+    return value
 
 
 def _positive(value: Any) -> float:

@@ -67,7 +67,8 @@ class MessageChannel(Channel):
             record = self._recorder.add_message(request.call, self.timeout)
             record.started = record.created
             if tracing.is_active():
-                with tracing.operation(self._recorder, record, True, first if is_batch else None):
+                alone = tracing.UNBATCHED if self.link.capabilities.supports_coalescing else None
+                with tracing.operation(self._recorder, record, True, first if is_batch else alone):
                     pass
             if request.call.peer == self._info.rank:
                 operations.append(Operation(self._health, self._recorder, [record], [request.tensor]))

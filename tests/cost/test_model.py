@@ -41,6 +41,7 @@ def test_a_saved_model_loads_as_it_was(tmp_path):
     [
         (lambda text: "", "is damaged"),
         (lambda text: text[:-20], "is damaged"),
+        (lambda text: text.replace('"gloo"', "null"), "None is not the name of a backend"),
         (lambda text: "[]", "is not a cost model"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "has the format 2, not 1"),
         (lambda text: text.replace("broadcast", "other"), "it has no 'broadcast'"),

@@ -17,6 +17,7 @@ from trace_files import Comm, node, outline, plan_of, trace, write_job
 
 JOB = [[Comm("send", (5,), peer=1, p2p=True)], [Comm("recv", (5,), peer=0, p2p=True)]]
 ONE = json.dumps(trace([Comm("allreduce", (4,))]), indent=1).encode()
+PROFILE = json.dumps(trace([Comm("allreduce", (4,))], form="profiler")).encode()
 
 
 def is_the_job(path):
@@ -102,6 +103,9 @@ def tar_of(data):
     ("content", "cause"),
     [
         (b"", "is empty"),
+        (b"// a comment\n" + ONE, "is not JSON: it starts with '/'"),
+        (PROFILE.replace(b'"ts": 0.5', b'"ts": NaN'), "its time is nan"),
+        (PROFILE.replace(b"Collective name", b"Other"), "damaged .*'Collective name'"),
         (ONE[: ONE.rindex(b"]")], "is cut off"),
         (gzip.compress(ONE)[:-9], "cut off or damaged"),
         (gzip.compress(tar_of(ONE))[:-4], "cut off or damaged"),

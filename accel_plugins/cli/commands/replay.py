@@ -75,14 +75,15 @@ def replay(
     placement = Placement.from_launcher()
     world_size = world_size or (placement.world_size if placement else None)
     reports = placement is None or placement.rank == 0
-    if json_file and json_file.exists() and json_file.samefile(path):
-        raise SetupError(f"--json would overwrite the trace {path}. Name another file.")
 
     def show(lines: Iterable[str]) -> None:
         if reports:
             click.echo("\n".join(lines))
 
-    job = assemble(read_traces(path, max_unpacked), world_size)
+    traces = read_traces(path, max_unpacked)
+    if json_file and any(_is_in(json_file, path, trace.file) for trace in traces):
+        raise SetupError(f"--json would overwrite the trace {json_file}. Name another file.")
+    job = assemble(traces, world_size)
     plan = make_plan(job, blocking)
     if dry_run:
         report = results.describe_plan(plan)
@@ -112,6 +113,12 @@ def replay(
         if json_file:
             json_file.write_text(json.dumps(report, indent=2) + "\n")
         sys.exit(1 if any(entry.get("wrong_calls") for entry in report["ranks"]) else 0)
+
+
+def _is_in(file: Path, path: Path, trace_name: str) -> bool:
+    """Say whether ``file`` is a trace that was read from ``path``, or the archive around one."""
+    trace = (path / trace_name if path.is_dir() else path).resolve()
+    return file.resolve() in (trace, *trace.parents)
 
 
 def _require_few_ranks(plan: Plan) -> None:

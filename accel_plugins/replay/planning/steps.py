@@ -159,9 +159,8 @@ class _Pending:
                 return by_group.popitem()[1]
             if wait.group_name in by_group:
                 return by_group.pop(wait.group_name)
-        notes.add(
-            "Waits for calls that were made before the trace began, or waited for already, are dropped."
-        )
+        if not any((sequence, p2p) in self._by_sequence for p2p in kinds):
+            notes.add("Waits for calls that were made before the trace began are dropped.")
         return []
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from accel_plugins.replay.calls import RankTrace, TraceError
@@ -45,9 +45,13 @@ def _read_file(file: Unpacked) -> RankTrace | None:
     trace = RankTrace(file=file.name)
     records = None
     schema = None
-    if stream.peek() == "" and ".json" in file.name:
-        raise TraceError(f"{file.name} is empty. Was the job killed before it wrote its trace?")
-    if stream.peek() != "{":
+    first = stream.peek()
+    if first not in ("{", "[") and ".json" in PurePath(file.name).name:
+        problem = f"is not JSON: it starts with {first!r}" if first else "is empty"
+        raise TraceError(
+            f"{file.name} {problem}. Copy or record it again, or move it away if it is no trace."
+        )
+    if first != "{":
         return None
     for key in stream.keys():  # noqa: SIM118 (not a dict)
         if key == "nodes" and stream.peek() == "[":

@@ -38,9 +38,9 @@ def read_node(node: dict[str, Any], trace: RankTrace) -> Record | None:
         _read_group_table(inputs.values[0], trace)
     elif name == PARAM_COMMS:
         event = _read_param_comms(inputs, _Arguments(node, "output"), trace)
-    elif name.startswith(SDK_PREFIX):
+    elif name.startswith(SDK_PREFIX) and inputs.values:
         layer = Layer.SDK
-        event = records.sdk_event(name, inputs.values[0] if inputs.values else None, trace)
+        event = records.sdk_event(inputs.values[0], trace)
     elif name.startswith(DISPATCHER_PREFIX):
         layer = Layer.DISPATCHER
         event = records.dispatcher_call(name, [inputs.tensors(0), inputs.tensors(1)], inputs.values)

@@ -102,11 +102,17 @@ def splits(values: Sequence[Any]) -> tuple[int, ...]:
     return tuple(whole(value) for value in values)
 
 
+def group_size(value: Any) -> int:
+    if not 0 < whole(value) <= MAX_RANKS:
+        raise TraceError(f"a group of {value} ranks is outside the limits of 1 to {MAX_RANKS}.")
+    return value
+
+
 def group(name: Any, size: int | None, ranks: Sequence[int] | None) -> Group:
     if not (name is None or type(name) in (str, int)):
         raise ValueError(f"{name!r} is not the name of a group")
-    if size is not None and not 0 < whole(size) <= MAX_RANKS:
-        raise TraceError(f"a group of {size} ranks is outside the limits of 1 to {MAX_RANKS}.")
+    if size is not None:
+        group_size(size)
     if not ranks:
         return _shared_group(name, size, None)
     for rank in (ranks[0], ranks[-1]) if isinstance(ranks, range) else ranks:
@@ -132,8 +138,8 @@ def read_group_table(entries: list[dict[str, Any]], trace: RankTrace) -> None:
         name, ranks = str(entry["pg_name"]), entry.get("ranks")
         size = entry.get("group_size", entry.get("pg_size"))
         if ranks == [] and size:  # Everyone.
+            trace.world_size = group_size(size)
             ranks = range(size)
-            trace.world_size = whole(size, MAX_RANKS + 1)
         if isinstance(ranks, dict):  # The oldest form maps global ranks to group ranks.
             ranks = [int(rank) for rank in sorted(ranks, key=ranks.__getitem__)]
         trace.groups[name] = group(name, size, ranks)
@@ -165,8 +171,8 @@ def sized_call(
         call.sizes = tuple(tensor.numel for tensor in wholes)
     else:
         call.sizes = tuple(tensor.numel for tensor in typed)
-    if group_size := _implied_group_size(call, parts, wholes, input_splits or output_splits):
-        call.group = group(None, group_size, None)
+    if implied := _implied_group_size(call, parts, wholes, input_splits or output_splits):
+        call.group = group(None, implied, None)
     return call
 
 

@@ -55,7 +55,7 @@ def one_event_per_call(records: list[Record]) -> list[Call | Wait]:
         elif alike and (record.layer is Layer.SDK or alike[-1][1] is earlier):
             outer_index, outer = alike.pop()
             del events[outer_index]
-            if record.layer is Layer.NATIVE or call.sizes is None:
+            if record.layer is Layer.NATIVE:
                 _complete(call, outer)
         elif layer is record.layer is Layer.NATIVE and _implements_barrier(earlier, call):
             continue

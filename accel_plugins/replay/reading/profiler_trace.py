@@ -18,7 +18,7 @@ def read_distributed_info(info: dict[str, Any], trace: RankTrace) -> None:
     if "rank" in info:
         trace.rank = fields.whole(info["rank"], MAX_RANKS)
     if "world_size" in info:
-        trace.world_size = fields.whole(info["world_size"], MAX_RANKS + 1)
+        trace.world_size = fields.group_size(info["world_size"])
 
 
 def read_event(event: dict[str, Any], trace: RankTrace) -> Record | None:
@@ -28,15 +28,19 @@ def read_event(event: dict[str, Any], trace: RankTrace) -> Record | None:
     name, args = event["name"], event.get("args", {})
     found: Call | Wait | None = None
     layer = Layer.NATIVE
-    if name == PARAM_COMMS and "Collective name" in args:
+    if name == PARAM_COMMS and args.keys() & {"Collective name", "In msg nelems"}:  # Old ones have neither.
         found = _read_param_comms(args)
-    elif name.startswith(SDK_PREFIX):
+    elif name.startswith(SDK_PREFIX) and "call" in args:
         layer = Layer.SDK
-        found = records.sdk_event(name, args.get("call"), trace)
+        found = records.sdk_event(args["call"].replace("'", '"'), trace)
     elif name.startswith(DISPATCHER_PREFIX):
         layer = Layer.DISPATCHER
         found = _read_dispatcher(name, args)
-    return Record(float(event["ts"]), str(event.get("tid")), layer, found) if found else None
+    if found is None:
+        return None
+    if not math.isfinite(started := float(event["ts"])):
+        raise ValueError(f"its time is {started}")
+    return Record(started, str(event.get("tid")), layer, found)
 
 
 def _read_param_comms(args: dict[str, Any]) -> Call | Wait | None:

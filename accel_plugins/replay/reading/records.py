@@ -10,8 +10,6 @@ from typing import Any
 from accel_plugins.replay.calls import (
     EXCHANGES,
     IN_PLACE,
-    MAX_RANKS,
-    OPERATIONS,
     P2P,
     ROOTED,
     Call,
@@ -113,24 +111,21 @@ class ParamComms:
         return call
 
 
-def sdk_event(name: str, text: str | None, trace: RankTrace) -> Call | Wait | None:
+def sdk_event(text: str, trace: RankTrace) -> Call | Wait:
     """Read a record that ``accel_plugins.engine.tracing`` wrote."""
-    op = name.removeprefix(SDK_PREFIX)
-    if op not in OPERATIONS and op != "wait":
-        return None
-    if text is None:
-        return None if op == "wait" else fields.sized_call(op, (), ())
-    record = json.loads(text.replace("'", '"'))
+    record = json.loads(text)
     if record["format"] != 1:
         raise TraceError(f"its format is {record['format']!r}, not 1. Upgrade accel-plugins to read it.")
     sequence = fields.whole(record["sequence"])
-    if op == "wait":
+    if record["op"] == "wait":
         return Wait(group_name=str(record["group"]), sequence=sequence, p2p=bool(record["p2p"]))
+    if (op := fields.operation(record["op"])) is None:
+        raise TraceError(f"the operation {record['op'][:60]!r} can't be replayed.")
     ranks = record["ranks"]
     if isinstance(ranks, dict):
         ranks = fields.spaced_ranks(ranks["start"], ranks["stride"], ranks["size"])
     if "world_size" in record:
-        trace.world_size = fields.whole(record["world_size"], MAX_RANKS + 1)
+        trace.world_size = fields.group_size(record["world_size"])
     inputs, outputs = (
         [
             Tensor(fields.whole(numel), fields.dtype(dtype))
