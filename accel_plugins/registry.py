@@ -75,12 +75,17 @@ class Registry:
         known = ", ".join(sorted({plugin.name for plugin in self.plugins()}))
         raise SetupError(f"no plugin provides the backend {name!r}. Installed: {known}.")
 
-    def add(self, plugin_class: object) -> BasePlugin:
-        """Validate a plugin class and add it, once."""
+    def add(self, plugin_class: object, *, refuse_clash: bool = False) -> BasePlugin:
+        """Validate a plugin class and add it, once. Two that clash are both unusable, unless one is refused."""
         for plugin in self._plugins:
             if type(plugin) is plugin_class:
                 return plugin
         plugin = validation.instantiate(plugin_class)
+        if refuse_clash and (rivals := self._claimants(plugin)):
+            problem = (
+                f"{_class_path(type(rivals[0]))} already has that name on {plugin.device_type}. Pick another."
+            )
+            raise PluginError(plugin.name, problem)
         self._plugins.append(plugin)
         self._announce(plugin.name)
         return plugin
@@ -170,6 +175,6 @@ def register(plugin_class: PluginClass) -> PluginClass:
     from accel_plugins.bridge.registration import announce
 
     registry.watch(announce)
-    plugin = registry.add(plugin_class)
+    plugin = registry.add(plugin_class, refuse_clash=True)
     registry.find(plugin.name, plugin.device_type)
     return plugin_class

@@ -1,4 +1,11 @@
 import os
 
+import pytest
+
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _dumps_in_a_temporary_folder(tmp_path_factory):
+    os.environ["TORCH_FR_DUMP_TEMP_FILE"] = str(tmp_path_factory.mktemp("dumps") / "rank_")

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from accel_plugins import launcher_variables
 from accel_plugins.bridge import bridge_name, patches
 from accel_plugins.bridge.backend import EngineBackend, engine_backend, unwrap
 from accel_plugins.communicator import Communicator, GroupInfo
+from accel_plugins.detection.placement import find_placement
 from accel_plugins.engine.group import Group
 from accel_plugins.engine.streams import is_accelerator
 from accel_plugins.errors import SetupError
@@ -59,18 +59,21 @@ def create_backend(name: str, options: Any, pg_options: Any) -> Any:
     elif any(group.plugin is plugin for group in backend.groups):
         return backend.for_torch()
     global_ranks = tuple(options.global_ranks_in_group or range(options.group_size))
+    world_size = dist.get_world_size() if dist.is_initialized() else options.group_size
     info = GroupInfo(
         store=options.store,
         rank=options.group_rank,
         size=options.group_size,
         global_ranks=global_ranks,
         name=options.group_id,
-        device=_choose_device(plugin, process_group.bound_device_id, global_ranks[options.group_rank]),
+        device=_choose_device(
+            plugin, process_group.bound_device_id, global_ranks[options.group_rank], world_size
+        ),
         timeout=options.timeout,
         channel="collectives",
         pg_options=pg_options,
     )
-    group = Group(plugin, info, dist.get_world_size() if dist.is_initialized() else options.group_size)
+    group = Group(plugin, info, world_size)
     if backend is None:
         backend = EngineBackend(group, pg_options)
     else:
@@ -128,7 +131,9 @@ def _check_custom_slot_is_free(name: str, request: _Request) -> None:
             raise SetupError(f"torch can't put {other!r} and {name!r} in one group. Make a group for each.")
 
 
-def _choose_device(plugin: Plugin, device_id: torch.device | None, global_rank: int) -> torch.device:
+def _choose_device(
+    plugin: Plugin, device_id: torch.device | None, global_rank: int, world_size: int
+) -> torch.device:
     device_type = plugin.device_type
     if device_type == "cpu":
         return torch.device("cpu")
@@ -142,5 +147,5 @@ def _choose_device(plugin: Plugin, device_id: torch.device | None, global_rank: 
         raise SetupError(f"backend {plugin.name!r} can't be used here: {probe.reason}. Fix: {probe.remedy}.")
     if is_accelerator(torch.device(device_type)) and (index := torch.accelerator.current_device_index()):
         return torch.device(device_type, index)  # the user has already chosen
-    local_rank = launcher_variables.first_set(launcher_variables.LOCAL_RANK)
-    return plugin.bind((global_rank if local_rank is None else local_rank) % probe.devices)
+    # A launcher may show each rank only its own device.
+    return plugin.bind(find_placement(global_rank, world_size, None, None).local_rank % probe.devices)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
-from accel_relay.communicator import RelayCommunicator
 from torch import Tensor
 
 from accel_plugins import Communicator, GroupInfo, Handle, Message
+from accel_relay.communicator import RelayCommunicator
 from accel_sim import device_module, settings
 
 _READY_TAG = 1

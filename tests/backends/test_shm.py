@@ -1,0 +1,95 @@
+import os
+import shutil
+import socket
+import stat
+import subprocess
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from accel_plugins import SetupError
+from ranks import run_ranks
+from toy_backends import init, store
+
+
+def segments():
+    """Return the status of each shared-memory file that this process has open."""
+    paths = [entry.path for entry in os.scandir("/proc/self/fd")]
+    found = [os.stat(path) for path in paths if os.path.realpath(path).startswith("/dev/shm/#")]
+    return {status.st_ino: status for status in found}
+
+
+def test_eight_ranks_and_several_groups_fit_in_dockers_64_mib_whatever_they_send():
+    def main(rank, size):
+        meshes = [[range(8)], [range(8)], [range(4), range(4, 8)], [range(r, 8, 4) for r in range(4)]]
+        groups = [dist.new_subgroups_by_enumeration([list(r) for r in mesh])[0] for mesh in meshes]
+        for group in groups:
+            dist.all_reduce(value := torch.ones(1 << 21), group=group)
+            assert value[-1] == group.size()
+        for status in segments().values():
+            assert (status.st_nlink, stat.S_IMODE(status.st_mode)) == (0, 0o600)
+        return {inode: status.st_size for inode, status in segments().items()}
+
+    sizes = {inode: size for each in run_ranks(main, 8, "shm") for inode, size in each.items()}
+    assert len(sizes) == 2 * 9
+    assert sum(sizes.values()) < 48 << 20
+
+
+def test_too_little_room_is_an_error_on_every_rank(tmp_path):
+    mount = ["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", tmp_path]
+    if not shutil.which("mount") or subprocess.run(mount, capture_output=True, check=False).returncode:
+        pytest.skip("mounting a small tmpfs needs root")
+
+    def main(rank, size):
+        from accel_shm import segment
+
+        segment.FOLDER = str(tmp_path)
+        with pytest.raises(SetupError, match=r"No space left.*--shm-size"):
+            init("shm", rank, size)
+
+    try:
+        run_ranks(main, 2)
+    finally:
+        subprocess.run(["umount", tmp_path], check=True)
+
+
+def test_ranks_on_different_hosts_are_sent_to_relay():
+    def main(rank, size):
+        socket.gethostname = lambda: f"node{rank // 2}"  # a stand-in for a second host
+        with pytest.raises(SetupError, match=r"node0 and node1.*'relay'"):
+            init("shm", rank, size)
+
+    run_ranks(main, 3)
+
+
+def test_reductions_are_right_when_torch_has_several_threads():
+    def main(rank, size):
+        torch.set_num_threads(2)
+        dist.all_reduce(values := torch.arange(100_003) * (rank + 1))
+        assert torch.equal(values, torch.arange(100_003) * 3)
+        dist.all_reduce(narrow := torch.ones(200_003, dtype=torch.bfloat16) * rank, dist.ReduceOp.AVG)
+        assert narrow.unique().tolist() == [0.5]
+
+    run_ranks(main, 2, "shm")
+
+
+@pytest.mark.parametrize("backend", ["shm", "relay"])
+def test_a_rank_that_leaves_in_good_order_fails_only_those_that_wait_for_it(backend):
+    def main(rank, size):
+        if rank == 0:
+            dist.send(torch.tensor([7]), 1)
+            dist.destroy_process_group()
+            return store().set("left", "")
+        store().wait(["left"])
+        value = torch.tensor([0])
+        dist.recv(value, rank - 1)
+        if rank == 1:
+            dist.send(value, 2)
+        assert value.item() == 7
+        store().set(f"done{rank}", ""), store().wait(["done1", "done2"])
+        with pytest.raises(dist.DistBackendError, match=r"rank \d has"):
+            dist.recv(value, 0) if rank == 1 else dist.barrier()
+        return None
+
+    run_ranks(main, 3, backend)

@@ -1,0 +1,101 @@
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import accel_plugins
+from collective_checks import check_collectives
+from ranks import run_ranks
+from toy_backends import toy
+
+CALLS = {
+    "broadcast": lambda whole, part, rank: dist.broadcast(whole, 1),
+    "all_reduce": lambda whole, part, rank: dist.all_reduce(whole),
+    "reduce": lambda whole, part, rank: dist.reduce(whole, 1),
+    "all_gather": lambda whole, part, rank: dist.all_gather(list(whole), part),
+    "gather": lambda whole, part, rank: dist.gather(part, list(whole) if rank == 1 else None, 1),
+    "scatter": lambda whole, part, rank: dist.scatter(part, list(whole) if rank == 1 else None, 1),
+    "reduce_scatter": lambda whole, part, rank: dist.reduce_scatter(part, list(whole)),
+    "all_to_all": lambda whole, part, rank: dist.all_to_all_single(whole, whole.clone()),
+    "barrier": lambda whole, part, rank: dist.barrier(),
+}
+
+
+def traffic(rank, size, count):
+    """Return the batches that each collective gives the vendor."""
+    batches, seen = accel_plugins.get_communicator().batches, {}
+    for name, call in CALLS.items():
+        call(torch.ones(size, count), torch.ones(count), rank)
+        seen[name], batches[:] = list(batches), []
+    return seen
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 9])
+def test_transfer_alone_gives_every_collective(size):
+    run_ranks(check_collectives, size, "toy", plugins=[toy()])
+
+
+def test_small_messages_take_a_logarithmic_number_of_sends():
+    for seen in run_ranks(lambda rank, size: traffic(rank, size, 2), 9, "toy", plugins=[toy()]):
+        for name, batches in seen.items():
+            assert (
+                1 <= sum(len(sends) + len(recvs) for sends, recvs in batches) <= 2 * math.ceil(math.log2(9))
+            ), name
+
+
+def test_large_messages_cross_the_wire_as_few_times_as_they_can():
+    size, count = 4, 600_000
+    part = count * 4
+    optimal = dict.fromkeys(CALLS, 3 * part) | {
+        "broadcast": 4 * part,
+        "all_reduce": 6 * part,
+        "reduce": 4 * part,
+    }
+    for seen in run_ranks(lambda rank, size: traffic(rank, size, count), size, "toy", plugins=[toy()]):
+        for name, batches in seen.items():
+            assert sum(sum(sends) for sends, _ in batches) <= optimal[name] * 1.001, name
+
+
+@pytest.mark.parametrize("backend", ["toy", "shm"])
+def test_a_reduction_gives_the_same_bits_on_every_rank_in_rank_order(backend):
+    def main(rank, size):
+        for count in (5, 2_000_003):
+            values = torch.randn(size, count, generator=torch.Generator().manual_seed(count))
+            dist.all_reduce(mine := values[rank].clone())
+            assert torch.equal(mine, values[0] + values[1] + values[2])
+
+    run_ranks(main, 3, backend, plugins=[toy()])
+
+
+def test_in_place_forms_and_odd_views():
+    def main(rank, size):
+        whole = torch.zeros(size, 4)
+        whole[rank] = rank + 1
+        dist.all_gather_into_tensor(whole, whole[rank])
+        assert whole[:, 0].tolist() == [1, 2]
+        dist.reduce_scatter_tensor(whole[rank], whole.view(-1))
+        assert whole[rank, 0] == 2 * (rank + 1)
+        values = torch.tensor([10 * rank, 10 * rank + 1])
+        dist.all_to_all_single(values, values)
+        assert values.tolist() == [rank, 10 + rank]
+        lone = torch.full((1, 3), rank)[:, 1]
+        dist.broadcast(lone, 1)
+        assert lone.item() == 1
+        negated = torch.tensor([1j * (rank + 1)]).conj().imag
+        dist.all_reduce(negated)
+        assert negated.item() == -3
+
+    run_ranks(main, 2, "toy", plugins=[toy()])
+
+
+def test_a_collective_does_not_disturb_autograd():
+    def main(rank, size):
+        weight = torch.ones(3, requires_grad=True)
+        loss = (weight * weight).sum()
+        dist.broadcast(weight, 0)
+        dist.all_reduce(weight, dist.ReduceOp.MAX, async_op=True).wait()
+        loss.backward()
+        assert weight.grad.tolist() == [2, 2, 2]
+
+    run_ranks(main, 2, "toy", plugins=[toy()])
