@@ -25,6 +25,7 @@ ROWS = {
     "memory": "extra_memory:measure",
     "training": "training_step:measure",
     "import": "import_hook:measure",
+    "suite": "suite_time:measure",
 }
 
 

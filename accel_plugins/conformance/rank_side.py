@@ -41,8 +41,8 @@ def list_cases(rank: Rank, plan: Plan) -> list[Listed]:
     return sorted(listed.values(), key=lambda item: (plan.levels.index(item.level), bool(item.case.drive)))
 
 
-def warm_up(rank: Rank, plan: Plan) -> None:
-    _setting(rank, plan)
+def warm_up(rank: Rank, plan: Plan, module: str) -> None:
+    _cases_in(rank, plan, module)
 
 
 def run_case(rank: Rank, plan: Plan, module: str, case_id: str, serial: int) -> RankOutcome:

@@ -22,6 +22,7 @@ LOSS_LIMIT = 3
 _SETUP_SECONDS = 300.0
 _INVENTORY = "accel_plugins.conformance.inventory"
 _RANK_SIDE = "accel_plugins.conformance.rank_side"
+_PRELOAD = (_RANK_SIDE, "numpy.random")
 
 
 class Session:
@@ -37,6 +38,8 @@ class Session:
         self._losses: Counter[str] = Counter()
         self._never_good: set[tuple[str, tuple[int, ...] | None]] = set()
         self._cannot_start = ""
+        self._warm_module = ""
+        ranks.preload += [module for module in _PRELOAD if module not in ranks.preload]
         ranks.start()
         described = values(ranks.call(f"{_INVENTORY}:describe", timeout=_SETUP_SECONDS))
         self.rank_facts: list[RankFacts] = [facts for facts, _ in described]
@@ -103,6 +106,12 @@ class Session:
 
     def _call(self, listed: Listed) -> Outcome:
         case = listed.case
+        if not self._ranks.running or listed.module != self._warm_module:
+            # Listing a module's cases again must not count against a short timeout.
+            values(
+                self._ranks.call(f"{_RANK_SIDE}:warm_up", self.plan, listed.module, timeout=_SETUP_SECONDS)
+            )
+            self._warm_module = listed.module
         outcome = judge(self._on_ranks("run_case", listed.module, case.id, patience=case.patience))
         refused = outcome.verdict == "error" and not listed.declared and self._ranks.running
         if outcome.verdict == "error" and not listed.declared and not refused:
@@ -128,6 +137,7 @@ class Session:
             if outcome.verdict == "pass":
                 continue
             self._ranks.kill()
+            self._warm_module = ""
             if judge(self._on_ranks("good_call", op, case.ranks)).verdict == "pass":
                 return outcome
             # It fails on fresh ranks too, so the case is not to blame.
@@ -137,9 +147,6 @@ class Session:
 
     def _on_ranks(self, function: str, *arguments: Any, patience: float = 1) -> list[Reply]:
         timeout = self._timeout * patience
-        if not self._ranks.running:
-            # Fresh ranks first import the suite, which must not count against a short timeout.
-            values(self._ranks.call(f"{_RANK_SIDE}:warm_up", self.plan, timeout=_SETUP_SECONDS))
         arguments = (self.plan, *arguments, next(self._serial))
         return self._ranks.call(f"{_RANK_SIDE}:{function}", *arguments, timeout=timeout, grace=timeout / 3)
 

@@ -7,11 +7,13 @@ import itertools
 import os
 import pickle
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
+from accel_plugins import launcher_variables
 from accel_plugins.errors import SetupError
 from accel_plugins.launch.process import START_SECONDS
 from accel_plugins.launch.reply import Reply
@@ -20,7 +22,9 @@ from accel_plugins.launch.target import Placement
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-_STORE_TIMEOUT = timedelta(seconds=START_SECONDS + 60)
+Found = TypeVar("Found")
+_SLACK_SECONDS = 60
+_STORE_TIMEOUT = timedelta(seconds=START_SECONDS + _SLACK_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,8 @@ class Coordinator(Protocol):
     def in_trouble(self, here: bool) -> bool:
         """Given whether a rank of this process has failed in the current call, say whether any has."""
 
-    def share(self, replies: list[Reply]) -> list[Reply]:
-        """End the call, and return every rank's reply."""
+    def share(self, replies: list[Reply], timeout: float) -> list[Reply]:
+        """End a call that was given ``timeout`` seconds, and return every rank's reply."""
 
 
 class OneHost:
@@ -76,7 +80,7 @@ class OneHost:
     def in_trouble(self, here: bool) -> bool:
         return here
 
-    def share(self, replies: list[Reply]) -> list[Reply]:
+    def share(self, replies: list[Reply], timeout: float) -> list[Reply]:
         return replies
 
 
@@ -89,8 +93,11 @@ class Launched:
         self._place = place
         if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
             raise SetupError("set MASTER_ADDR to the host of rank 0, and MASTER_PORT to a free port on it.")
-        self._server = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        store, _, _ = next(dist.rendezvous("env://", place.rank, place.world_size, timeout=_STORE_TIMEOUT))
+        self._server = (os.environ["MASTER_ADDR"], launcher_variables.first_set(("MASTER_PORT",)) or 0)
+        try:
+            store, *_ = next(dist.rendezvous("env://", place.rank, place.world_size, timeout=_STORE_TIMEOUT))
+        except RuntimeError as error:
+            raise SetupError(f"the ranks could not meet at MASTER_ADDR and MASTER_PORT: {error}") from error
         self._prefix = f"accel-plugins/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self._store = dist.PrefixStore(self._prefix, store)
         self._call = 0
@@ -104,16 +111,30 @@ class Launched:
     def in_trouble(self, here: bool) -> bool:
         return self._store.add(f"trouble{self._call}", int(here)) > 0
 
-    def share(self, replies: list[Reply]) -> list[Reply]:
+    def share(self, replies: list[Reply], timeout: float) -> list[Reply]:
         keys = [f"reply{self._call}/{rank}" for rank in range(self._place.world_size)]
         try:
             self._store.set(keys[self._place.rank], pickle.dumps(replies[0]))  # type: ignore[arg-type]
+            self._store.wait(keys, timedelta(seconds=timeout + _SLACK_SECONDS))
             shared = [pickle.loads(reply) for reply in self._store.multi_get(keys)]
             self._store.delete_key(f"reply{self._call - 1}/{self._place.rank}")
         except RuntimeError as error:
             raise SetupError(f"lost touch with the command on another rank: {error}") from error
         self._call += 1
         return shared
+
+    def agree(self, find: Callable[[], Found]) -> list[Found]:
+        """Return what each copy of the command finds. If one can't go on, none does."""
+        try:
+            mine = Reply(self._place.rank, "returned", find())
+        except SetupError as error:
+            mine = Reply(self._place.rank, "unusable", summary=f"on {socket.gethostname()}: {error}")
+        replies = self.share([mine], START_SECONDS)
+        self.leave()
+        for reply in replies:
+            if reply.status == "unusable":
+                raise SetupError(f"rank {reply.rank} {reply.summary}")
+        return [reply.value for reply in replies]
 
     def leave(self) -> None:
         """Keep the store, which may live in rank 0, until everyone has read the last replies."""

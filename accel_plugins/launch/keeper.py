@@ -1,11 +1,14 @@
 """The parent of one rank. It imports torch once, so that a restart is a fork, and it outlives no command.
 
-It reads ``start`` or a signal number from the command, and writes the rank's exit status back.
+The command sends it a signal number, or to start the rank the modules to import first. It answers
+with the rank's exit status.
 """
 
 from __future__ import annotations
 
 import contextlib
+import gc
+import importlib
 import os
 import shutil
 import signal
@@ -13,18 +16,19 @@ import sys
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
+from accel_plugins.launch.worker import extend_search_path, serve
+
 
 def keep(control: Connection, folder: str) -> int | None:
     """Serve the command until it goes away. Returns in a new rank too, with its connection's descriptor."""
-    import torch.distributed  # noqa: F401
-
     rank_id = None
     try:
         while True:
             if control.poll(0.02 if rank_id else None):
                 request = control.recv()
-                if request == "start":
+                if isinstance(request, tuple):
                     descriptor = recv_handle(control)
+                    _preload(*request)
                     if (rank_id := _fork(descriptor)) == 0:
                         control.close()
                         return descriptor
@@ -39,6 +43,13 @@ def keep(control: Connection, folder: str) -> int | None:
             _reap(rank_id)
         shutil.rmtree(folder, ignore_errors=True)
         return None
+
+
+def _preload(search_path: list[str], modules: tuple[str, ...]) -> None:
+    extend_search_path(search_path)
+    for module in ("torch.distributed", *modules):
+        importlib.import_module(module)
+    gc.freeze()  # or the rank's first collection would copy every page that it shares with this process
 
 
 def _fork(descriptor: int) -> int:
@@ -62,8 +73,6 @@ def _reap(rank_id: int) -> int:
 
 
 def main(descriptor: str, folder: str | None = None) -> None:
-    from accel_plugins.launch.worker import serve
-
     rank_descriptor = int(descriptor) if folder is None else keep(Connection(int(descriptor)), folder)
     if rank_descriptor is None:
         os._exit(0)

@@ -52,12 +52,13 @@ class RankProcess:
         """Once one of these is readable, ``receive`` returns without a long wait."""
         return [self._control, *filter(None, [self._connection])]
 
-    def start(self) -> None:
+    def start(self, preload: Sequence[str] = ()) -> None:
+        search_path = [*sys.path, os.getcwd()]
         self._connection, far_end = Pipe()
         with far_end, contextlib.suppress(OSError):
-            self._control.send("start")
+            self._control.send((search_path, tuple(preload)))
             send_handle(self._control, far_end.fileno(), self._keeper.pid)
-        self.send([*sys.path, os.getcwd()])
+        self.send(search_path)
 
     def send(self, message: Any) -> None:
         assert self._connection is not None

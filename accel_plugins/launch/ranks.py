@@ -41,6 +41,8 @@ class Ranks:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.running = False
+        #: Modules to import once for all restarts. They must touch no device and start no thread.
+        self.preload: list[str] = []
         self._processes: list[RankProcess] = []
         self._folder: Path | None = None
         self._coordinator = self._new_coordinator()
@@ -75,7 +77,7 @@ class Ranks:
                 environment = {**self.target.environment, **variables}
                 self._processes.append(RankProcess(rank, environment, self._folder))
         for process in self._processes:
-            process.start()
+            process.start(self.preload)
         self.running = True
         arguments = (self.target, self._coordinator.new_rendezvous(self._folder), group_timeout)
         replies = self._exchange((f"{worker.__name__}:join", arguments), START_SECONDS, GRACE_SECONDS)
@@ -102,7 +104,7 @@ class Ranks:
         deadline = time.monotonic() + timeout
         replies = [process.await_exit(max(deadline - time.monotonic(), 0.1)) for process in self._processes]
         self.kill()
-        return self._coordinator.share(replies) if replies else []
+        return self._coordinator.share(replies, timeout) if replies else []
 
     def kill(self) -> None:
         for process in self._processes:
@@ -112,7 +114,7 @@ class Ranks:
     def _exchange(self, request: tuple[str, Any], timeout: float, grace: float) -> list[Reply]:
         for process in self._processes:
             process.send(request)
-        replies = self._coordinator.share(self._collect(timeout, grace))
+        replies = self._coordinator.share(self._collect(timeout, grace), timeout)
         if any(reply.status in ("hung", "died") for reply in replies):
             self.kill()
         return replies

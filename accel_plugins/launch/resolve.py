@@ -5,8 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
+from accel_plugins import launcher_variables
 from accel_plugins.errors import SetupError
+from accel_plugins.launch.coordination import launched
 from accel_plugins.launch.process import call_in_new_process
 from accel_plugins.launch.target import Placement, Target, backend_plugin, device_plugin, import_modules
 from accel_plugins.plugin import BasePlugin, Probe
@@ -41,13 +44,27 @@ def resolve_target(
         world_size = placement.world_size
     if device_type is not None and not device_type.isidentifier():
         raise SetupError(f"--device is {device_type!r}. Give a type with no index, such as cpu or cuda.")
-    size = world_size or default_world_size
-    target = _survey_elsewhere(backend and backend.lower(), device_type, size, tuple(imports), share_devices)
-    if world_size is None and target.device_type != "cpu":
-        size = max(target.devices, 2) if share_devices else target.devices
-    target = replace(target, world_size=size, placement=placement)
-    _check_device_count(target)
-    return target
+
+    def find() -> Target:
+        size = world_size or default_world_size
+        target = _survey_elsewhere(
+            backend and backend.lower(), device_type, size, tuple(imports), share_devices
+        )
+        if world_size is None and target.device_type != "cpu":
+            size = max(target.devices, 2) if share_devices else target.devices
+        target = replace(target, world_size=size, placement=placement)
+        _check_device_count(target)
+        return target
+
+    if placement is None:
+        return find()
+    targets = launched(placement).agree(find)
+    for rank, target in enumerate(targets):
+        if str(target) != str(targets[0]):
+            raise SetupError(
+                f"rank 0 found {targets[0]}, but rank {rank} {target}. Name a --backend and a --device."
+            )
+    return targets[placement.rank]
 
 
 def _survey_elsewhere(
@@ -97,7 +114,16 @@ def present_backends(
     """Return each backend that is here, its device, and what keeps it from working if anything does."""
     environment = _environment(None, device_type, world_size or DEFAULT_WORLD_SIZE, share_devices=False)
     arguments = (device_type, tuple(imports))
-    return call_in_new_process(f"{__name__}:survey_all", arguments, environment, "looking for backends")
+    find = partial(
+        call_in_new_process, f"{__name__}:survey_all", arguments, environment, "looking for backends"
+    )
+    if (placement := Placement.from_launcher()) is None:
+        return find()
+    # A backend that only some hosts have is listed, so that resolving it says which host lacks it.
+    everywhere = [entry for found in launched(placement).agree(find) for entry in found]
+    return list(
+        {(backend, device): (backend, device, problem) for backend, device, problem in everywhere}.values()
+    )
 
 
 def survey_all(device_type: str | None, imports: tuple[str, ...]) -> list[tuple[str, str, str]]:
@@ -109,12 +135,21 @@ def survey_all(device_type: str | None, imports: tuple[str, ...]) -> list[tuple[
     if not os.environ.get(choice.BACKEND_VARIABLE):
         for plugin in candidates.all_candidates(device_type):
             probe = probing.probe_isolated(plugin)
+            if probe and _spans_hosts() and not plugin.capabilities.multi_host:
+                continue
             if probe or probe.problem == "probe failed":
                 found.append((plugin.name, plugin.device_type, "" if probe else choice.explain(probe)))
     if not found:
         chosen = choice.detect(None, device_type)  # raises with every reason
         found.append((chosen.backend, chosen.device_type, ""))
     return found
+
+
+def _spans_hosts() -> bool:
+    place = Placement.from_launcher()
+    here = launcher_variables.first_set(tuple(filter(None, launcher_variables.LOCAL_WORLD_SIZE)))
+    hosts = launcher_variables.first_set(("SLURM_STEP_NUM_NODES",)) or 1
+    return place is not None and (here < place.world_size if here else hosts > 1)
 
 
 def require_usable(probe: Probe, backend: str, device_type: str) -> None:

@@ -60,7 +60,7 @@ def serve(connection: Connection) -> None:
     """Answer calls until told to exit."""
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL)
-    sys.path += [folder for folder in connection.recv() if folder not in sys.path]
+    extend_search_path(connection.recv())
     while (request := connection.recv()) is not None:
         function, arguments = request
         try:
@@ -75,6 +75,11 @@ def serve(connection: Connection) -> None:
 
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+def extend_search_path(folders: Sequence[str]) -> None:
+    """Let a rank import whatever the command can."""
+    sys.path += [folder for folder in folders if folder not in sys.path]
 
 
 def join(target: Target, rendezvous: Rendezvous, group_timeout: float | None) -> None:

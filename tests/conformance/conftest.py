@@ -14,7 +14,10 @@ def suite():
 
     def run(backend, expression, world_size=2, imports=(), **request):
         target = replace(base, backend=backend, world_size=world_size, imports=tuple(imports))
-        ranks = pools.setdefault(world_size, Ranks(target))
+        if world_size not in pools:
+            pools[world_size] = Ranks(target)
+            pools[world_size].preload += ["accel_plugins.bridge.factory", "conformance.planted"]
+        ranks = pools[world_size]
         ranks.retarget(target)
         try:
             return run_suite(ranks, Request(expression=expression, **{"timeout": 90, **request}))

@@ -72,7 +72,8 @@ def show(console: Console, run: Run) -> None:
 
 def show_totals(console: Console, runs: Sequence[Run]) -> None:
     for run in runs:
-        total = f"{len(run.cases):,} cases in {run.seconds:.1f} s: {summarize(run.counts)}"
+        cases = f"{len(run.cases):,} case{'s' * (len(run.cases) != 1)}"
+        total = f"{cases} in {run.seconds:.1f} s: {summarize(run.counts)}"
         style = "bold red" if run.failed or run.setup_error else "bold green"
         console.print(Text(f"{run.title}: {total if run.cases else 'not run'}", style), soft_wrap=True)
 

@@ -61,9 +61,7 @@ def dies_of_aliased_outputs(correct, self, outputs, inputs, options):
     return correct(outputs, inputs, options)
 
 
-@plant(
-    "all_gather_single", "crash", "all_gather_into_tensor[float32-n4194304]", "1 was killed by SIGSEGV"
-)
+@plant("all_gather_single", "crash", "all_gather_into_tensor[float32-n4194304]", "1 was killed by SIGSEGV")
 def dies_near_11_mib(correct, self, output, input, options):
     if input.nbytes > 11 * 2**20 and self.rank == 1:
         signal.raise_signal(signal.SIGSEGV)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from accel_plugins.bridge.backend import EngineBackend
-from accel_relay import Relay
+from accel_shm import Shm
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,8 @@ def plant(method, verdict, case, says="", world_size=2, on=EngineBackend):
     """
 
     def register(wrapper):
-        class Planted(Relay):
+        class Planted(Shm):
             name = wrapper.__name__
-            any_device = False
 
             def bind(self, local_rank):
                 correct = getattr(on, method)

@@ -1,0 +1,160 @@
+"""The suite as users start it: the command, a launcher, and pytest."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+COMMAND = [sys.executable, "-m", "accel_plugins", "test"]
+ONE_CASE = "all_reduce[float32-sum-n37]"
+
+
+def run(*arguments, command=COMMAND, cwd=None, **variables):
+    environment = {**ENVIRONMENT, **variables}
+    return subprocess.run(
+        [*command, *map(str, arguments)], capture_output=True, text=True, env=environment, cwd=cwd
+    )
+
+
+def runs_in(report):
+    return json.loads(report.read_text())["runs"]
+
+
+def test_every_backend_that_is_present_is_run_and_reported(tmp_path):
+    files = {option: tmp_path / option for option in ("json", "html", "markdown")}
+    options = [word for option, path in files.items() for word in (f"--{option}", path)]
+    result = run("--world-size", 2, "-k", ONE_CASE, *options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    runs = {each["backend"]: each for each in runs_in(files["json"])}
+    assert {"gloo", "relay", "shm"} <= runs.keys()
+    assert [(case["id"], case["op"], case["verdict"]) for case in runs["shm"]["cases"]] == [
+        (ONE_CASE, "all_reduce", "pass")
+    ]
+    assert runs["gloo"]["ranks"][1]["environment"]["GLOO_SOCKET_IFNAME"] == "lo"
+    assert all("relay on cpu" in text for text in (result.stdout, files["html"].read_text()))
+    assert "## shm on cpu" in files["markdown"].read_text()
+
+
+@pytest.mark.slow
+def test_the_printed_command_reruns_a_failure():
+    arguments = "--backend unplugged --device cpu --import conformance.stand_ins --world-size 2 -x"
+    first = run(*arguments.split(), "-k", "bool and sum and n37")
+    assert first.returncode == 1, first.stderr
+    (rerun,) = [line for line in first.stdout.splitlines() if "accel-plugins test" in line]
+    second = run(*shlex.split(rerun)[2:])
+    assert second.returncode == 1
+    assert "is 2, expected 1" in second.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("-k and", "is not a -k expression"),
+        ("--capabilities x.py", "describes one backend"),
+        ("--json /no/such/folder/x.json", "not a folder that you can write to"),
+    ],
+)
+def test_a_wrong_call_exits_with_2_at_once(arguments, expected):
+    result = run(*arguments.split())
+    assert (result.returncode, expected in result.stderr) == (2, True)
+
+
+def test_too_few_devices_are_an_error_unless_ranks_may_share(tmp_path):
+    arguments = ["--device", "sim", "--backend", "simccl", "--world-size", 2, "-k", ONE_CASE]
+    result = run(*arguments, ACCEL_PLUGINS_SIM="1")
+    assert result.returncode == 2
+    assert "need 2 sim devices, but only 1 can be seen" in result.stderr
+
+    report = tmp_path / "report.json"
+    result = run(
+        *arguments, "--share-devices", "--expect-devices", 2, "--json", report, ACCEL_PLUGINS_SIM="1"
+    )
+    (only,) = runs_in(report)
+    assert [rank["device"] for rank in only["ranks"]] == ["sim:0", "sim:0"]
+    assert [case["verdict"] for case in only["cases"]] == ["pass"]
+    assert result.returncode == 1
+    assert "has 1 sim device(s), but --expect-devices is 2" in result.stdout
+
+
+@pytest.mark.slow
+def test_without_a_compiler_the_rest_still_runs(tmp_path):
+    no_compiler = {"CXX": "no-such-compiler", "ACCEL_PLUGINS_CACHE": str(tmp_path), "ACCEL_PLUGINS_SIM": "2"}
+    result = run("--world-size", 2, "-k", ONE_CASE, **no_compiler)
+    assert result.returncode == 2
+    assert "gloo on cpu: 1 case" in result.stdout
+    assert "simccl on sim" in result.stderr
+    assert "'no-such-compiler' was not found" in result.stderr
+
+
+@pytest.mark.slow
+def test_ctrl_c_keeps_the_results_so_far(tmp_path):
+    (tmp_path / "pause.py").write_text(
+        "import pathlib, time, accel_plugins\n"
+        "def cases(setting):\n"
+        "    yield accel_plugins.Case(op='pause', run=pause)\n"
+        "def pause(context):\n"
+        "    pathlib.Path('paused').touch()\n"
+        "    time.sleep(600)\n"
+    )
+    arguments = (
+        f"--backend gloo --world-size 2 --cases pause --timeout 200 --json r.json -k 'pause or {ONE_CASE}'"
+    )
+    with subprocess.Popen([*COMMAND, *shlex.split(arguments)], cwd=tmp_path) as process:
+        while not (tmp_path / "paused").exists() and process.poll() is None:
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
+    assert [case["id"] for case in runs_in(tmp_path / "r.json")[0]["cases"]] == [ONE_CASE]
+
+
+@pytest.mark.slow
+def test_under_torchrun_a_crash_costs_one_case_too(tmp_path):
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    command = [sys.executable, *torchrun.split(), "--local-addr", "127.0.0.1", *COMMAND[1:]]
+    report = tmp_path / "report.json"
+    arguments = ["--backend", "gloo", "--cases", "conformance.stand_ins", "--json", report]
+    result = run(*arguments, "-k", "(dying and number0) or sound or exit_status", command=command)
+    assert [case["verdict"] for case in runs_in(report)[0]["cases"]] == ["crash", "pass", "pass"]
+    assert result.stdout.count("rank 1 was killed by SIGSEGV") == 1
+
+
+def test_one_line_makes_it_a_pytest_suite(tmp_path):
+    selection = f"sound or dying[number0] or {ONE_CASE} or (all_reduce and sum and n37 and (int16 or bool))"
+    (tmp_path / "test_mine.py").write_text(
+        "import accel_plugins\n"
+        "test_conformance = accel_plugins.conformance_tests(\n"
+        f"    'gloo', world_size=2, cases=['conformance.stand_ins'], select={selection!r})\n"
+    )
+    pytest_command = [sys.executable, "-m", "pytest", "-q"]
+    first = run("--junitxml", "junit.xml", "-k", "not float32", command=pytest_command, cwd=tmp_path)
+    assert "1 failed, 1 passed, 1 skipped, 1 deselected, 1 xfailed" in first.stdout
+    (failure,) = ElementTree.parse(tmp_path / "junit.xml").iter("failure")
+    assert "rank 1 was killed by SIGSEGV" in failure.text
+    last_line = run("--lf", "-x", command=pytest_command, cwd=tmp_path).stdout.splitlines()[-1]
+    assert last_line.startswith("1 failed")
+    assert "passed" not in last_line
+
+
+def test_it_is_no_pytest_plugin():
+    from importlib.metadata import distribution
+
+    assert not distribution("accel-plugins").entry_points.select(group="pytest11")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["gloo", "shm"])
+def test_the_whole_default_level_passes(tmp_path, backend):
+    report = tmp_path / "report.json"
+    result = run("--backend", backend, "--world-size", 3, "--timeout", 100, "--json", report)
+    assert result.returncode == 0, result.stdout + result.stderr
+    (only,) = runs_in(report)
+    assert sum(case["verdict"] == "pass" for case in only["cases"]) >= 3000
+    assert only["notes"] == []
