@@ -26,6 +26,7 @@ ROWS = {
     "training": "training_step:measure",
     "import": "import_hook:measure",
     "suite": "suite_time:measure",
+    "tracing": "tracing_overhead:measure",
 }
 
 

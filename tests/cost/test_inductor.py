@@ -186,7 +186,9 @@ def test_an_older_torch_is_refused(tmp_path):
 
 def compile_with_inductor(rank, folder):
     from torch._dynamo.utils import counters
+    from torch._inductor import config
 
+    config.cpp.vec_isa_ok = False  # Vectorised kernels take several times as long to compile.
     models = runpy.run_path(MODELS)
     torch.manual_seed(rank)
     model = models["MixtureOfExperts"](16)

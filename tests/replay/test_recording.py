@@ -173,9 +173,9 @@ def test_an_sdk_backend_records_each_call_once_with_all_its_arguments(on_relay):
     assert [remark.split(" is ")[0] for remark in on_relay.assumptions] == ["A receive from any source"]
 
 
-@pytest.mark.parametrize("kind", ["profiler", "both"])
+@pytest.mark.parametrize("kind", ["profiler", pytest.param("both", marks=pytest.mark.slow)])
 def test_a_profiler_holds_the_same(on_relay, tmp_path, kind):
-    plan = record(every_form, tmp_path, 3, "relay", kind)
+    plan = record(every_form, tmp_path, 3, "shm", kind)
     assert [outline(plan, rank) for rank in range(3)] == [outline(on_relay, rank) for rank in range(3)]
 
 
@@ -184,7 +184,7 @@ def test_replaying_on_another_backend_gives_the_same_sequence(on_relay, tmp_path
 
 
 def test_a_replay_with_the_least_memory_is_the_same(on_relay, tmp_path):
-    assert_same_sequence(replay(on_relay, "relay", tmp_path, memory=on_relay.memory), on_relay)
+    assert_same_sequence(replay(on_relay, "shm", tmp_path, memory=on_relay.memory), on_relay)
 
 
 @pytest.mark.parametrize("kind", ["observer", "profiler"])
