@@ -76,7 +76,7 @@ class Registry:
         raise SetupError(f"no plugin provides the backend {name!r}. Installed: {known}.")
 
     def add(self, plugin_class: object, *, refuse_clash: bool = False) -> BasePlugin:
-        """Validate a plugin class and add it, once. Two that clash are both unusable, unless one is refused."""
+        """Validate a plugin class and add it, once. Two that clash are both unusable, if both get in."""
         for plugin in self._plugins:
             if type(plugin) is plugin_class:
                 return plugin

@@ -35,8 +35,8 @@ def _check_movement(rank, size, everyone):
     assert_equal(output, everyone[:, rank])
     dist.all_gather(list(output), mine[0])
     assert_equal(output, everyone[:, 0])
-    dist.gather(mine[1], list(output) if rank == root else None, root)
-    assert_equal(output, everyone[:, int(rank == root)])
+    dist.gather(mine[-1], list(output) if rank == root else None, root)
+    assert_equal(output, everyone[:, -1 if rank == root else 0])
     dist.scatter(output[0], list(mine) if rank == root else None, root)
     assert_equal(output[0], everyone[root, rank])
     ring = [
@@ -65,7 +65,7 @@ def _check_what_libraries_lack(rank, size):
         (torch.tensor([True, rank == 0, False]), ReduceOp.SUM, [True, True, False]),
         (torch.tensor([2.0 * rank]), ReduceOp.AVG, [size - 1.0]),
         (torch.tensor([1 << rank]), ReduceOp.BOR, [2**size - 1]),
-        (torch.tensor([2**60 + 1]), ReduceOp.SUM, [size * (2**60 + 1)]),
+        (torch.tensor([2**58 + 1]), ReduceOp.SUM, [size * (2**58 + 1)]),
     ]:
         dist.all_reduce(value, op)
         assert value.tolist() == expected

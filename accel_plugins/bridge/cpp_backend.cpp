@@ -174,7 +174,11 @@ class CppBackend : public Backend {
   template <class... Arguments>
   WorkPtr start(const char* method, Arguments&... arguments) {
     py::gil_scoped_acquire gil;
-    return c10::make_intrusive<CppWork>(target_.object().attr(method)(arguments...));
+    py::object work = target_.object().attr(method)(arguments...);
+    if (py::type::of(work).is(py::type::of<Work>())) {
+      return work.cast<WorkPtr>();  // torch's own, with no Python behind it
+    }
+    return c10::make_intrusive<CppWork>(std::move(work));
   }
 
   Target target_;

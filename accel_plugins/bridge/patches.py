@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.distributed import GatherOptions, ProcessGroup
 
-from accel_plugins.bridge.adapter import latest
 from accel_plugins.bridge.backend import engine_backend, unwrap
+from accel_plugins.bridge.work import Newest
 
 _RETURN_WORK = (
     "_allgather_base",
@@ -54,13 +54,9 @@ def _returning_our_work(original: Method) -> Method:
     """torch hides a Python Work in a holder that never completes, and has no result and no source rank."""
 
     def method(*args: Any, **kwargs: Any) -> Any:
-        slot: list[Any] = []
-        outer, latest.slot = latest.slot, slot
-        try:
-            holder = original(*args, **kwargs)
-        finally:
-            latest.slot = outer
-        return slot[-1] if slot else holder
+        stamp = Newest.stamp
+        holder = original(*args, **kwargs)
+        return holder if Newest.stamp == stamp else Newest.since(stamp) or holder
 
     return method
 
@@ -70,8 +66,10 @@ def _reaching_us(original: Method) -> Method:
 
     def gather_single(self: ProcessGroup, output: Any, input: Any, opts: Any = None) -> Any:
         opts = opts or GatherOptions()
-        backend = unwrap(self, input.device)
-        return backend.gather_single(output, input, opts) if backend else original(self, output, input, opts)
+        if (backend := unwrap(self, input.device)) is None or output.is_conj() or output.is_neg():
+            return original(self, output, input, opts)
+        # The engine relies on torch's dispatcher to resolve these.
+        return backend.gather_single(output, input.resolve_conj().resolve_neg(), opts)
 
     return gather_single
 

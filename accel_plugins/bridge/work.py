@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -15,6 +17,25 @@ from torch.futures import Future
 from accel_plugins.engine.operation import Operation
 
 
+class Newest:
+    """Lets ``patches`` find the Work that a call has just made, at almost no cost to calls that make none."""
+
+    #: Changes whenever any thread makes a Work.
+    stamp = 0
+    stamps = itertools.count(1)
+    on_this_thread = threading.local()
+
+    @classmethod
+    def note(cls, work: EngineWork) -> None:
+        cls.stamp = stamp = next(cls.stamps)
+        cls.on_this_thread.made = stamp, weakref.ref(work)
+
+    @classmethod
+    def since(cls, stamp: int) -> EngineWork | None:
+        made_at, work = getattr(cls.on_this_thread, "made", (0, None))
+        return work() if work and made_at > stamp else None
+
+
 class EngineWork(Work):
     """Stands for one operation, or for all those of a batch."""
 
@@ -22,6 +43,7 @@ class EngineWork(Work):
         super().__init__()
         self._operations = operations
         self._future: Future | None = None
+        Newest.note(self)
 
     def operations(self) -> Sequence[Operation]:
         return self._operations
@@ -83,6 +105,13 @@ class EngineWork(Work):
             (operation,) = operations
             if not (operation.done or operation.records[0].call.is_p2p):
                 torch.autograd.Variable._execution_engine.queue_callback(operation.wait)
+
+
+def finished_work() -> Work:
+    """Return a Work for blocking calls to share. It is torch's own, so waiting for it runs no Python."""
+    future: Future = Future()
+    future.set_result([])
+    return torch._C._distributed_c10d._create_work_from_future(future)
 
 
 def _future_of(operations: Sequence[Operation], outputs: list[Tensor]) -> Future:

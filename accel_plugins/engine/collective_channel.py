@@ -66,15 +66,19 @@ class CollectiveChannel(Channel):
         splits: Splits | None = None,
     ) -> Operation | None:
         """Make a collective call. Return ``None`` if nothing is left to wait for."""
-        specs: list[Any] = [name, reduction, root, splits, len(outputs)]
-        # An alias is outside autograd, and its in-place changes don't count against the caller's tensor.
-        aliases = []
-        has_inference_tensor = False
-        for tensor in (*outputs, *inputs):
-            specs.append((tensor.shape, tensor.dtype, tensor.device, tensor.layout))
-            aliases.append(tensor.data)
-            has_inference_tensor = has_inference_tensor or tensor.is_inference()
-        plan = self._plans.get(key := tuple(specs)) or self._plan(key)
+        # `.data` is an alias outside autograd: changing it doesn't count against the caller's tensor.
+        if len(outputs) == 1 and not inputs:  # the commonest call, spelt out because it is a tenth quicker
+            tensor = outputs[0]
+            spec = (tensor.shape, tensor.dtype, tensor.device, tensor.layout)
+            key: tuple[Any, ...] = (name, reduction, root, splits, 1, spec)
+            targets, sources, has_inference_tensor = [tensor.data], inputs, tensor.is_inference()
+        else:
+            tensors = (*outputs, *inputs)
+            specs = [(tensor.shape, tensor.dtype, tensor.device, tensor.layout) for tensor in tensors]
+            key = (name, reduction, root, splits, len(outputs), *specs)
+            targets, sources = [tensor.data for tensor in outputs], [tensor.data for tensor in inputs]
+            has_inference_tensor = any(map(Tensor.is_inference, tensors))
+        plan = self._plans.get(key) or self._plan(key)
         if self._health.failure is not None:
             raise self._health.error()
         for tensor in outputs:
@@ -82,10 +86,9 @@ class CollectiveChannel(Channel):
                 self._check_writable(plan.call, tensor)
         steps = torch.inference_mode()(plan.steps) if has_inference_tensor else plan.steps
         record = self._recorder.add_collective(plan.call, timeout or self.timeout)
-        targets, sources = aliases[: len(outputs)], aliases[len(outputs) :]
         is_traced = tracing.is_active()
         if not (is_async or is_traced) and plan.order is None and self.lane.can_run_here():
-            self.lane.run(record, steps, targets, sources)
+            self.lane.run_steps(record, steps, targets, sources)
             record.finished = time.monotonic()
             return None
         operation = Operation(self._health, self._recorder, [record], outputs)

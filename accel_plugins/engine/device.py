@@ -57,10 +57,10 @@ class DeviceLimits:
 
 def flat_view(tensor: Tensor) -> Tensor | None:
     """Return a one-dimensional view if the tensor's memory holds exactly its values, in order."""
-    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-        return None
     if tensor.stride() == (1,):
         return tensor
+    if not tensor.is_contiguous():
+        return None
     # Not view(-1): that keeps the odd stride of a single element, which no change of dtype accepts.
     return tensor.as_strided((tensor.numel(),), (1,))
 

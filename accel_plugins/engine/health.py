@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -72,6 +73,8 @@ class Health:
 
     def release(self) -> None:
         """Let go of the store and of the failed call's frames. A file store is removed with its last user."""
+        if self._cause is not None:
+            traceback.clear_frames(self._cause.__traceback__)
         self._store = self._cause = self.on_failure = None
 
     def announce_wait(self, record: Record) -> None:

@@ -6,14 +6,15 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 from torch.distributed import DistBackendError
 
 from accel_plugins.engine import recorder, streams
 from accel_plugins.engine.agreement import Mismatch
+from accel_plugins.engine.collectives import Steps
 from accel_plugins.engine.health import Health
 from accel_plugins.engine.operation import Operation
 from accel_plugins.engine.recorder import Record
@@ -38,23 +39,30 @@ class Lane:
         """A call that nothing could interrupt must not run on the caller's thread."""
         return self._interruptible and not self._backlog
 
-    def run(self, record: Record, function: Callable[..., None], *arguments: Any) -> None:
+    def run(self, record: Record, action: Action) -> None:
         """Run an operation on this thread."""
+        self.run_steps(record, lambda outputs, inputs: action(), (), ())
+
+    def run_steps(
+        self, record: Record, steps: Steps, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> None:
+        """Like ``run``, with no closure to make."""
+        health = self._health
         with self.turn:
             record.started = time.monotonic()
             self._running = record
             try:
-                if self._health.failure is None:
-                    function(*arguments)
+                if health.failure is None:
+                    steps(outputs, inputs)
             except Mismatch as mismatch:
                 raise self._mismatch_error(record, mismatch) from None
             except BaseException as error:
-                raise self._health.fail_with(error, record)  # noqa: B904 (the cause is the group's first)
+                raise health.fail_with(error, record)  # noqa: B904 (the cause is the group's first)
             finally:
                 self._running = None
         # An aborted Communicator may return as if all were well.
-        if self._health.failure is not None:
-            raise self._health.error(record)
+        if health.failure is not None:
+            raise health.error(record)
 
     def submit(self, operation: Operation, action: Action) -> None:
         """Queue an operation for the worker."""

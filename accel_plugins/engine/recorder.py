@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import pickle
 import tempfile
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch
 from accel_plugins.compiler import cache_folder
 from accel_plugins.engine.call import Call, Spec
 
-_record_ids = itertools.count()
+_CLOCK_OFFSET = time.time() - time.monotonic()
 # torchfrtrace knows operations and libraries only by the names that torch's own backends give them.
 _LIBRARY = "nccl"
 _OPERATIONS = {
@@ -34,13 +33,12 @@ _OPERATIONS = {
 class Record:
     """One operation's history. Times are those of ``time.monotonic``, and 0 until they come."""
 
-    __slots__ = ("call", "created", "finished", "id", "seq", "started", "timeout")
+    __slots__ = ("call", "created", "finished", "seq", "started", "timeout")
 
     def __init__(self, call: Call, seq: int, timeout: float) -> None:
         self.call = call
         self.seq = seq
         self.timeout = timeout
-        self.id = next(_record_ids)
         self.created = time.monotonic()
         self.started = self.finished = 0.0
 
@@ -59,16 +57,17 @@ class Recorder:
         self.collectives = 0
         self.messages = 0
         length = os.environ.get("TORCH_FR_BUFFER_SIZE", "")
-        self.records: deque[Record] = deque(maxlen=int(length) if length.isdecimal() else 2000)
+        self.recent_collectives: deque[Record] = deque(maxlen=int(length) if length.isdecimal() else 2000)
+        self.recent_messages = self.recent_collectives.copy()
 
     def add_collective(self, call: Call, timeout: float) -> Record:
         self.collectives += 1
-        self.records.append(record := Record(call, self.collectives, timeout))
+        self.recent_collectives.append(record := Record(call, self.collectives, timeout))
         return record
 
     def add_message(self, call: Call, timeout: float) -> Record:
         self.messages += 1
-        self.records.append(record := Record(call, self.messages, timeout))
+        self.recent_messages.append(record := Record(call, self.messages, timeout))
         return record
 
 
@@ -81,7 +80,6 @@ def dump() -> Path | None:
     recorders = list(live)
     if not recorders:
         return None
-    entries = [_entry(recorder, record) for recorder in recorders for record in recorder.records.copy()]
     contents = {
         "format": 1,
         "version": "2.9",
@@ -89,7 +87,9 @@ def dump() -> Path | None:
             recorder.name: {"name": recorder.name, "desc": "", "ranks": str(list(recorder.global_ranks))}
             for recorder in recorders
         },
-        "entries": sorted(entries, key=lambda entry: entry["record_id"]),
+        "entries": _entries((each, each.recent_collectives) for each in recorders),
+        # Apart, because torchfrtrace would expect every rank of the group to take part in each.
+        "messages": _entries((each, each.recent_messages) for each in recorders),
     }
     try:
         path = Path(f"{_dump_prefix()}{recorders[0].global_ranks[recorders[0].rank]}")
@@ -106,23 +106,29 @@ def _dump_prefix() -> str:
     return os.environ.get("TORCH_FR_DUMP_TEMP_FILE") or str(cache_folder() / "flight" / "rank_")
 
 
+def _entries(histories: Iterable[tuple[Recorder, deque[Record]]]) -> list[dict[str, Any]]:
+    entries = [_entry(recorder, record) for recorder, records in histories for record in records.copy()]
+    return sorted(entries, key=lambda entry: entry["time_created_ns"])
+
+
 def _entry(recorder: Recorder, record: Record) -> dict[str, Any]:
     call = record.call
     name = _OPERATIONS.get(call.name, call.name)
     inputs, outputs = call.inputs or call.outputs, call.outputs or call.inputs
     if call.is_p2p:
         name += f" {recorder.rank}{'->' if call.inputs else '<-'}{call.peer}"
+    if name in ("all_gather", "reduce_scatter") and len({spec.numel for spec in inputs + outputs}) > 1:
+        name = "coalesced"  # the one name under which the tool lets the ranks' sizes differ
     if name in ("all_gather", "all_to_all"):
         outputs = _joined(outputs)
     if name in ("reduce_scatter", "all_to_all"):
         inputs = _joined(inputs)
-    clock_offset = time.time() - time.monotonic()
     created, started, finished = (
-        int((moment + clock_offset) * 1e9) if moment else None
+        int((moment + _CLOCK_OFFSET) * 1e9) if moment else None
         for moment in (record.created, record.started, record.finished)
     )
     return {
-        "record_id": record.id,
+        "record_id": record.seq,  # the tool aligns the ranks' files on this
         "process_group": (recorder.name, ""),
         "collective_seq_id": 0 if call.is_p2p else record.seq,
         "p2p_seq_id": record.seq if call.is_p2p else 0,

@@ -133,7 +133,8 @@ class ShmCommunicator(Communicator):
 
     def close(self) -> None:
         self._segment.leave(self._board.rounds if self._has_board else 0)
-        del self._segment, self._rings
+        self._rings.detach()
+        del self._segment
         if self._has_board:
             del self._board
 

@@ -75,6 +75,10 @@ class Rings:
         self._incoming = {peer: self._rings[peer, segment.rank].attach(segment) for peer in segment.peers}
         del self._rings
 
+    def detach(self) -> None:
+        """Pending batches refer back to this object, and would keep the memory mapped."""
+        del self._segment
+
     def start(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Batch:
         batch = Batch(self, len(sends) + len(recvs))
         for message in sends:

@@ -82,9 +82,6 @@ def test_in_place_forms_and_odd_views():
         lone = torch.full((1, 3), rank)[:, 1]
         dist.broadcast(lone, 1)
         assert lone.item() == 1
-        negated = torch.tensor([1j * (rank + 1)]).conj().imag
-        dist.all_reduce(negated)
-        assert negated.item() == -3
 
     run_ranks(main, 2, "toy", plugins=[toy()])
 

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from collective_checks import check_collectives
 from ranks import run_ranks
 from toy_backends import store
 
@@ -26,17 +28,22 @@ def analyse(folder):
     not find_spec("torch.distributed.flight_recorder"), reason="this torch has no torchfrtrace"
 )
 def test_torchfrtrace_names_the_rank_that_diverged(tmp_path):
-    from collective_checks import check_collectives
-
     def main(rank, size):
         check_collectives(rank, size)
+        dist.all_gather([torch.ones(peer) for peer in range(size)], torch.ones(rank))
+        if rank == 2:
+            while not (tmp_path / "rank_2").exists():
+                time.sleep(0.05)
+            return
+        options = dist.AllreduceOptions()
+        options.timeout = timedelta(seconds=1)
         with pytest.raises(dist.DistBackendError, match=str(tmp_path)):
-            dist.all_reduce(torch.ones(5 if rank == 2 else 4))
+            dist.group.WORLD.allreduce([torch.ones(4)], options).wait()
 
     run_ranks(main, 3, "shm", env={"TORCH_FR_DUMP_TEMP_FILE": str(tmp_path / "rank_")})
     report = analyse(tmp_path)
-    assert report.count("Culprit rank") == 1, report
-    assert "Culprit rank 2" in report
+    assert "missing ranks: {2}" in report and "nccl:all_reduce" in report
+    assert report.count("collective: ") == 1, report
 
 
 def test_a_signal_dumps_the_last_operations_even_while_the_rank_is_blocked(tmp_path):
