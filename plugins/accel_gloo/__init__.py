@@ -12,7 +12,8 @@ _REDUCED = (
     Support(dtypes=_COMPLEX, reduce_ops=("sum", "avg")),
 )
 _ANY = Support(dtypes=DTYPES)
-_MOVED = Support(dtypes=("bool", *_INTEGERS, *_FLOATS, *_COMPLEX))
+_REAL = ("bool", *_INTEGERS, *_FLOATS)
+_MOVED = Support(dtypes=(*_REAL, *_COMPLEX))
 
 
 class Gloo(NativePlugin):
@@ -27,7 +28,7 @@ class Gloo(NativePlugin):
             "all_reduce": _REDUCED,
             "reduce": _REDUCED,
             "all_gather": _MOVED,
-            "gather": _MOVED,
+            "gather": Support(dtypes=_REAL),
             "scatter": _MOVED,
             "reduce_scatter": _REDUCED,
             "all_to_all": _MOVED,
@@ -38,6 +39,7 @@ class Gloo(NativePlugin):
             "strided",
             "stacked_all_gather",
             "stacked_reduce_scatter",
+            "gather_into_tensor",
             "uneven_all_gather",
             "ragged_all_to_all",
             "self_send",

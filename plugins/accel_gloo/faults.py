@@ -4,6 +4,7 @@ from accel_plugins import KnownFault
 
 _ISSUES = "https://github.com/pytorch/pytorch/issues"
 _ALWAYS = {"torch": ">=2.8"}
+_BEFORE_2_13 = {"torch": ">=2.8,<2.13"}
 _REDUCE_SCATTER = "(reduce_scatter or reduce_scatter_tensor)"
 _COLLECTIVE = "not (send or batch_isend_irecv)"
 
@@ -73,4 +74,40 @@ _REFUSALS = (
     ),
 )
 
-KNOWN_FAULTS = (*_WRONG_RESULTS, *_REFUSALS)
+# Seen on 2.8. Each range ends at the oldest release on which the fault is known to be gone.
+_FIXED = (
+    KnownFault(
+        cases=f"{_REDUCE_SCATTER} and not (sum or bad_call)",
+        summary="reduce_scatter and reduce_scatter_tensor return the SUM for AVG, MAX and every other op.",
+        link=f"{_ISSUES}/162338",
+        versions={"torch": ">=2.8,<2.11"},
+    ),
+    KnownFault(
+        cases="fsdp2",
+        summary="FSDP2's gradients are too large, because reduce_scatter_tensor ignores AVG.",
+        link=f"{_ISSUES}/162338",
+        versions={"torch": ">=2.8,<2.11"},
+    ),
+    KnownFault(
+        cases="reduce_scatter_tensor and (stacked or (bad_call and size))",
+        summary="reduce_scatter_tensor aborts the process on a stacked input, or one of the wrong size.",
+        versions=_BEFORE_2_13,
+    ),
+    KnownFault(
+        cases="gather and (strided or transposed or channels_last or mixed)",
+        summary="gather gives wrong values for any tensor that is not contiguous.",
+        versions=_BEFORE_2_13,
+    ),
+    KnownFault(
+        cases="all_to_all and not bad_call",
+        summary="all_to_all of lists is missing.",
+        versions=_BEFORE_2_13,
+    ),
+    KnownFault(
+        cases="(complex64 or complex128) and (broadcast or reduce or reduce_scatter)",
+        summary="broadcast, reduce and reduce_scatter refuse complex tensors.",
+        versions=_BEFORE_2_13,
+    ),
+)
+
+KNOWN_FAULTS = (*_WRONG_RESULTS, *_REFUSALS, *_FIXED)

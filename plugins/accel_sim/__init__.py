@@ -61,7 +61,7 @@ class Simccl(Plugin):
         try:
             runtime.check_installable()
         except SetupError as error:
-            return Probe(0, "no device", str(error))
+            return Probe(0, "probe failed", str(error))
         return Probe(devices=settings.device_count())
 
     def bind(self, local_rank: int) -> torch.device:

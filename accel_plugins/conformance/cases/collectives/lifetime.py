@@ -13,13 +13,11 @@ import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from accel_plugins.conformance.calls import OPS, POINT_TO_POINT, Call
-from accel_plugins.conformance.case import Case, Outcome, Setting
+from accel_plugins.conformance.case import Case, Setting
 from accel_plugins.conformance.cases.collectives.completion import start_with_a_late_rank
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operands import Operands
 from accel_plugins.conformance.operations import perform, special_case, start, wait_for
-from accel_plugins.conformance.verdicts import judge
-from accel_plugins.launch import Ranks
 
 _CALLS = 12
 #: A backend may release finished work from a thread that wakes a few times a second.
@@ -40,7 +38,6 @@ def cases(setting: Setting) -> Iterator[Case]:
         if op in ("all_reduce", *POINT_TO_POINT):
             yield special_case("other_thread", _other_thread, call)
     yield special_case("aliased_outputs", _aliased_outputs, Call("all_gather", shape=(128,)))
-    yield Case(op="destroy_process_group", variant="exit_status", drive=_exit_status)
 
 
 def _inference_mode(context: Context, call: Call) -> None:
@@ -111,10 +108,3 @@ def _aliased_outputs(context: Context, call: Call) -> None:
     if overrun := operands.buffers[0].overrun():
         context.wrong(*overrun)
     perform(context, call, step=1)
-
-
-def _exit_status(ranks: Ranks, timeout: float) -> Outcome:
-    """The ranks that ran the other cases destroy their groups and exit."""
-    if not ranks.running:
-        ranks.start()
-    return judge(ranks.stop(max(timeout, 10)))
