@@ -34,7 +34,7 @@ class CclCommunicator(Communicator):
         super().__init__(group)
         self._library = self.table.library
         self._running = threading.Lock()
-        self._lifetime = threading.RLock()
+        self._lifetime = threading.Lock()
         self._acquired: list[tuple[Tensor, int]] = []
         self._in_flight: deque[tuple[torch.Event, list[tuple[Tensor, int]]]] = deque()
         self._releases = type(self).release is not CclCommunicator.release
@@ -122,12 +122,14 @@ class CclCommunicator(Communicator):
             self._move("AlltoAll", input, output, input.numel() // parts)
 
     def check(self) -> None:
-        if self._library.has("CommGetAsyncError") and self._lifetime.acquire(blocking=False):
-            try:
-                if self._comm is not None and (state := self._state()) != self.table.in_progress:
+        with _if_free(self._running) as is_idle:
+            if is_idle:
+                self._release_ended()
+        with _if_free(self._lifetime) as is_free:
+            if is_free and self._comm is not None and self._library.has("CommGetAsyncError"):
+                state = self._state()
+                if state != self.table.in_progress:
                     self._library.check("CommGetAsyncError", state, self._comm)
-            finally:
-                self._lifetime.release()
 
     def abort(self) -> None:
         if not self._library.has("CommAbort"):
@@ -147,10 +149,10 @@ class CclCommunicator(Communicator):
             if comm is not None:
                 self._library.check("CommDestroy", self._library.call("CommDestroy", comm=comm))
         finally:
-            while self._in_flight:
-                event, buffers = self._in_flight.popleft()
-                event.synchronize()
-                self._release_all(buffers)
+            with self._running:
+                for event, _ in self._in_flight:
+                    event.synchronize()
+                self._release_ended()
 
     @contextlib.contextmanager
     def _operation(self) -> Iterator[None]:
@@ -224,9 +226,22 @@ class CclCommunicator(Communicator):
         event = torch.Event(self.group.device)
         event.record(torch.accelerator.current_stream(self.group.device))
         self._in_flight.append((event, buffers))
+        self._release_ended()
+
+    def _release_ended(self) -> None:
         while self._in_flight and self._in_flight[0][0].query():
             self._release_all(self._in_flight.popleft()[1])
 
     def _release_all(self, buffers: list[tuple[Tensor, int]]) -> None:
         for tensor, address in buffers:
             self.release(tensor, address)
+
+
+@contextlib.contextmanager
+def _if_free(lock: threading.Lock) -> Iterator[bool]:
+    is_held = lock.acquire(blocking=False)
+    try:
+        yield is_held
+    finally:
+        if is_held:
+            lock.release()

@@ -24,8 +24,8 @@ def show(report: Report) -> None:
     if torch["note"]:
         say(torch["note"], "yellow")
     if torch["import_error"]:
-        say(f"{torch['import_error']}. Repair or uninstall that package. This report was made with", "red")
-        say("TORCH_DEVICE_BACKEND_AUTOLOAD=0, which keeps torch from importing it.", "red")
+        fix = "Repair or uninstall that package. This report was made with TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+        say(f"Error: {torch['import_error']}. {fix}", "red")
     console.print(_plugin_table(report))
     say("Default backends: " + ", ".join(map(":".join, report["default_backends"].items())))
 

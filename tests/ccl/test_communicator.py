@@ -2,15 +2,15 @@
 
 import os
 import threading
-import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from accel_plugins import CclCommunicator, CclPlugin, CclTable, PluginError, SetupError
+from accel_plugins import CclCommunicator, CclPlugin, CclTable, GroupInfo, PluginError, SetupError
 from collective_checks import check_collectives
 from ranks import run_ranks
+from sim_ranks import run_on_sim
 
 REDUCED = ("int32", "int64", "float32", "float64", "bfloat16")
 
@@ -21,6 +21,13 @@ def make_plugin(library, hooks=(), **fields):
     return type(
         "Tabled", (CclPlugin,), {"name": "tabled", "device_type": "cpu", "communicator": communicator}
     )
+
+
+def connect(plugin, rank, size, device):
+    """Make the Communicator itself, without the engine."""
+    store = dist.FileStore(os.environ["INIT_METHOD"].removeprefix("file://"))
+    place = {"rank": rank, "size": size, "global_ranks": tuple(range(size)), "device": torch.device(device)}
+    return plugin.communicator(GroupInfo(store=store, name="", timeout=None, channel="p2p", **place))
 
 
 def run(function, library, size=3, hooks=(), group_timeout=60, may_die=(), **fields):
@@ -106,13 +113,8 @@ def test_abort_frees_a_blocked_call_and_later_ones_never_reach_the_library(libra
     plugin = make_plugin(library)
 
     def job(rank, size):
-        from accel_plugins import GroupInfo
-
-        store = dist.FileStore(os.environ["INIT_METHOD"].removeprefix("file://"))
-        place = {"rank": rank, "size": size, "global_ranks": (0, 1), "device": torch.device("cpu")}
-        communicator = plugin.communicator(
-            GroupInfo(store=store, name="", timeout=None, channel="p2p", **place)
-        )
+        communicator = connect(plugin, rank, size, "cpu")
+        store = communicator.group.store
         if rank == 0:
             threading.Timer(0.1, communicator.abort).start()
             for message in ("aborted|closed", "closed"):
@@ -127,7 +129,6 @@ def test_abort_frees_a_blocked_call_and_later_ones_never_reach_the_library(libra
                 communicator.check()
         communicator.close()
         communicator.check()
-        time.sleep(0.1)
 
     run_ranks(job, 2)
 
@@ -168,3 +169,27 @@ def test_a_missing_symbol_is_named_with_its_library(library):
 def test_a_wrong_table_names_the_member_and_the_fix(fields, message):
     with pytest.raises(PluginError, match=message):
         CclTable(**{"libraries": ["libx.so"], "prefix": "x", **fields})
+
+
+def test_a_stream_ordered_call_holds_its_buffers_until_the_stream_gets_there(library):
+    def job(rank, size):
+        host, released, gate = torch.zeros(4), [], threading.Event()
+        hooks = {
+            "acquire": lambda self, tensor: host.data_ptr(),
+            "release": lambda self, tensor, address: released.append(address),
+        }
+        communicator = connect(make_plugin(library, hooks, stream_ordered=True), rank, size, "sim:0")
+        tensor = torch.empty(4, device="sim")
+        torch.sim.launch(lambda: gate.wait(60))
+        communicator.all_reduce(tensor, "sum")
+        communicator.check()
+        assert released == []
+        gate.set()
+        torch.accelerator.synchronize()
+        communicator.check()
+        assert released == [host.data_ptr()]
+        communicator.all_reduce(tensor, "sum")
+        communicator.close()
+        assert len(released) == 2
+
+    run_on_sim(job, 1)
