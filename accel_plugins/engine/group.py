@@ -112,7 +112,8 @@ class Group:
             now = time.monotonic()
             for record in running:
                 if now - record.started > record.timeout:
-                    self._fail_later(f"timed out after {record.timeout:g} s", [record])
+                    what = f"timed out after {record.timeout:g} s (raise the timeout if it only needs longer)"
+                    self._fail_later(what, [record])
                     return
                 self.health.announce_wait(record)
             if running and now > max(self._next_peer_inquiry, running[0].started + 1):

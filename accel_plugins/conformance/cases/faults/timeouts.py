@@ -30,6 +30,8 @@ def absent_rank(trial: Trial, name: str) -> None:
         return
     is_p2p = calls.needs(name).op == "transfer"
     naming = {
+        # torch's own tests recognise a timeout by this.
+        "the word 'timeout'": " timeout ",
         "the sequence number": "sequence number",
         "the group": trial.group.group_name,
         "the absent rank": f"rank {trial.last_rank}" if is_p2p else f"never arrived: [{trial.last_rank}]",
