@@ -16,8 +16,9 @@ from pathlib import Path
 from figure import KIB, MIB, Figure
 
 from accel_plugins import SetupError
-from accel_plugins.bench.plan import Cell, format_size
+from accel_plugins.bench.plan import Cell
 from accel_plugins.bench.results import Result
+from accel_plugins.units import format_size
 
 SIZES = (4, 4 * KIB, 256 * KIB, 4 * MIB, 16 * MIB, 64 * MIB)
 

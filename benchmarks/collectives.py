@@ -8,10 +8,11 @@ from statistics import geometric_mean
 from figure import KIB, MIB, Figure
 
 from accel_plugins.bench import verdicts
-from accel_plugins.bench.plan import Cell, Repeats, Sweep, format_size
+from accel_plugins.bench.plan import Cell, Repeats, Sweep
 from accel_plugins.bench.results import speedups
 from accel_plugins.bench.runner import Runner, resolve_backends
 from accel_plugins.launch import Ranks
+from accel_plugins.units import format_size
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "batch_isend_irecv")
 SMALL = (8, 256, 4 * KIB)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from accel_plugins.errors import SetupError
+from accel_plugins.units import format_size
 
 ITEM_SIZES = {
     "int8": 1,
@@ -21,7 +21,6 @@ ITEM_SIZES = {
 }
 REDUCE_OPS = ("sum", "prod", "min", "max", "avg")
 MAX_SIZES = 10_000
-_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 
 
 @dataclass(frozen=True)
@@ -144,22 +143,6 @@ class Sweep:
         if not cells:
             raise SetupError("there is nothing to measure: avg needs a floating-point type.")
         return cells
-
-
-def parse_size(text: str) -> int:
-    """Read a size such as ``512``, ``4K`` or ``1.5GiB``. Units are powers of two, as in nccl-tests."""
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmg])i?)?b?", text.strip().lower())
-    size = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
-    if size < 1:
-        raise ValueError(f"{text!r} is not a size. Write a number of bytes above 0, such as 512, 4K or 1G.")
-    return size
-
-
-def format_size(size: int) -> str:
-    for unit, factor in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if size >= factor:
-            return f"{size / factor:.4g} {unit}"
-    return f"{size} B"
 
 
 def size_range(smallest: int, largest: int, *, factor: int, step: int | None = None) -> list[int]:

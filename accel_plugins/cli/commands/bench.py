@@ -16,13 +16,13 @@ from accel_plugins.bench.plan import (
     REDUCE_OPS,
     Repeats,
     Sweep,
-    parse_size,
     size_range,
 )
 from accel_plugins.bench.results import Report
 from accel_plugins.bench.runner import Runner, require_memory, resolve_backends
 from accel_plugins.cli import options
 from accel_plugins.launch import Ranks, values
+from accel_plugins.units import parse_size
 
 _SMALLEST, _LARGEST = 8, 16 * 2**20
 _NCCL_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
