@@ -27,9 +27,10 @@ def measure() -> Iterator[Figure]:
 def rank_main(rank: Rank) -> list[float]:
     accel_plugins.register(IdlePlugin)
     run = partial(dist.all_reduce, torch.ones(1), group=dist.new_group(backend="idle"))
-    samples = {tracing.is_active: [], bool: []}  # bool() is the cheapest way to say no
+    checks = (tracing.is_active, bool)  # bool() is the cheapest way to say no
+    samples: list[list[float]] = [[] for _ in checks]
     for _ in range(200):
-        for check, seconds in samples.items():
+        for check, seconds in zip(checks, samples, strict=True):
             tracing.is_active = check
             seconds += time_calls(run, lambda: None, iterations=5, calls_per_iteration=50)
-    return [statistics.median(seconds) for seconds in samples.values()]
+    return [statistics.median(seconds) for seconds in samples]
