@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed import Work
 from torch.futures import Future
 
+from accel_plugins.engine import streams
 from accel_plugins.engine.operation import Operation
 
 
@@ -116,7 +117,7 @@ def finished_work() -> Work:
 
 def _future_of(operations: Sequence[Operation], outputs: list[Tensor]) -> Future:
     flights = [flight for operation in operations if (flight := operation.flight)]
-    future: Future = Future(devices=[flights[0].order.device] if flights else None)
+    future = streams.future_for(outputs, flights)
     # DDP crashes on a future that was given an exception, but not on one whose callback raised.
     safe_future = future.then(lambda completed: completed.value())
     remaining = threading.Semaphore(len(operations))
@@ -126,10 +127,8 @@ def _future_of(operations: Sequence[Operation], outputs: list[Tensor]) -> Future
             return
         if error := next((operation.error for operation in operations if operation.error), None):
             future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
-        elif flights:
-            flights[0].order.complete_future(future, outputs, flights)
         else:
-            future.set_result(outputs)
+            streams.complete(future, outputs, flights)
 
     for operation in operations:
         operation.when_done(count_down)

@@ -24,13 +24,16 @@ class Channel:
     def __init__(self, connection: Connection, link: Link, recorder: Recorder, any_device: bool) -> None:
         self.link = link
         self.timeout = connection.info.timeout.total_seconds()
-        self.orders: dict[torch.device, StreamOrder | None] = {}
+        self._orders: dict[tuple[torch.device, bool], StreamOrder | None] = {}
         self._info, self._health = connection.info, connection.health
         self._recorder, self._any_device = recorder, any_device
 
+    def orders(self) -> list[StreamOrder]:
+        return [order for order in list(self._orders.values()) if order is not None]
+
     def is_blocked(self) -> bool:
         """Say whether a call has not returned, or a stream waits for one. A mere handle doesn't count."""
-        on_device = any(order and order.oldest() for order in list(self.orders.values()))
+        on_device = any(order.oldest() for order in self.orders())
         return on_device or (isinstance(self.lane, Lane) and bool(self.lane.running() or self.lane.pending()))
 
     def _check(self, call: Call) -> None:
@@ -39,11 +42,12 @@ class Channel:
     def _refusal(self, name: str, error: Exception) -> Exception:
         return type(error)(f"{self._health.label}: {name}: {error}.")
 
-    def _order(self, device: torch.device) -> StreamOrder | None:
-        if device not in self.orders:
-            is_ordered = self.link.capabilities.stream_ordered and device == self.link.device
-            self.orders[device] = StreamOrder(device, is_ordered) if streams.has_streams(device) else None
-        return self.orders[device]
+    def _order(self, device: torch.device, to_self: bool = False) -> StreamOrder | None:
+        """Messages to self have a stream of their own, where no peer can hold them up."""
+        if (key := (device, to_self)) not in self._orders:
+            is_ordered = to_self or (self.link.capabilities.stream_ordered and device == self.link.device)
+            self._orders[key] = StreamOrder(device, is_ordered) if streams.has_streams(device) else None
+        return self._orders[key]
 
     def _start(
         self, lane: Lane, operation: Operation, action: Action, order: StreamOrder | None, only_queues: bool

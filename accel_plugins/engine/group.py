@@ -7,7 +7,7 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from accel_plugins.communicator import Communicator, GroupInfo
 from accel_plugins.engine import connect, recorder, switches, watchdog
@@ -69,11 +69,8 @@ class Group:
             return
         deadline = time.monotonic() + patience
         _wait_for(self._channels[0].lane.pending(), deadline)
-        for channel in self._channels:
-            for order in filter(None, list(channel.orders.values())):
-                if self.health.failure is None:
-                    with contextlib.suppress(Exception):  # the watchdog reports what went wrong
-                        call_with_timeout("drain", order.drain, min(patience, channel.timeout))
+        if self.health.failure is None:
+            _wait_for_device([order.drain for order in self._channels[0].orders()], min(patience, self._channels[0].timeout))
 
     def shutdown(self, patience: float = float("inf")) -> None:
         """Let started work end, and release everything."""
@@ -82,6 +79,8 @@ class Group:
         self.wait_for_collectives(patience)
         sends = [each for each in channels[1].lane.pending() if any(r.call.inputs for r in each.records)]
         _wait_for(sends, time.monotonic() + min(patience, _GRACE_SECONDS))
+        if self.health.failure is None:
+            _wait_for_device([order.drain for order in channels[1].orders()], min(patience, _GRACE_SECONDS))
         self.health.on_failure = self._interrupt_blocked_calls
         self.health.stop("the group has been destroyed. Make a new one.")
         self._release()
@@ -123,7 +122,7 @@ class Group:
     def _running(self, channels: tuple[CollectiveChannel, MessageChannel]) -> list[Record]:
         records = [operation.records[0] for operation in channels[1].loopback.pending()]
         for channel in channels:
-            on_devices = [order.oldest() for order in list(channel.orders.values()) if order]
+            on_devices = [order.oldest() for order in channel.orders()]
             records += [*filter(None, on_devices), *channel.lane.running()]
         return sorted(records, key=lambda record: (record.call.is_p2p, record.started))
 
@@ -173,6 +172,10 @@ class Group:
             link, thread = self._aborts.popitem()
             thread.join(_GRACE_SECONDS)
             in_use += [link] * thread.is_alive()
+        for channel in channels:
+            # Until an aborted call has left its stream it may use its tensors, and its Communicator.
+            patience = _GRACE_SECONDS if channel.link.capabilities.abort else 0.2
+            _wait_for_device([order.retire for order in channel.orders()], patience)
         self.health.release()
         for link in links:
             if link not in in_use:
@@ -196,3 +199,9 @@ def _wait_for(operations: Iterable[Operation], deadline: float) -> None:
     for operation in operations:
         while not operation.done and (remaining := deadline - time.monotonic()) > 0:
             operation.pause(min(remaining, 1.0))
+
+
+def _wait_for_device(waits: Iterable[Callable[[], None]], patience: float) -> None:
+    for wait in waits:
+        with contextlib.suppress(Exception):  # the watchdog reports what went wrong
+            call_with_timeout("drain", wait, patience)

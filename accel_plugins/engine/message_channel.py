@@ -72,6 +72,8 @@ class MessageChannel(Channel):
                     pass
             if request.call.peer == self._info.rank:
                 operations.append(Operation(self._health, self._recorder, [record], [request.tensor]))
+                if order := self._order(request.tensor.device, to_self=True):
+                    operations[-1].flight = Flight(order, [record], request.tensor)
                 self.loopback.post(request, operations[-1], self._loopback_error)
             else:
                 remote.append(request)

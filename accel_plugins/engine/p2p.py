@@ -17,6 +17,7 @@ from accel_plugins.engine.call import Call
 from accel_plugins.engine.device import DeviceLimits, flat_view
 from accel_plugins.engine.operation import Operation
 from accel_plugins.engine.routes import host_buffer
+from accel_plugins.engine.streams import Flight
 from accel_plugins.engine.transfers import Transfers
 from accel_plugins.engine.wire import Epilogue, run_all
 
@@ -109,12 +110,12 @@ class Exchange:
 
 
 class Loopback:
-    """Matches a rank's messages to itself, in order for each tag. Copies run on the caller's stream."""
+    """Matches a rank's messages to itself, in order for each tag."""
 
     def __init__(self, limits: DeviceLimits) -> None:
         self._limits = limits
         self._lock = threading.Lock()
-        self._sent: defaultdict[int, deque[tuple[Call, Tensor]]] = defaultdict(deque)
+        self._sent: defaultdict[int, deque[tuple[Call, Tensor, Flight | None]]] = defaultdict(deque)
         self._waiting: defaultdict[int, deque[tuple[Request, Operation]]] = defaultdict(deque)
 
     def post(self, request: Request, operation: Operation, fail: Callable[[str], BaseException]) -> None:
@@ -123,10 +124,12 @@ class Loopback:
             if request.is_receive:
                 self._waiting[tag].append((request, operation))
             else:
-                self._sent[tag].append((request.call, self._limits.join([request.tensor])))
+                with _in_its_turn(operation.flight):
+                    self._sent[tag].append((request.call, self._limits.join([request.tensor]), operation.flight))
             is_matched = bool(self._sent[tag] and self._waiting[tag])
             if is_matched:
-                (send, values), (recv, receiving) = self._sent[tag].popleft(), self._waiting[tag].popleft()
+                send, values, sending = self._sent[tag].popleft()
+                recv, receiving = self._waiting[tag].popleft()
             if not (self._sent[tag] or self._waiting[tag]):
                 del self._sent[tag], self._waiting[tag]
         if not request.is_receive:
@@ -136,7 +139,9 @@ class Loopback:
         if (values.dtype, values.numel()) != (recv.tensor.dtype, recv.tensor.numel()):
             receiving.finish(fail(f"the size or dtype of {send} and {recv.call} mismatch"))
             return
-        with torch.inference_mode(recv.tensor.is_inference()):
+        with torch.inference_mode(recv.tensor.is_inference()), _in_its_turn(receiving.flight):
+            if sending is not None:
+                sending.order_caller()  # the receive may be on another device
             self._limits.write(recv.tensor, values)
         receiving.source = recv.call.peer
         receiving.finish()
@@ -144,3 +149,7 @@ class Loopback:
     def pending(self) -> list[Operation]:
         with self._lock:
             return [operation for waiting in self._waiting.values() for _, operation in waiting]
+
+
+def _in_its_turn(flight: Flight | None) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if flight is None else flight.order.on_side_stream(flight)

@@ -40,11 +40,11 @@ class Router:
     def find(
         self, op: str, dtype: torch.dtype, device: torch.device, reduction: Reduction | None = None
     ) -> Route:
-        if reduction and reduction.factor is not None:
-            return self._premultiplied(op, dtype, device, reduction.factor)
         if device.type != self.link.device.type:
             self.host_routes += 1
             return self._through_host(op, self.find(op, dtype, self.link.device, reduction))
+        if reduction and reduction.factor is not None:
+            return self._premultiplied(op, dtype, device, reduction.factor)
         reduce_op = reduction.op if reduction else None
         if not self.link.limits.stores(dtype) or (
             reduce_op and needs_host(self.link.limits, dtype, reduce_op)

@@ -96,13 +96,13 @@ class StreamOrder:
             else:
                 self._side.synchronize()
 
-    def complete_future(self, future: torch.futures.Future, value: object, flights: Sequence[Flight]) -> None:
-        """A future notes the current stream, and makes its users' streams wait for that."""
-        with _current(self._side):
-            for flight in flights:
-                if flight.end is not None:
-                    self._side.wait_event(flight.end)
-            future.set_result(value)
+    def stream_behind(self, flights: Sequence[Flight]) -> torch.Stream:
+        """Return a stream that waits for these operations, and for no later one."""
+        ends = [flight.end for flight in flights if flight.end is not None]
+        stream = self._side if all(end is self._last for end in ends) else torch.Stream(self.device)
+        for end in ends:
+            stream.wait_event(end)
+        return stream
 
     def oldest(self) -> Record | None:
         """Forget the operations that have ended, and return the first that has not."""
@@ -120,10 +120,28 @@ class StreamOrder:
             self._last.synchronize()
         self.oldest()
 
+    def retire(self) -> None:
+        """Wait for the side stream, so that no failure is left on it for an unrelated call to find."""
+        self._side.synchronize()
+        self.oldest()
+
     def _queued(self, flight: Flight, stream: torch.Stream) -> None:
         self._last = flight.end = stream.record_event()
         self.oldest()
         self._flights.append(flight)
+
+
+def future_for(outputs: Sequence[torch.Tensor], flights: Sequence[Flight]) -> torch.futures.Future:
+    """Return a future that orders the streams of its callbacks and of whoever waits for it."""
+    devices = {flight.order.device for flight in flights}
+    devices |= {output.device for output in outputs if not output.is_cpu and has_streams(output.device)}
+    return torch.futures.Future(devices=list(devices))
+
+
+def complete(future: torch.futures.Future, value: object, flights: Sequence[Flight]) -> None:
+    """A future notes the current stream, and makes its users' streams wait for that."""
+    with _current(flights[0].order.stream_behind(flights)) if flights else contextlib.nullcontext():
+        future.set_result(value)
 
 
 @contextlib.contextmanager

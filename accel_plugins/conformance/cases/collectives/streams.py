@@ -28,8 +28,8 @@ _STALE = 0x5A
 def cases(setting: Setting) -> Iterator[Case]:
     if setting.device_type == "cpu":
         return
-    for op in OPS:
-        blocking = Call(op, shape=(128,))
+    calls = [Call(op, shape=(128,)) for op in OPS]
+    for blocking in (*calls, Call("batch_isend_irecv", shape=(128,), form="self_send")):
         call = replace(blocking, asynchronous=True)
         if not call.possible(setting.world_size):
             continue
@@ -41,7 +41,7 @@ def cases(setting: Setting) -> Iterator[Case]:
             output_dropped,
             other_device,
         ]
-        if op not in POINT_TO_POINT:
+        if call.op not in POINT_TO_POINT:
             scenarios += [read_after_future, never_waited]
         yield from (_case(scenario, call) for scenario in scenarios)
         yield from (_case(scenario, blocking) for scenario in (slow_producer, input_dropped))

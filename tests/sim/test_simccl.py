@@ -1,0 +1,199 @@
+"""torch.distributed on the sim device, as a user calls it."""
+
+import os
+import time
+import warnings
+import weakref
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import DistBackendError
+
+from sim_ranks import run_on_sim
+
+
+def full(value, count=4):
+    return torch.full((count,), float(value), device="sim")
+
+
+def test_each_tensor_reaches_its_own_backend():
+    def main(rank, size):
+        import accel_plugins
+
+        host, device = torch.full((4,), rank + 1.0), full(rank + 10)
+        calls = []
+        library = accel_plugins.get_communicator(device="sim")
+        library._launch = lambda *arguments, real=library._launch: (calls.append(1), real(*arguments))
+        dist.all_reduce(host)
+        assert (host.tolist(), calls) == ([3] * 4, [])
+        dist.all_reduce(device)
+        assert (device.tolist(), calls) == ([21] * 4, [1])
+        dist.barrier()
+        dist.all_gather_object(names := [None] * size, f"rank {rank}")
+        return names
+
+    assert run_on_sim(main, 2, "cpu:gloo,sim:simccl") == [["rank 0", "rank 1"]] * 2
+
+
+@pytest.mark.parametrize("backend", ["simccl", "relay"])
+def test_barrier_and_objects_stay_on_this_ranks_device(backend):
+    def main(rank, size):
+        import accel_plugins
+
+        dist.barrier()
+        dist.broadcast_object_list(objects := [{"from": rank}], src=1)
+        assert objects == [{"from": 1}]
+        assert torch.sim.current_device() == rank
+        return str(accel_plugins.get_communicator().group.device)
+
+    assert run_on_sim(main, 2, backend) == (["sim:0", "sim:1"] if backend == "simccl" else ["cpu"] * 2)
+
+
+def test_a_tensor_on_another_device_is_refused():
+    def main(rank, size):
+        with pytest.raises(ValueError, match=f"sim:2, but this rank's group is on sim:{rank}"):
+            dist.all_reduce(torch.ones(1, device="sim:2"))
+        dist.all_reduce(tensor := full(1))
+        return tensor.tolist()
+
+    assert run_on_sim(main, 2, "simccl") == [[2] * 4] * 2
+
+
+@pytest.mark.parametrize("coalescing", ["1", "0"])
+def test_ungrouped_sends_that_face_each_other_block_only_with_coalescing(coalescing):
+    def main(rank, size):
+        assert dist.group.WORLD._get_backend(torch.device("sim")).supports_coalescing == (coalescing == "1")
+        received = full(0)
+        works = [dist.isend(full(rank + 1), 1 - rank), dist.irecv(received, 1 - rank)]
+        try:
+            for work in works:
+                work.wait(timedelta(seconds=0.5 if coalescing == "1" else 60))
+        except DistBackendError:
+            dist.barrier()  # collectives are on another stream
+            dist.distributed_c10d._abort_process_group()
+            return "blocked"
+        return received[0].item()
+
+    results = run_on_sim(main, 2, "simccl", env={"ACCEL_PLUGINS_SIM_COALESCING": coalescing})
+    assert results == (["blocked"] * 2 if coalescing == "1" else [2, 1])
+
+
+@pytest.mark.parametrize("backend", ["simccl", "relay"])
+def test_a_message_to_self_is_ordered_across_streams(backend):
+    def main(rank, size):
+        group, received = dist.group.WORLD, full(0)
+        torch.sim.synchronize()
+        with torch.Stream():
+            group.send([full(1).add_(6)], 0, 0)
+        with torch.Stream():
+            work = group.recv([received], 0, 0)
+        work.wait()
+        return received.tolist()
+
+    assert run_on_sim(main, 1, backend) == [[7] * 4]
+
+
+def test_the_future_of_one_receive_does_not_wait_for_the_next():
+    def main(rank, size):
+        if rank == 0:
+            dist.send(full(1), 1)
+            dist.barrier()
+            dist.send(full(2), 1)
+            return None
+        first, second = full(0), full(0)
+        works = dist.irecv(first, 0), dist.irecv(second, 0)
+        value = works[0].get_future().wait()[0].tolist()
+        dist.barrier()
+        works[1].wait()
+        return value, second.tolist()
+
+    assert run_on_sim(main, 2, "simccl", group_timeout=20)[1] == ([1] * 4, [2] * 4)
+
+
+@pytest.mark.parametrize("backend", ["simccl", "relay"])
+def test_has_hooks_and_wait_for_pending_works(backend):
+    def main(rank, size):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            assert dist.group.WORLD._has_hooks() is False
+        time.sleep(0.1 * rank)
+        work = dist.all_reduce(tensor := full(1), async_op=True)
+        dist.group.WORLD._wait_for_pending_works()
+        return work.is_completed(), tensor.tolist()
+
+    assert run_on_sim(main, 2, backend) == [(True, [2] * 4)] * 2
+
+
+@pytest.mark.parametrize("backend", ["simccl", "relay"])
+def test_a_finished_call_lets_go_of_its_input_without_a_wait(backend):
+    def main(rank, size):
+        output, input = full(0, 8), full(1)
+        storage = weakref.ref(input.untyped_storage())
+        work = dist.all_gather(list(output.chunk(2)), input, async_op=True)
+        del input
+        deadline = time.monotonic() + 30
+        while storage() is not None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return storage() is None, work.is_completed()
+
+    assert run_on_sim(main, 2, backend) == [(True, True)] * 2
+
+
+def test_a_timeout_reaches_whoever_reads_the_result_and_leaves_the_device_usable():
+    def main(rank, size):
+        group = dist.new_group(timeout=timedelta(seconds=2))
+        if rank == 0:
+            dist.all_reduce(tensor := full(1), group=group)
+            with pytest.raises(RuntimeError, match="work queued on a sim stream failed"):
+                tensor.cpu()
+            with pytest.raises(DistBackendError, match="all_reduce.* timed out"):
+                dist.all_reduce(tensor, group=group)
+        dist.barrier()
+        dist.destroy_process_group(group)
+        torch.sim.synchronize()
+
+    run_on_sim(main, 2, "simccl")
+
+
+def test_an_aborted_receive_leaves_no_failure_on_the_device():
+    def main(rank, size):
+        group = dist.new_group()
+        work = dist.irecv(full(0), 1 - rank, group)
+        dist.barrier()
+        dist.distributed_c10d._abort_process_group(group)
+        with pytest.raises(DistBackendError):
+            work.wait()
+        torch.sim.synchronize()
+
+    run_on_sim(main, 2, "simccl")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("waits", [True, False])
+def test_memory_is_flat_over_10000_async_collectives(waits):
+    def resident():
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    def main(rank, size):
+        peaks = []
+        for _ in range(2):
+            device = host = 0
+            for step in range(5000):
+                work = dist.all_reduce(full(1, 1024), async_op=True)
+                if waits:
+                    work.wait()
+                if step % 50 == 0:
+                    device, host = max(device, torch.sim.memory_allocated()), max(host, resident())
+            peaks.append((device, host))
+        dist.group.WORLD._wait_for_pending_works()
+        del work
+        return peaks, torch.sim.memory_allocated()
+
+    # The tensors add up to 40 MiB. A stream's queue holds up to 1,024 of them.
+    for ((_, first), (device, second)), left in run_on_sim(main, 2, "simccl", timeout=280):
+        assert device <= 1100 * 4096
+        assert second - first < 8 << 20
+        assert left == 0
