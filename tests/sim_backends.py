@@ -155,7 +155,11 @@ BLOCKS = {"multiple_of": 512, "max_bytes": 1 << 20}
 
 @sim_plugin(
     "aligned",
-    ops={"transfer": Support(**BLOCKS), "all_gather": Support(**BLOCKS), "all_reduce": Support(**BLOCKS, **SUMS)},
+    ops={
+        "transfer": Support(**BLOCKS),
+        "all_gather": Support(**BLOCKS),
+        "all_reduce": Support(**BLOCKS, **SUMS),
+    },
 )
 class Aligned(StreamOrdered):
     def transfer(self, sends, recvs):

@@ -70,7 +70,10 @@ class Group:
         deadline = time.monotonic() + patience
         _wait_for(self._channels[0].lane.pending(), deadline)
         if self.health.failure is None:
-            _wait_for_device([order.drain for order in self._channels[0].orders()], min(patience, self._channels[0].timeout))
+            _wait_for_device(
+                [order.drain for order in self._channels[0].orders()],
+                min(patience, self._channels[0].timeout),
+            )
 
     def shutdown(self, patience: float = float("inf")) -> None:
         """Let started work end, and release everything."""

@@ -125,7 +125,9 @@ class Loopback:
                 self._waiting[tag].append((request, operation))
             else:
                 with _in_its_turn(operation.flight):
-                    self._sent[tag].append((request.call, self._limits.join([request.tensor]), operation.flight))
+                    self._sent[tag].append(
+                        (request.call, self._limits.join([request.tensor]), operation.flight)
+                    )
             is_matched = bool(self._sent[tag] and self._waiting[tag])
             if is_matched:
                 send, values, sending = self._sent[tag].popleft()

@@ -33,7 +33,9 @@ class Simccl(Plugin):
 
     @property
     def capabilities(self) -> Capabilities:  # type: ignore[override]
-        common = functools.partial(Capabilities, supports_splitting=True, abort=True, checks_messages=True)
+        common = functools.partial(
+            Capabilities, supports_splitting=True, abort=True, multi_host=False, checks_messages=True
+        )
         if settings.is_minimal():
             return common(
                 ops={"transfer": Support(dtypes=_MINIMAL_DTYPES)},

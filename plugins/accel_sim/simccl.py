@@ -1,4 +1,4 @@
-"""The communication library of the sim device. ``relay`` is its wire."""
+"""The communication library of the sim device. The rings of ``shm`` are its wire."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from accel_plugins import Communicator, GroupInfo, Handle, Message
-from accel_relay.communicator import RelayCommunicator
+from accel_shm.communicator import ShmCommunicator
 from accel_sim import device_module, settings
 
 _READY_TAG = 1
@@ -22,8 +22,8 @@ class HostDriven(Communicator):
 
     def __init__(self, group: GroupInfo) -> None:
         super().__init__(group)
-        # relay's p2p channel is the one that checks sizes and notices a peer's death.
-        self._wire = RelayCommunicator(replace(group, device=torch.device("cpu"), channel="p2p"))
+        # Only shm's p2p channel watches for a peer's death.
+        self._wire = ShmCommunicator(replace(group, device=torch.device("cpu"), channel="p2p"))
 
     def transfer(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Handle | None:
         outgoing = [replace(each, tensor=each.tensor.cpu()) for each in sends]

@@ -148,7 +148,7 @@ def test_a_timeout_reaches_whoever_reads_the_result_and_leaves_the_device_usable
             dist.all_reduce(tensor := full(1), group=group)
             with pytest.raises(RuntimeError, match="work queued on a sim stream failed"):
                 tensor.cpu()
-            with pytest.raises(DistBackendError, match="all_reduce.* timed out"):
+            with pytest.raises(DistBackendError, match=r"all_reduce.* timed out"):
                 dist.all_reduce(tensor, group=group)
         dist.barrier()
         dist.destroy_process_group(group)
@@ -193,7 +193,7 @@ def test_memory_is_flat_over_10000_async_collectives(waits):
         return peaks, torch.sim.memory_allocated()
 
     # The tensors add up to 40 MiB. A stream's queue holds up to 1,024 of them.
-    for ((_, first), (device, second)), left in run_on_sim(main, 2, "simccl", timeout=280):
+    for ((_, first), (device, second)), left in run_on_sim(main, 2, "simccl", timeout=200):
         assert device <= 1100 * 4096
         assert second - first < 8 << 20
         assert left == 0

@@ -165,7 +165,10 @@ def _drop(operands: Operands, *, inputs: bool) -> list[Tensor]:
     """Free the inputs or the outputs. Return new tensors of the same sizes, which would get their memory."""
     sizes = [each.tensor.untyped_storage().nbytes() for each in operands.buffers if each.is_input == inputs]
     operands.buffers[:] = [each for each in operands.buffers if each.is_input != inputs]
-    return [_stale(size).to(operands.context.device, non_blocking=True) for size in sizes * 2]
+    device = operands.context.device
+    bystanders = [_stale(size).to(device, non_blocking=True) for size in sizes * 2]
+    torch.accelerator.current_stream(device).synchronize()
+    return bystanders
 
 
 def _check_untouched(context: Context, bystanders: list[Tensor]) -> None:
