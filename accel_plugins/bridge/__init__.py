@@ -1,4 +1,4 @@
-"""Speaks this torch release's c10d. The only package of the SDK that uses torch's private API."""
+"""Speaks this torch release's c10d. The rest of the data path knows nothing of its private API."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ def follow(page, place):
             output += place.run(code)
         elif named := re.match(r"# (\S+\.py)\n", code):
             (place.folder / named[1]).write_text(code)
-        else:
+        elif language == "python":
             (place.folder / "snippet.py").write_text(code)
             output += place.run("python snippet.py")
     return output
@@ -38,3 +39,15 @@ def test_the_vendors_guide_leads_to_a_support_matrix(clean_place):
 @pytest.mark.slow
 def test_the_autodetection_page_runs(clean_place):
     assert "1 rank(s) on cpu, through gloo" in follow("autodetection.md", clean_place)
+
+
+def test_the_readmes_backend_passes(clean_place):
+    assert " pass" in follow("../README.md", clean_place)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not find_spec("torch.distributed.flight_recorder"), reason="this torch has no torchfrtrace"
+)
+def test_the_debugging_page_runs(clean_place):
+    assert "rank 1: all_reduce(float32[5], op=SUM)" in follow("debugging.md", clean_place)

@@ -1,0 +1,64 @@
+"""Pins what users may rely on. A line may be added to public_api.txt, and never removed or changed."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import click
+
+import accel_plugins
+import accel_plugins.cost
+from accel_plugins.cli import main
+
+PINNED = Path(__file__).with_name("public_api.txt")
+
+
+def parameters(name, function):
+    yield name
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        place = f"#{position} " if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
+        is_required = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
+        yield f"{name}({place}{parameter.name}{'' if is_required else '=...'})"
+
+
+def describe(name, value):
+    if inspect.isfunction(value) or dataclasses.is_dataclass(value):
+        yield from parameters(name, value)
+    else:
+        yield name
+    for owner in getattr(value, "__mro__", ()):
+        if owner.__module__.startswith("accel_plugins"):
+            annotated = () if dataclasses.is_dataclass(owner) else inspect.get_annotations(owner)
+            for member in {*vars(owner), *annotated}:
+                attribute = getattr(owner, member, None)
+                if member.startswith("_") or member in getattr(owner, "__dataclass_fields__", ()):
+                    continue
+                yield from describe(f"{name}.{member}", attribute if inspect.isfunction(attribute) else None)
+
+
+def public_api():
+    for module in (accel_plugins, accel_plugins.cost):
+        for name in module.__all__:
+            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    for name in main.list_commands(None):
+        for parameter in main.get_command(None, name).params:
+            yield from (f"accel-plugins {name} {flag}" for flag in parameter.opts)
+            if isinstance(parameter.type, click.Choice):
+                yield from (
+                    f"accel-plugins {name} {parameter.opts[-1]} {each}" for each in parameter.type.choices
+                )
+
+
+def test_the_public_api_is_the_pinned_one():
+    current, pinned = set(public_api()), set(PINNED.read_text().splitlines())
+    assert not pinned - current, "these would break users' programs"
+    assert not current - pinned, f"if these are meant to be kept for ever, add them: python {__file__}"
+
+
+def test_the_reference_covers_every_export():
+    reference = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    assert not [name for name in accel_plugins.__all__ if f"`{name}" not in reference]
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(set(public_api()))))
