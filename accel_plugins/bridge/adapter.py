@@ -99,6 +99,8 @@ class Adapter:
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool) -> None:
         """Any barrier names the ranks that it times out on."""
+        if opts.timeout == _NO_TIMEOUT:  # here, as in gloo, zero means at once
+            opts.timeout = timedelta(milliseconds=1)
         self.barrier(opts).wait()
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:

@@ -8,6 +8,7 @@ import torch
 
 from accel_plugins.engine import arithmetic
 from accel_plugins.engine.call import Call, Spec, dtype_name
+from accel_plugins.engine.sparse import is_sparse_sum
 
 
 def check_call(call: Call, size: int, device: torch.device, any_device: bool) -> None:
@@ -16,7 +17,7 @@ def check_call(call: Call, size: int, device: torch.device, any_device: bool) ->
     for index, spec in enumerate(specs):
         name = "the tensor" if not (call.outputs and call.inputs) else "the input"
         name = "the output" if call.inputs and index < len(call.outputs) else name
-        if spec.layout is not torch.strided:
+        if spec.layout is not torch.strided and not is_sparse_sum(call):
             raise TypeError(f"{name} has the layout {spec.layout}. Pass a dense one, from to_dense()")
         if spec.device != device and not any_device:
             raise ValueError(

@@ -29,7 +29,9 @@ class Spec(NamedTuple):
         return self.shape.numel()
 
     def __str__(self) -> str:
-        return f"{dtype_name(self.dtype)}{list(self.shape)}"
+        return (
+            f"{'' if self.layout is torch.strided else 'sparse '}{dtype_name(self.dtype)}{list(self.shape)}"
+        )
 
 
 class Reduction(NamedTuple):

@@ -82,7 +82,11 @@ class CollectiveChannel(Channel):
         if self._health.failure is not None:
             raise self._health.error()
         for tensor in outputs:
-            if not tensor.is_contiguous():
+            if tensor.is_contiguous():
+                continue
+            if tensor.is_sparse:
+                targets = [tensor]  # its entries are replaced, which an alias would keep to itself
+            else:
                 self._check_writable(plan.call, tensor)
         steps = torch.inference_mode()(plan.steps) if has_inference_tensor else plan.steps
         record = self._recorder.add_collective(plan.call, timeout or self.timeout)

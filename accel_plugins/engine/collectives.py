@@ -14,6 +14,7 @@ from accel_plugins.engine.call import Call, Spec
 from accel_plugins.engine.device import flat_view, overlap
 from accel_plugins.engine.native import Route
 from accel_plugins.engine.routes import Router
+from accel_plugins.engine.sparse import is_sparse_sum, sparse_sum
 
 #: Carries out a planned call on its outputs and inputs.
 Steps = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
@@ -50,6 +51,9 @@ class Planner:
         return Recipe(lambda outputs, inputs: route(), ())
 
     def all_reduce(self, call: Call) -> Recipe:
+        if is_sparse_sum(call):
+            (spec,) = call.outputs
+            return Recipe(sparse_sum(self._router, spec), (spec.dtype, spec.shape, spec.layout))
         return self._in_place(call, "all_reduce", writes=True)
 
     def reduce(self, call: Call) -> Recipe:

@@ -96,3 +96,21 @@ def test_a_collective_does_not_disturb_autograd():
         assert weight.grad.tolist() == [2, 2, 2]
 
     run_ranks(main, 2, "toy", plugins=[toy()])
+
+
+def test_sparse_tensors_add_up_whatever_entries_each_rank_has():
+    def main(rank, size):
+        dense = (
+            torch.arange(24.0).view(size, 4, 2) * (torch.arange(4) < torch.arange(size)[:, None])[..., None]
+        )
+        for sparse_dimensions in (1, 2):
+            work = dist.all_reduce(mine := dense[rank].to_sparse(sparse_dimensions), async_op=True)
+            assert torch.equal(work.get_future().wait()[0].to_dense(), dense.sum(0))
+            assert torch.equal(mine.to_dense(), dense.sum(0))
+        dist.all_reduce(nothing := torch.zeros(3).to_sparse())
+        assert nothing.to_dense().tolist() == [0, 0, 0]
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(4, 1, sparse=True))
+        (model(torch.tensor([0, rank])).sum() * size).backward()
+        assert model.module.weight.grad.to_dense().flatten().tolist() == [4, 1, 1, 0]
+
+    run_ranks(main, 3, "shm")
