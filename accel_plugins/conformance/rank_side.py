@@ -83,7 +83,7 @@ def _run(rank: Rank, plan: Plan, case: Case, serial: int) -> RankOutcome:
 def _explain(error: Exception) -> tuple[str, str]:
     """Return the cause, which is the message without its numbers, and the traceback."""
     first_line = str(error).strip().partition("\n")[0]
-    cause = re.sub(r"\b\d+\b", "N", first_line)[:200]
+    cause = re.sub(r"\b\d+(, \d+)*\b", "N", re.sub(r"[\x00-\x1f]", " ", first_line))[:200]
     return f"{type(error).__name__}: {cause}", "".join(traceback.format_exception(error))
 
 

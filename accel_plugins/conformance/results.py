@@ -15,7 +15,11 @@ from accel_plugins.conformance.plan import RankFacts
 
 @dataclass(frozen=True, kw_only=True)
 class CaseResult:
-    """:param rerun: A command that runs this case alone."""
+    """One case's verdict.
+
+    :param topic: The name of the module that defines the case.
+    :param rerun: A command that runs this case alone.
+    """
 
     id: str
     op: str
@@ -23,6 +27,7 @@ class CaseResult:
     seconds: float = 0.0
     message: str = ""
     level: str = "collectives"
+    topic: str = ""
     cause: str = ""
     detail: str = ""
     rerun: str = ""

@@ -69,6 +69,7 @@ class Session:
             id=case_id,
             op=case.op,
             level=listed.level,
+            topic=listed.module.rpartition(".")[2],
             verdict=outcome.verdict,
             seconds=round(time.perf_counter() - started, 5),
             message=outcome.message,

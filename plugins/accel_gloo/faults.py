@@ -104,7 +104,7 @@ _FIXED = (
         versions=_BEFORE_2_13,
     ),
     KnownFault(
-        cases="(complex64 or complex128) and (broadcast or reduce or reduce_scatter)",
+        cases=f"(complex64 or complex128) and (broadcast or reduce or {_REDUCE_SCATTER}) and not bad_call",
         summary="broadcast, reduce and reduce_scatter refuse complex tensors.",
         versions=_BEFORE_2_13,
     ),

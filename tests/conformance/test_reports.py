@@ -13,7 +13,14 @@ MARKUP = '<script>alert("x")</script> [/red] | *b* \x1b[2J'
 def result(variant, verdict, message="", **needs):
     members = {"message": message, "cause": message, "detail": message, "rerun": f"rerun {variant}"}
     needs = Needs("all_reduce", needs.pop("dtype", "float32"), "sum", **needs)
-    return CaseResult(id=f"all_reduce[{variant}]", op="all_reduce", verdict=verdict, needs=needs, **members)
+    return CaseResult(
+        id=f"all_reduce[{needs.dtype}-{variant}]",
+        topic="values",
+        op="all_reduce",
+        verdict=verdict,
+        needs=needs,
+        **members,
+    )
 
 
 def run_of(*cases):
@@ -32,7 +39,7 @@ def test_the_terminal_groups_failures_and_prints_a_backend_s_words_as_text():
     console = Console(file=io.StringIO(), width=60)
     terminal.show(console, RUN)
     text = console.file.getvalue()
-    assert "error: all_reduce[a] and 1 more like it" in text
+    assert "error: all_reduce[float32-a] and 1 more like it" in text
     assert "rerun a" in text
     assert MARKUP.replace("\x1b", "?") in text
     assert next(line for line in text.splitlines() if line.startswith("all_reduce")).split()[1:] == list(

@@ -10,10 +10,11 @@ from accel_plugins.capabilities import DTYPES
 from accel_plugins.conformance.case import FAILURES, LEVELS
 from accel_plugins.conformance.results import CaseResult, Run
 
-_OTHER = "other"
+# The other modules choose a dtype only because they must have one.
+_ABOUT_DTYPES = ("values", "groups", "numerics")
 _SHORT_NAMES = "bool u8 i8 i16 i32 i64 e4m3 e5m2 f16 bf16 f32 f64 c64 c128"
-#: The heading of each column, by dtype.
-COLUMNS = {**dict(zip(DTYPES, _SHORT_NAMES.split(), strict=True)), _OTHER: _OTHER}
+#: The heading of each column, by dtype. ``forms`` has layouts, tags and the like.
+COLUMNS = {**dict(zip(DTYPES, _SHORT_NAMES.split(), strict=True)), "forms": "forms", "other": "other"}
 _LEGEND = {
     "pass": ("✓", "all pass"),
     "partial": ("◐", "some refused"),
@@ -56,10 +57,19 @@ def matrix(run: Run) -> dict[str, list[Cell | None]]:
     rows: dict[str, dict[str, list[CaseResult]]] = defaultdict(lambda: defaultdict(list))
     levels: dict[str, int] = {}
     for case in run.cases:
-        rows[case.op][case.needs.dtype if case.needs.dtype in DTYPES else _OTHER].append(case)
+        rows[case.op][_column(case)].append(case)
         levels.setdefault(case.op, LEVELS.index(case.level))
     order = sorted(rows, key=lambda op: (len(rows[op]) <= 2, levels[op], op))
     return {op: [Cell(rows[op][name]) if name in rows[op] else None for name in COLUMNS] for op in order}
+
+
+def _column(case: CaseResult) -> str:
+    needs = case.needs
+    if case.topic == "forms" or needs.forms or needs.flags:
+        return "forms"
+    if case.topic in _ABOUT_DTYPES and needs.dtype in DTYPES and f"[{needs.dtype}-" in case.id:
+        return needs.dtype
+    return "other"
 
 
 def legend(run: Run) -> dict[str, tuple[str, str]]:
