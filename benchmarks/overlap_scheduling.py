@@ -1,7 +1,7 @@
 """Step time of a small mixture-of-experts model: eager, compiled, and compiled with a cost model.
 
 accel-plugins calibrate --backend shm --world-size 2 --json shm.json
-torchrun --standalone --nproc-per-node 2 benchmarks/overlap_scheduling.py shm shm.json
+torchrun --nproc-per-node 2 benchmarks/overlap_scheduling.py shm shm.json
 """
 
 from __future__ import annotations
