@@ -27,7 +27,7 @@ def test_a_bad_call_names_its_argument_sends_nothing_and_leaves_the_group_usable
             ("tensor_list holds 3", lambda: dist.all_gather([ones(2)] * 3, ones(2))),
             ("input_split_sizes is .1, 2.", lambda: dist.all_to_all_single(ones(4), ones(4), [2, 2], [1, 2])),
             ("Pass input_split_sizes", lambda: dist.all_to_all_single(ones(3), ones(3))),
-            ("sparse_coo", lambda: dist.broadcast(ones(2).to_sparse(), 0)),
+            ("sparse_coo", lambda: dist.all_reduce(ones(2).to_sparse(), ReduceOp.MAX)),
             ("expanded", lambda: dist.all_reduce(ones(1).expand(3))),
             ("expanded", lambda: dist.irecv(ones(1).expand(3), peer)),
             ("peer .* is 7", lambda: world.send([ones(1)], 7, 0)),
