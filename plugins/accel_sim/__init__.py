@@ -78,4 +78,4 @@ class Simccl(Plugin):
     def stream_schedules(self) -> Mapping[str, Callable[[], AbstractContextManager[object]]]:
         from accel_sim.device_module import schedule, schedules
 
-        return {name: functools.partial(schedule, name) for name in schedules}
+        return {name: functools.partial(schedule, name) for name in schedules()}

@@ -16,19 +16,18 @@ Device = torch.device | str | int | None
 Stream = torch.Stream
 Event = torch.Event
 
-_COUNT = settings.device_count()
-_MINIMAL = settings.is_minimal()
 
-#: The orders in which the device can run its streams. The conformance suite tries each.
-schedules = () if _MINIMAL else settings.SCHEDULES
+def schedules() -> tuple[str, ...]:
+    """Return the orders in which the device can run its streams."""
+    return () if runtime.is_minimal else settings.SCHEDULES
 
 
 @contextlib.contextmanager
 def schedule(name: str) -> Iterator[None]:
-    """Run the streams of every device in the order ``name``, one of ``schedules``."""
-    if name not in schedules:
+    """Run the streams of every device in the order ``name``, one of ``schedules()``."""
+    if name not in schedules():
         raise ValueError(
-            f"this sim device has no schedule {name!r}. It has: {', '.join(schedules) or 'none'}."
+            f"this sim device has no schedule {name!r}. It has: {', '.join(schedules()) or 'none'}."
         )
     previous = runtime.exchange_schedule(name)
     try:
@@ -50,7 +49,7 @@ def launch(kernel: Callable[..., object], *tensors: torch.Tensor) -> None:
         )
     with torch.no_grad():
         call = functools.partial(kernel, *map(torch.ops.accel_sim.host_view, tensors))
-    if _MINIMAL:
+    if runtime.is_minimal:
         call()
     else:
         runtime.launch(call, _index(devices.pop() if devices else None))
@@ -70,7 +69,7 @@ def is_initialized() -> bool:
 
 
 def device_count() -> int:
-    return _COUNT
+    return runtime.device_count
 
 
 def current_device() -> int:
@@ -117,7 +116,7 @@ def manual_seed(seed: int) -> None:
 
 
 def manual_seed_all(seed: int) -> None:
-    for index in range(_COUNT):
+    for index in range(runtime.device_count):
         _generator(index).manual_seed(seed)
 
 
@@ -167,4 +166,6 @@ def _generator(device: Device) -> torch.Generator:
 def _default_generators() -> list[torch.Generator]:
     # torch.compile reads the RNG state under modes that would trace this operator.
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        return [torch.ops.accel_sim.default_generator(_device(index)) for index in range(_COUNT)]
+        return [
+            torch.ops.accel_sim.default_generator(_device(index)) for index in range(runtime.device_count)
+        ]

@@ -16,6 +16,10 @@ from accel_sim import settings
 
 _SOURCE = Path(__file__).parent / "csrc" / "sim_device.cpp"
 
+#: What the variables said when the device was installed.
+device_count = 0
+is_minimal = False
+
 _host_functions: dict[int, Callable[[], object]] = {}
 _numbers = itertools.count()
 
@@ -34,22 +38,23 @@ def check_installable() -> None:
 
 def install() -> None:
     """Add the device to torch, once. This must come before the process's first backward pass."""
+    global device_count, is_minimal
     if is_installed():
         return
-    count = settings.device_count()
-    if count == 0:
+    if settings.device_count() == 0:
         raise SetupError(
             f"the sim device is off. Set {settings.COUNT} to the number of devices that you want."
         )
     check_installable()
-    if not _library().sim_install(count, settings.is_minimal(), _call_host_function):
+    device_count, is_minimal = settings.device_count(), settings.is_minimal()
+    if not _library().sim_install(device_count, is_minimal, _call_host_function):
         raise _slot_taken("another package")
     from accel_sim import device_module
 
     torch.utils.rename_privateuse1_backend("sim")
     torch.utils.generate_methods_for_privateuse1_backend()
     torch._register_device_module("sim", device_module)
-    if not settings.is_minimal():
+    if not is_minimal:
         exchange_schedule(settings.schedule())
     atexit.register(_library().sim_stop)
 

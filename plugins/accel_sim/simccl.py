@@ -53,7 +53,7 @@ class _Upload:
     def wait(self, timeout: float) -> bool:
         if not self._arrival.wait(timeout):
             return False
-        with device_module.stream(self._stream):
+        with device_module.stream(self._stream), torch.inference_mode():
             while self._copies:
                 target, source = self._copies.pop()
                 target.tensor.copy_(source.tensor)

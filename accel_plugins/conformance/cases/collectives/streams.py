@@ -184,7 +184,7 @@ def _stale(nbytes: int) -> Tensor:
 
 def _keep_busy(device: torch.device) -> None:
     """Queue ten milliseconds of work or more. A simulator that has schedules is slow without any."""
-    if not getattr(torch.get_device_module(device.type), "schedules", None):
+    if not hasattr(torch.get_device_module(device.type), "schedules"):
         matrix = _slow_matrix(device)
         for _ in range(5):
             torch.mm(matrix, matrix)
