@@ -15,3 +15,15 @@ def torch_release() -> tuple[int, int]:
 def bridge_name() -> Literal["Python", "C++"]:
     """From torch 2.14 a Python class can subclass c10d's ``Backend``. Before, a C++ one forwards to it."""
     return "Python" if torch_release() >= (2, 14) else "C++"
+
+
+def prepare_bridge() -> None:
+    """Do now whatever the first group would have to: the C++ bridge may need compiling."""
+    if bridge_name() == "Python":
+        from accel_plugins.bridge import patches
+
+        patches.install()
+    else:
+        from accel_plugins.bridge.cpp_backend import backend_class
+
+        backend_class()

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from accel_plugins.bridge import bridge_name, patches
+from accel_plugins.bridge import bridge_name, prepare_bridge
 from accel_plugins.bridge.backend import EngineBackend, engine_backend, unwrap
 from accel_plugins.communicator import Communicator, GroupInfo
 from accel_plugins.detection.placement import find_placement
@@ -47,12 +47,7 @@ def create_backend(name: str, options: Any, pg_options: Any) -> Any:
     request = _Request.from_stack()
     process_group = request.process_group
     plugin = _choose_plugin(name, request)
-    if bridge_name() == "Python":
-        patches.install()
-    else:
-        from accel_plugins.bridge.cpp_backend import backend_class
-
-        backend_class()  # compile now, so that it doesn't count against the group's timeout
+    prepare_bridge()  # now, so that compiling doesn't count against the group's timeout
     backend = engine_backend(process_group)
     if backend is None:
         _check_custom_slot_is_free(name, request)

@@ -82,7 +82,7 @@ def first_difference(name: str, got: Tensor, expected: Tensor, tolerance: float 
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         return f"{name} is {got.dtype} {list(got.shape)}, expected {expected.dtype} {list(expected.shape)}"
     got_bytes, expected_bytes = _bytes(got), _bytes(expected)
-    if np.array_equal(got_bytes, expected_bytes):
+    if _equal(got_bytes, expected_bytes):
         return None
     got_bytes, expected_bytes = (raw.reshape(-1, got.itemsize) for raw in (got_bytes, expected_bytes))
     word = f"u{min(got.itemsize, 8)}"
@@ -103,6 +103,12 @@ def first_difference(name: str, got: Tensor, expected: Tensor, tolerance: float 
             f"{len(differing)} of {got.numel()} differ"
         )
     return None
+
+
+def _equal(first: np.ndarray, second: np.ndarray) -> bool:
+    """Compare in blocks, which stay in the cache and need no copy of a large tensor."""
+    blocks = (slice(start, start + 16 * _BLOCK) for start in range(0, len(first), 16 * _BLOCK))
+    return all(first[block].tobytes() == second[block].tobytes() for block in blocks)
 
 
 def _bytes(tensor: Tensor) -> np.ndarray:

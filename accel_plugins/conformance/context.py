@@ -29,7 +29,7 @@ class Context:
 
     :param ranks: The global rank of each group rank.
     :param seed: Differs from case to case, and is the same on every rank.
-    :param keep: Holds buffers until the next case, in case the backend writes to them late.
+    :param keep: Holds buffers, also beyond a failed case, in case the backend writes to them late.
     """
 
     process: Rank

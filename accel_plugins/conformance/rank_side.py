@@ -63,7 +63,6 @@ def good_call(rank: Rank, plan: Plan, op: str, ranks: tuple[int, ...] | None, se
 def _run(rank: Rank, plan: Plan, case: Case, serial: int) -> RankOutcome:
     assert case.run is not None
     world = Context.for_case(rank, _setting(rank, plan), case.id, serial)
-    rank.state["earlier buffers"], rank.state["buffers"] = rank.state.get("buffers"), world.keep
     interruption = None
     try:
         with _schedules(rank)[case.schedule]() if case.schedule else contextlib.nullcontext():
@@ -77,6 +76,8 @@ def _run(rank: Rank, plan: Plan, case: Case, serial: int) -> RankOutcome:
         interruption = Outcome("error", f"{type(error).__name__}: {error}".strip(), *_explain(error))
     findings = [*world.findings, *filter(None, [interruption]), Outcome("pass")]
     worst = min(findings, key=lambda finding: _SEVERITY.index(finding.verdict))
+    if worst.verdict != "pass":
+        rank.state["buffers of the last failure"] = world.keep
     return RankOutcome(worst, left_peers_waiting=interruption is not None)
 
 

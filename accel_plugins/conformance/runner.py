@@ -111,6 +111,8 @@ def review_known_faults(
         if seen:
             example = min(seen, key=lambda case: case.verdict != "known")
             sightings.append(FaultSighting(fault, len(seen), f"{example.id}: {example.message}"))
+        elif len(session.rank_facts) == 1:
+            continue  # most faults need a peer to show
         elif passed and len(covered) == len(ids):
             notes.append(f"A known fault now passes; remove it or narrow its versions: {fault.summary}")
         elif passed:

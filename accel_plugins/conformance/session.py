@@ -20,6 +20,7 @@ DEFAULT_TIMEOUT = 30.0
 #: After this many hangs and crashes in one operation, the rest of its cases are skipped.
 LOSS_LIMIT = 3
 _SETUP_SECONDS = 300.0
+_LEAST_INIT_SECONDS = 45.0
 _INVENTORY = "accel_plugins.conformance.inventory"
 _RANK_SIDE = "accel_plugins.conformance.rank_side"
 _PRELOAD = (_RANK_SIDE, "numpy.random")
@@ -40,6 +41,7 @@ class Session:
         self._cannot_start = ""
         self._warm_module = ""
         ranks.preload += [module for module in _PRELOAD if module not in ranks.preload]
+        ranks.init_seconds = max(2 * timeout, _LEAST_INIT_SECONDS)
         ranks.start()
         described = values(ranks.call(f"{_INVENTORY}:describe", timeout=_SETUP_SECONDS))
         self.rank_facts: list[RankFacts] = [facts for facts, _ in described]

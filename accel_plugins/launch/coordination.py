@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
@@ -54,6 +55,9 @@ class Coordinator(Protocol):
     def share(self, replies: list[Reply], timeout: float) -> list[Reply]:
         """End a call that was given ``timeout`` seconds, and return every rank's reply."""
 
+    def leave(self) -> None:
+        """Get ready for this process to exit."""
+
 
 class OneHost:
     """This process starts all the ranks. They talk over loopback unless the user has chosen otherwise."""
@@ -82,6 +86,9 @@ class OneHost:
 
     def share(self, replies: list[Reply], timeout: float) -> list[Reply]:
         return replies
+
+    def leave(self) -> None:
+        pass
 
 
 class Launched:
@@ -138,10 +145,11 @@ class Launched:
 
     def leave(self) -> None:
         """Keep the store, which may live in rank 0, until everyone has read the last replies."""
-        if self._place.rank != 0:
-            self._store.set(f"left{self._call}/{self._place.rank}", "")
-        else:
-            self._store.wait([f"left{self._call}/{rank}" for rank in range(1, self._place.world_size)])
+        keys = [f"left{self._call}/{rank}" for rank in range(self._place.world_size)]
+        with contextlib.suppress(RuntimeError):  # a copy that was interrupted never comes
+            self._store.set(keys[self._place.rank], "")
+            if self._place.rank == 0:
+                self._store.wait(keys, timedelta(seconds=15))
 
 
 @functools.cache

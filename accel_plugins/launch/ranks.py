@@ -43,6 +43,8 @@ class Ranks:
         self.running = False
         #: Modules to import once for all restarts. They must touch no device and start no thread.
         self.preload: list[str] = []
+        #: When ``init_process_group`` counts as hung.
+        self.init_seconds = START_SECONDS
         self._processes: list[RankProcess] = []
         self._folder: Path | None = None
         self._coordinator = self._new_coordinator()
@@ -50,11 +52,9 @@ class Ranks:
     def __enter__(self) -> Ranks:
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, *_: object) -> None:
         self._close_processes()
-        in_step = error_type is None or issubclass(error_type, RankFailure | _SharedSetupError)
-        if isinstance(self._coordinator, coordination.Launched) and in_step:
-            self._coordinator.leave()
+        self._coordinator.leave()
 
     def retarget(self, target: Target) -> None:
         """Use another target from the next ``start``, importing torch anew only if its variables differ."""
@@ -79,8 +79,10 @@ class Ranks:
         for process in self._processes:
             process.start(self.preload)
         self.running = True
-        arguments = (self.target, self._coordinator.new_rendezvous(self._folder), group_timeout)
+        arguments = (self.target, self._coordinator.new_rendezvous(self._folder))
         replies = self._exchange((f"{worker.__name__}:join", arguments), START_SECONDS, GRACE_SECONDS)
+        if group_timeout is not None and not any(reply.troubled for reply in replies):
+            replies = self.call(f"{worker.__name__}:make_group", group_timeout, timeout=self.init_seconds)
         if any(reply.troubled for reply in replies):
             self.kill()
         values(replies)
@@ -149,15 +151,11 @@ class Ranks:
         self._processes, self._folder, self.running = [], None, False
 
 
-class _SharedSetupError(SetupError):
-    """Came from a rank's reply, so under a launcher every copy of the command raises it."""
-
-
 def values(replies: Sequence[Reply]) -> list[Any]:
     """Return what each rank returned, or raise for the ranks that didn't."""
     for reply in replies:
         if reply.status == "unusable":
-            raise _SharedSetupError(reply.summary)
+            raise SetupError(reply.summary)
     if any(reply.status != "returned" for reply in replies):
         raise RankFailure(replies)
     return [reply.value for reply in replies]

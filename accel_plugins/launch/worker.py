@@ -82,8 +82,9 @@ def extend_search_path(folders: Sequence[str]) -> None:
     sys.path += [folder for folder in folders if folder not in sys.path]
 
 
-def join(target: Target, rendezvous: Rendezvous, group_timeout: float | None) -> None:
-    """Load the backend, bind this rank's device and, given a timeout for it, make the default group."""
+def join(target: Target, rendezvous: Rendezvous) -> None:
+    """Load the backend, and bind this rank's device."""
+    from accel_plugins.bridge import prepare_bridge
     from accel_plugins.bridge.registration import load_native
     from accel_plugins.detection.probing import probe_here
 
@@ -100,6 +101,8 @@ def join(target: Target, rendezvous: Rendezvous, group_timeout: float | None) ->
     # Some vendors' packages take a card when they are imported, so binding comes first.
     if isinstance(plugin, NativePlugin):
         load_native(plugin)
+    elif plugin is not None:
+        prepare_bridge()
     require_known_to_torch(target.backend)
     _this_rank = Rank(
         rank=place.rank,
@@ -109,8 +112,10 @@ def join(target: Target, rendezvous: Rendezvous, group_timeout: float | None) ->
         plugin=plugin,
         store=rendezvous.connect(),
     )
-    if group_timeout is not None:
-        _this_rank.init_process_group(timeout=timedelta(seconds=group_timeout))
+
+
+def make_group(rank: Rank, group_timeout: float) -> None:
+    rank.init_process_group(timeout=timedelta(seconds=group_timeout))
 
 
 def call(function: str, arguments: Sequence[Any]) -> Any:

@@ -104,8 +104,9 @@ def test(
     console = Console(quiet=not reports, highlight=False)
 
     resolve = partial(resolve_target, world_size=world_size, imports=imports, share_devices=share_devices)
+    runs: list[Run] = []
     if backends:
-        targets, runs = [resolve(backend, device) for backend in dict.fromkeys(backends)], []
+        targets = [resolve(backend, device) for backend in dict.fromkeys(backends)]
     else:
         targets, runs = _present_targets(resolve, device, world_size, imports)
     if list_only:

@@ -37,7 +37,7 @@ def cases(setting: Setting) -> Iterator[Case]:
         ("reduce", "root"): lambda c: dist.reduce(_tensor(c), group_dst=c.size),
         ("all_gather", "list_length"): lambda c: dist.all_gather(_tensors(c, c.size + 1), _tensor(c)),
         ("reduce_scatter", "list_length"): lambda c: dist.reduce_scatter(_tensor(c), _tensors(c, c.size + 1)),
-        ("all_to_all", "list_length"): lambda c: dist.all_to_all(*[_tensors(c, c.size + 1) for _ in "io"]),
+        ("all_to_all", "list_length"): _lists_too_long,
         ("all_gather_into_tensor", "size"): lambda c: dist.all_gather_into_tensor(_too_short(c), _tensor(c)),
         ("reduce_scatter_tensor", "size"): lambda c: dist.reduce_scatter_tensor(_tensor(c), _too_short(c)),
         ("all_to_all_single", "splits"): partial(_with_splits, extra=1),
@@ -132,6 +132,10 @@ def _with_splits(context: Context, extra: int = 0, more: list[int] | None = None
     splits = [_PART + extra] * context.size + (more or [])
     output, tensor = (_tensor(context, _PART * context.size) for _ in range(2))
     dist.all_to_all_single(output, tensor, splits, splits)
+
+
+def _lists_too_long(context: Context) -> None:
+    dist.all_to_all(_tensors(context, context.size + 1), _tensors(context, context.size + 1))
 
 
 def _mixed_dtypes(context: Context) -> None:
