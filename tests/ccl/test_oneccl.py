@@ -38,6 +38,7 @@ def test_a_dead_peer_hangs_the_library_but_the_caller_gets_its_timeout():
 
 @needs_oneccl
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_oneccl_passes_the_suite_on_three_ranks():
     command = [sys.executable, "-m", "accel_plugins", "test", "--backend", "oneccl", "--world-size", "3"]
     subprocess.run(command, check=True)
