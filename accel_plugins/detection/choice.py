@@ -81,6 +81,8 @@ def choose(
 ) -> tuple[BasePlugin, Detection]:
     """Probe the candidates in order until one is usable, so that no other vendor's library is loaded."""
     name = (backend or os.environ.get(BACKEND_VARIABLE, "")).strip().lower()
+    if not device and ":" in os.environ.get(DEVICE_VARIABLE, ""):
+        raise SetupError(f"{DEVICE_VARIABLE} takes a type such as 'cuda'. Give the index in LOCAL_RANK.")
     device_type = _device_type(device or os.environ.get(DEVICE_VARIABLE))
     if ":" in name:
         device_type, name = _main_backend(split_backend_list(name), device_type)

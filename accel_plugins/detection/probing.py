@@ -14,6 +14,7 @@ from typing import IO, Any, Generic, TypeVar
 from accel_plugins.plugin import BasePlugin, Probe
 
 PROBE_TIMEOUT = 60.0
+_LONGEST_TIMEOUT = 1e6  # poll() counts milliseconds in a C int
 Result = TypeVar("Result")
 
 
@@ -26,11 +27,11 @@ class IsolatedCall(Generic[Result]):
 
     def __init__(self, function: Callable[[], Result], timeout: float) -> None:
         context = multiprocessing.get_context("fork")
-        self._timeout = timeout
+        self._timeout = timeout = min(timeout, _LONGEST_TIMEOUT)
         self._deadline = time.monotonic() + timeout
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed by result()
         self._pipe, child_pipe = context.Pipe(duplex=False)
-        self._process = context.Process(target=_answer, args=(function, child_pipe, self._output))
+        self._process = context.Process(target=_answer, args=(function, timeout, child_pipe, self._output))
         self._process.start()
         child_pipe.close()
 
@@ -100,7 +101,11 @@ def failed_probe(what_happened: str) -> Probe:
     return Probe(0, "probe failed", f"the probe {what_happened}", remedy)
 
 
-def _answer(function: Callable[[], Any], pipe: Connection, output: IO[bytes]) -> None:
+def _answer(function: Callable[[], Any], timeout: float, pipe: Connection, output: IO[bytes]) -> None:
+    # Python's handlers don't run inside a stuck C call. These end it on Ctrl-C, or if its parent is killed.
+    for number in (signal.SIGINT, signal.SIGALRM):
+        signal.signal(number, signal.SIG_DFL)
+    signal.alarm(int(2 * timeout) + 10)
     for descriptor in (1, 2):
         os.dup2(output.fileno(), descriptor)
     try:

@@ -84,6 +84,7 @@ def test_an_argument_beats_its_variable():
     [
         ({"device": "cuda"}, {}, ["device 'cuda' can't be used", "nccl on cuda: no GPU is visible"]),
         ({}, {"ACCEL_PLUGINS_BACKEND": "nccl"}, ["from ACCEL_PLUGINS_BACKEND", "no GPU is visible"]),
+        ({}, {"ACCEL_PLUGINS_DEVICE": "cuda:1"}, ["Give the index in LOCAL_RANK"]),
         ({"backend": "hccl"}, {}, ["habana-torch-plugin is not", "torch-npu is not"]),
         ({"backend": "nccl", "device": "cpu"}, {}, ["nccl serves cuda, not cpu"]),
         ({"backend": "nccl2"}, {}, ["provides the backend 'nccl2'", "gloo"]),

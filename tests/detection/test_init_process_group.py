@@ -15,6 +15,9 @@ from accel_plugins import SetupError
 from ranks import run_ranks
 from vendor_stand_ins import pretend_gpus
 
+# With an empty cache, the simulated device and the C++ bridge are compiled first.
+pytestmark = pytest.mark.timeout(900)
+
 LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 # Each rank starts in several ways, because a fresh interpreter with the simulated device is costly.
@@ -66,7 +69,7 @@ def on_sim(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sim")
     (folder / "script.py").write_text(ON_SIM)
     env = {**os.environ, "ACCEL_PLUGINS_SIM": "2"}
-    subprocess.run([sys.executable, folder / "script.py", folder], env=env, check=True, timeout=280)
+    subprocess.run([sys.executable, folder / "script.py", folder], env=env, check=True, timeout=850)
     return [json.loads((folder / f"seen{rank}").read_text()) for rank in range(2)]
 
 
