@@ -63,6 +63,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=200)
     runs = parser.parse_args().runs
+    runtime.check_installable()  # compiles the device
     gc.freeze()  # or every rank spends most of its time collecting the objects of torch
     failures = 0
     for settings in itertools.islice(itertools.cycle(itertools.product(BACKENDS, SCHEDULES, ENDINGS)), runs):

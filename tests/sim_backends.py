@@ -9,7 +9,6 @@ from accel_sim import Simccl
 from accel_sim.simccl import StreamOrdered
 
 FLAWS = ("no_producer_wait", "idle_wait", "input_freed", "list_output_freed", "wrong_device")
-LIMITS = ("collectives_only", "blocking_only", "world_only", "aligned")
 
 
 class SideStreamBackend:
@@ -112,6 +111,15 @@ class Ungrouped(TransferOnly):
             super().transfer([message], [])
         for message in recvs:
             super().transfer([], [message])
+
+
+@sim_plugin("lossy", ops={"transfer": Support()})
+class Lossy(TransferOnly):
+    def transfer(self, sends, recvs):
+        super().transfer(sends, recvs)
+        for message in recvs:
+            if message.tensor.is_floating_point():
+                message.tensor.mul_(0.9)
 
 
 SUMS = {"dtypes": ["float32", "int32"], "reduce_ops": ["sum"]}

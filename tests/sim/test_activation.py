@@ -1,8 +1,10 @@
 """Switching the device on, and what happens when it can't be. These need fresh interpreters."""
 
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -89,6 +91,7 @@ def test_a_vendor_keeps_the_slot_even_if_its_hook_runs_later(tmp_path):
     assert output.endswith("acme:0\n")
 
 
+@pytest.mark.slow
 def test_without_a_compiler_the_error_says_so_and_other_backends_still_run(tmp_path):
     variables = {"CXX": "no-such-compiler", "ACCEL_PLUGINS_CACHE": str(tmp_path), "ACCEL_PLUGINS_SIM": "2"}
     command = ("-m", "accel_plugins", "test", "--world-size", 1, "-k", "barrier")
@@ -115,3 +118,15 @@ def test_a_bad_variable_is_named(monkeypatch, variable, value):
     assert f"{variable} is {value!r}. Set it to" in Simccl().probe().reason
     with pytest.raises(SetupError, match=variable):
         Simccl().bind(0)
+
+
+@pytest.mark.slow
+def test_the_manuals_examples_run(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/simulator.md").read_text()
+    script, race = re.findall(r"```python\n(.*?)```", page, flags=re.DOTALL)
+    (tmp_path / "script.py").write_text(script)
+    torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+    output = finish(start(*torchrun, tmp_path / "script.py", ACCEL_PLUGINS_SIM="2"))
+    assert "sim:1" in output
+    assert output.count("[2.0, 2.0, 2.0, 2.0]") == 2
+    assert "after waiting: 1.0" in finish(start("-c", race, ACCEL_PLUGINS_SIM="1"))

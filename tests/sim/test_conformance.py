@@ -78,6 +78,15 @@ def test_training_passes(run):
 
 
 @pytest.mark.slow
+def test_each_framework_notices_wrong_values(run):
+    # A checkpoint's values go through files.
+    expression = "not (checkpoint or dtensor_mm or dtensor_redistribute) or mesh3 and shard0"
+    verdicts = {case.id: case.verdict for case in run("lossy", expression, level="frameworks").cases}
+    assert len(verdicts) > 20
+    assert {name for name, verdict in verdicts.items() if verdict not in ("wrong", "skipped")} == set()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["collectives_only", "blocking_only", "world_only", "aligned"])
 def test_a_limited_communicator_passes(run, backend):
     assert_passes(run(backend, f"{SAMPLE} or other_consumer and lazy"), 200)

@@ -145,3 +145,17 @@ def test_a_full_queue_blocks_the_host():
     for count in range(3000):
         torch.sim.launch(lambda: ran.append(None))
         assert count - len(ran) <= 1024
+
+
+@in_sim_process
+def test_the_suite_keeps_a_device_without_schedules_busy():
+    from accel_plugins.conformance.cases.collectives.streams import _keep_busy
+
+    del torch.sim.schedules
+    start, end = torch.Event(enable_timing=True), torch.Event(enable_timing=True)
+    _keep_busy(torch.device("sim:0"))
+    start.record()
+    _keep_busy(torch.device("sim:0"))
+    end.record()
+    end.synchronize()
+    assert start.elapsed_time(end) > 0.5
