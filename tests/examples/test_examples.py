@@ -1,0 +1,69 @@
+"""Runs ``examples/``. Those that need another package are skipped without it."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def torchrun(ranks):
+    return [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    ]
+
+
+def train(launcher, example, *arguments, **variables):
+    """Return the line that names the device and the backend, and the loss of each step."""
+    command = [sys.executable, *launcher, EXAMPLES / example, *arguments]
+    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=250)
+    assert result.returncode == 0, result.stderr
+    (setting,) = re.findall(r"\d+ rank\(s\) on .*", result.stdout)
+    losses = [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", result.stdout)]
+    assert losses[-1] < losses[0]
+    return setting, losses
+
+
+def test_one_script_trains_alike_alone_on_cpu_and_on_two_sim_devices():
+    alone, expected = train([], "train.py", ACCEL_PLUGINS_DEVICE="cpu")
+    simulated, losses = train(torchrun(2), "train.py", ACCEL_PLUGINS_SIM="2")
+
+    assert (alone, simulated) == ("1 rank(s) on cpu with gloo", "2 rank(s) on sim with simccl")
+    assert losses == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("package", "example", "launcher"),
+    [
+        ("accelerate", "finetune_distilgpt2.py", torchrun(2)),
+        ("lightning", "train_lightning.py", []),
+    ],
+)
+def test_a_framework_has_the_same_losses_on_shm_as_on_gloo(package, example, launcher):
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"{package} is not installed")
+    _, expected = train(launcher, example, "gloo")
+    setting, losses = train(launcher, example, "shm")
+
+    assert setting.endswith("on cpu with shm")
+    assert losses == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="torchtitan is not installed")
+def test_torchtitan_has_the_same_losses_on_four_ranks_as_alone():
+    _, expected = train([], "train_torchtitan.py", "gloo")
+    setting, losses = train(torchrun(4), "train_torchtitan.py", "shm")
+
+    assert setting == "4 rank(s) on cpu with shm"
+    assert losses == pytest.approx(expected, rel=1e-4)
