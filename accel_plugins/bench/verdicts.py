@@ -39,16 +39,17 @@ def below_floor(report: Report, min_busbw: float) -> Iterator[str]:
 def require_comparable(
     baseline: Report, device: str, world_size: int, backends: Sequence[str], cells: Sequence[Cell]
 ) -> None:
-    """Refuse a baseline that a slow node would pass because nothing is compared."""
+    """Refuse a baseline that a slow node would pass because a row is not compared."""
     if (baseline.device, baseline.world_size) != (device, world_size):
         raise SetupError(
             f"the baseline has {baseline.world_size} rank(s) on {baseline.device}, and this run has "
             f"{world_size} on {device}. Use the same --world-size and --device."
         )
     for backend in backends:
-        if not {result.cell for result in _timed(baseline) if result.backend == backend} & set(cells):
+        known = {result.cell for result in _timed(baseline) if result.backend == backend}
+        if missing := [cell for cell in cells if cell not in known]:
             raise SetupError(
-                f"the baseline has none of this run's measurements for {backend}. "
+                f"the baseline has no time for {len(missing)} of {backend}'s rows, such as {missing[0]}. "
                 "Use the backend, collectives, sizes and types that it was written with."
             )
 
@@ -56,8 +57,8 @@ def require_comparable(
 def behind_baseline(report: Report, baseline: Report, tolerance_percent: float) -> Iterator[str]:
     before = {(result.backend, result.cell): result.median_us for result in _timed(baseline)}
     for result in _timed(report):
-        earlier = before.get((result.backend, result.cell))
-        if earlier and result.median_us > earlier * (1 + tolerance_percent / 100):
+        earlier = before[result.backend, result.cell]
+        if result.median_us > earlier * (1 + tolerance_percent / 100):
             yield (
                 f"{result.backend}: {result.cell} took {result.median_us:.1f} us, "
                 f"{result.median_us / earlier:.2f}x the baseline's {earlier:.1f}"

@@ -66,7 +66,7 @@ def test_only_rows_beyond_the_tolerance_fail_against_a_saved_baseline(tmp_path):
     all_reduces({8: 10, 16: 10}).write(tmp_path / "baseline.json")
     baseline = Report.read(tmp_path / "baseline.json")
 
-    (failure,) = verdicts.behind_baseline(all_reduces({8: 12, 16: 13, 32: 99}), baseline, 25)
+    (failure,) = verdicts.behind_baseline(all_reduces({8: 12, 16: 13}), baseline, 25)
     assert "16 B" in failure and "1.30x" in failure
 
 
@@ -74,8 +74,8 @@ def test_only_rows_beyond_the_tolerance_fail_against_a_saved_baseline(tmp_path):
     ("device", "world_size", "backend", "size"),
     [("cuda", 2, "gloo", 8), ("cpu", 4, "gloo", 8), ("cpu", 2, "shm", 8), ("cpu", 2, "gloo", 16)],
 )
-def test_a_baseline_that_compares_nothing_is_refused(device, world_size, backend, size):
-    cells = Sweep(collectives=["all_reduce"], sizes=[size]).cells(world_size)
+def test_a_baseline_that_lacks_a_row_is_refused(device, world_size, backend, size):
+    cells = Sweep(collectives=["all_reduce"], sizes=[8, size]).cells(world_size)
 
     with pytest.raises(SetupError, match="the baseline has"):
         verdicts.require_comparable(all_reduces({8: 10}), device, world_size, [backend], cells)
