@@ -119,7 +119,8 @@ class _Sizes:
         return sum(self.value(tensor.numel()) * tensor.element_size() for tensor in tensors)
 
     def _take_hints(self, tensors: list[torch.Tensor]) -> None:
-        for size in (size for tensor in tensors for size in tensor.shape if isinstance(size, torch.SymInt)):
+        sizes: list[Any] = [size for tensor in tensors for size in tensor.shape]
+        for size in (size for size in sizes if isinstance(size, torch.SymInt)):
             shapes = size.node.shape_env
             hints = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
             self._values |= {each: int(hints[each]) for each in size.node.expr.free_symbols if each in hints}
@@ -167,4 +168,4 @@ def _splits(node: Node) -> list[Any]:
 
 def _group(name: Any) -> dist.ProcessGroup:
     name = name.meta["val"] if isinstance(name, Node) else name
-    return dist.distributed_c10d._resolve_process_group(name if isinstance(name, str) else name.group_name)
+    return dist.distributed_c10d._resolve_process_group(getattr(name, "group_name", name))

@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from accel_plugins.cli import main
-from trace_files import Comm, trace, write_job
+from trace_files import Comm, node, trace, write_job
 
 
 def replay(*arguments):
@@ -80,3 +80,14 @@ def test_the_report_never_replaces_a_trace(job):
     for path in (job, job / "rank-0.json"):
         assert replay(path, "--dry-run", "--json", job / "rank-0.json").exit_code == 2
     assert (job / "rank-0.json").read_text() == before
+
+
+@pytest.mark.slow
+def test_tags_are_dropped_for_a_backend_without_them(tmp_path):
+    for rank, name in enumerate(("send", "recv_")):
+        values = [[[1, 2, 0, 5, 4, "cpu"]], "<Object>", 1 - rank, 7]
+        message = node(f"c10d::{name}", 5, values, ["GenericList[Tensor(float)]", "Object", "Int", "Int"])
+        (tmp_path / f"rank{rank}.json").write_text(json.dumps({"schema": "1.1.1", "nodes": [message]}))
+    result = replay(tmp_path, "--device=sim")
+    assert result.exit_code == 0, result.output
+    assert "The backend has no tags" in result.output

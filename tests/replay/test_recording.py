@@ -2,6 +2,9 @@
 
 import contextlib
 import inspect
+import json
+import random
+import re
 import warnings
 
 import pytest
@@ -257,3 +260,24 @@ def test_nothing_is_recorded_unless_something_observes(tmp_path):
         return states
 
     assert run_ranks(job, 1) == [[False, True, False, True, False]]
+
+
+def test_a_damaged_record_of_a_real_job_gives_a_plan_or_a_refusal(tmp_path):
+    record(every_form, tmp_path, 3, "shm")
+    path = tmp_path / "rank1.json"
+    for other in tmp_path.iterdir():
+        trace = json.loads(other.read_text())
+        trace["nodes"] = [node for node in trace["nodes"] if not node["name"].startswith("aten::")]
+        other.write_text(json.dumps(trace))
+    text = path.read_text()
+    numbers = list(re.finditer(r"(?<=[\[,:])\d+(?=[\],}])", text))
+    generator = random.Random(0)
+    refused = 0
+    for number in generator.sample(numbers, 150):
+        value = generator.choice(["-1", "0", "2", "7", "1e99", "null", "[]", "{}", "9" * 30])
+        path.write_text(text[: number.start()] + value + text[number.end() :])
+        try:
+            plan_of(tmp_path)
+        except TraceError:
+            refused += 1
+    assert 30 < refused < 150
