@@ -46,7 +46,9 @@ class Channel:
         """Messages to self have a stream of their own, where no peer can hold them up."""
         if (key := (device, to_self)) not in self._orders:
             is_ordered = to_self or (self.link.capabilities.stream_ordered and device == self.link.device)
-            self._orders[key] = StreamOrder(device, is_ordered) if streams.has_streams(device) else None
+            self._orders[key] = (
+                StreamOrder(device, is_ordered, self._health) if streams.has_streams(device) else None
+            )
         return self._orders[key]
 
     def _start(

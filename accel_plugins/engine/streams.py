@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from accel_plugins.engine.health import Health
 from accel_plugins.engine.recorder import Record
 
 
@@ -63,8 +64,9 @@ class Flight:
 class StreamOrder:
     """One channel's side stream on one device, and the operations that the device has yet to finish."""
 
-    def __init__(self, device: torch.device, stream_ordered: bool) -> None:
+    def __init__(self, device: torch.device, stream_ordered: bool, health: Health) -> None:
         self.device = device
+        self._health = health
         self._stream_ordered = stream_ordered
         self._side = torch.Stream(device)
         self._last: torch.Event | None = None
@@ -110,8 +112,10 @@ class StreamOrder:
             while self._flights and self._flights[0].has_ended():
                 ended = self._flights.popleft()
                 ended.tensors = None
-                for record in ended.records:
-                    record.finished = time.monotonic()
+                # An aborted kernel leaves its stream just as a successful one does.
+                if self._health.failure is None:
+                    for record in ended.records:
+                        record.finished = time.monotonic()
             return self._flights[0].records[0] if self._flights else None
 
     def drain(self) -> None:

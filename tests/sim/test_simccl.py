@@ -1,5 +1,6 @@
 """torch.distributed on the sim device, as a user calls it."""
 
+import contextlib
 import os
 import time
 import warnings
@@ -16,6 +17,14 @@ from sim_ranks import run_on_sim
 
 def full(value, count=4):
     return torch.full((count,), float(value), device="sim")
+
+
+def silently(kernel):
+    def run(*views):
+        with contextlib.suppress(Exception):
+            kernel(*views)
+
+    return run
 
 
 def test_each_tensor_reaches_its_own_backend():
@@ -157,8 +166,12 @@ def test_a_timeout_reaches_whoever_reads_the_result_and_leaves_the_device_usable
     run_on_sim(main, 2, "simccl")
 
 
-def test_an_aborted_receive_leaves_no_failure_on_the_device():
+@pytest.mark.parametrize("kernels_fail_silently", [False, True])
+def test_an_aborted_receive_raises_and_leaves_no_failure_on_the_device(kernels_fail_silently):
     def main(rank, size):
+        if kernels_fail_silently:  # as NCCL's do
+            launch = torch.sim.launch
+            torch.sim.launch = lambda kernel, *tensors: launch(silently(kernel), *tensors)
         group = dist.new_group()
         work = dist.irecv(full(0), 1 - rank, group)
         dist.barrier()
