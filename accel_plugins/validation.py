@@ -78,6 +78,8 @@ def _member_problems(plugin: type[BasePlugin]) -> Iterator[str]:
     for member in ("requires", "environment"):
         if isinstance(value := getattr(plugin, member), str):
             yield f"`{member}` is a string. Write a list: [{value!r}]."
+        if not (isinstance(value, Collection) and all(isinstance(name, str) for name in value)):
+            yield f"`{member}` is {value!r}. Set it to a list of names."
     if any("." in module for module in plugin.requires):
         yield "`requires` names a submodule, which can't be found without an import. Name its top package."
     if not isinstance(plugin.priority, int):
@@ -114,6 +116,12 @@ def _support_problems(member: str, support: object) -> Iterator[str]:
     yield from _unknown_names(f"{member}.reduce_ops", support.reduce_ops, REDUCE_OPS)
     if not isinstance(support.multiple_of, int) or support.multiple_of < 1:
         yield f"`{member}.multiple_of` is {support.multiple_of!r}. Set it to a positive number of bytes."
+    if not support.dtypes:
+        yield f"`{member}.dtypes` is empty. List the dtypes that it takes, or leave the operation out."
+    if not (support.groups is None or callable(support.groups)):
+        yield f"`{member}.groups` is {support.groups!r}. Set it to a function of (global_ranks, world_size)."
+    if not (support.max_bytes is None or isinstance(support.max_bytes, int) or callable(support.max_bytes)):
+        yield f"`{member}.max_bytes` is {support.max_bytes!r}. Set it to an integer, or a function."
     if isinstance(support.max_bytes, int) and support.max_bytes < max(support.multiple_of, 16):
         yield f"`{member}.max_bytes` is {support.max_bytes}. It must be at least 16, and `multiple_of`."
 
@@ -121,6 +129,8 @@ def _support_problems(member: str, support: object) -> Iterator[str]:
 def _unknown_names(member: str, names: Collection[str], known: Collection[str]) -> Iterator[str]:
     if isinstance(names, str):
         yield f"`{member}` is a string. Write a list: [{names!r}]."
+    if not isinstance(names, Collection):
+        yield f"`{member}` is {names!r}. Set it to a list of names."
     for name in names:
         if name not in known:
             close = difflib.get_close_matches(str(name).lower().rpartition(".")[2], known, n=1)
@@ -141,9 +151,13 @@ def _communicator_problems(communicator: type[Communicator], capabilities: Capab
                 f"`{owner}.{op}` would never be called. Add {op!r}: Support(...) to `capabilities.ops`, "
                 f"or {op!r}: () to leave it unused."
             )
+        if op not in written and "_" in op and hasattr(communicator, misspelt := op.replace("_", "")):
+            yield f"`{owner}.{misspelt}` would never be called. Rename it to `{op}`."
     if capabilities.abort and not implements(communicator, "abort"):
         yield f"`capabilities.abort` is set, but `{owner}.abort` is missing. Write it, or set abort=False."
     for method in _METHODS:
+        if inspect.iscoroutinefunction(getattr(communicator, method)):
+            yield f"`{owner}.{method}` is `async`. Make it a plain method that returns None or a Handle."
         if implements(communicator, method):
             expected = list(inspect.signature(getattr(Communicator, method)).parameters)
             try:

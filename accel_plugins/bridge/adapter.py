@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp, Work
 
-from accel_plugins.bridge.batch import Batch
+from accel_plugins.bridge import callers
+from accel_plugins.bridge.batch import Batch, FoundBatch
 from accel_plugins.bridge.work import EngineWork, finished_work
 from accel_plugins.capabilities import REDUCE_OPS
 from accel_plugins.engine.call import Reduction, Splits
@@ -25,6 +26,7 @@ _REDUCTIONS = {
 _NO_TIMEOUT = timedelta(0)
 
 
+@callers.hidden_from_dynamo
 class Adapter:
     """Every method returns a Work: DDP and functional collectives crash on ``None``."""
 
@@ -33,6 +35,12 @@ class Adapter:
         self.groups = [group]
         self._batches: dict[int, Batch] = {}
         self._finished = finished_work()
+        # Without coalescing torch doesn't say where a batch ends, and messages that run in order must know.
+        capabilities = group.messages.link.capabilities
+        self._finds_batches = not (
+            group.plugin.capabilities.supports_coalescing or capabilities.independent_p2p
+        )
+        self._found_batches: dict[int, FoundBatch] = {}
 
     def group_for(self, tensors: Sequence[Tensor]) -> Group:
         for group in self.groups:
@@ -166,6 +174,8 @@ class Adapter:
     def _message(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
         group = self.groups[0] if len(self.groups) == 1 else self.group_for(tensors)
         batch = self._batches.get(threading.get_ident()) if self._batches else None
+        if batch is None and self._finds_batches and (calls := callers.locals_of("batch_isend_irecv")):
+            return self._add_to_found_batch(calls["p2p_op_list"], group, name, tensors[0], peer, tag)
         if batch is None:
             channel = group.messages
             requests = [channel.request(name, tensor, peer, tag) for tensor in tensors]
@@ -175,6 +185,17 @@ class Adapter:
                 batch.requests.setdefault(group, []).append(group.messages.request(name, tensor, peer, tag))
         except Exception as error:
             batch.error = batch.error or error
+        return batch.member()
+
+    def _add_to_found_batch(self, calls: list[Any], group: Group, *message: Any) -> Work:
+        batch = self._found_batches.pop(threading.get_ident(), None)
+        if batch is None or batch.calls is not calls:
+            batch = FoundBatch(calls)
+        batch.requests.setdefault(group, []).append(group.messages.request(*message))
+        if batch.is_whole():
+            batch.end()
+        else:
+            self._found_batches[threading.get_ident()] = batch
         return batch.member()
 
 

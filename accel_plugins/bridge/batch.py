@@ -47,6 +47,17 @@ class Batch:
         return self.operations
 
 
+class FoundBatch(Batch):
+    """The calls of a ``batch_isend_irecv`` that torch hands over one at a time."""
+
+    def __init__(self, calls: Sequence[object]) -> None:
+        super().__init__(abandon=lambda: None)
+        self.calls = calls
+
+    def is_whole(self) -> bool:
+        return sum(map(len, self.requests.values())) == len(self.calls)
+
+
 class _MemberWork(EngineWork):
     def __init__(self, batch: Batch) -> None:
         super().__init__(())

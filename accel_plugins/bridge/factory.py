@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from accel_plugins.bridge import bridge_name, prepare_bridge
+from accel_plugins.bridge import bridge_name, callers, prepare_bridge
 from accel_plugins.bridge.backend import EngineBackend, engine_backend, unwrap
 from accel_plugins.communicator import Communicator, GroupInfo
 from accel_plugins.detection.placement import find_placement
@@ -31,14 +30,11 @@ class _Request:
 
     @classmethod
     def from_stack(cls) -> _Request:
-        frame = inspect.currentframe()
-        while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
-            frame = frame.f_back
-        if frame is None or not {"pg", "device", "backend_config"} <= frame.f_locals.keys():
+        local = callers.locals_of("_new_process_group_helper", depth=None)
+        if not {"pg", "device", "backend_config"} <= local.keys():
             raise SetupError(
                 f"accel-plugins doesn't know how torch {torch.__version__} makes groups. Upgrade it."
             )
-        local = frame.f_locals
         return cls(local["pg"], local["device"], local["backend_config"].get_device_backend_map())
 
 

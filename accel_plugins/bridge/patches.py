@@ -9,6 +9,7 @@ from typing import Any
 from torch.distributed import GatherOptions, ProcessGroup
 
 from accel_plugins.bridge.backend import engine_backend, unwrap
+from accel_plugins.bridge.callers import hide_from_dynamo
 from accel_plugins.bridge.work import Newest
 
 _RETURN_WORK = (
@@ -46,8 +47,19 @@ def install() -> None:
     repairs = dict.fromkeys(_RETURN_WORK, _returning_our_work)
     repairs |= {"gather_single": _reaching_us, "gather_into_tensor": _reaching_us, "split_group": _sparing_us}
     for name, repair in repairs.items():
-        if original := getattr(ProcessGroup, name, None):
-            setattr(ProcessGroup, name, functools.wraps(original)(repair(original)))
+        if original := vars(ProcessGroup).get(name):
+            setattr(ProcessGroup, name, _Repaired(original, repair(getattr(ProcessGroup, name))))
+
+
+class _Repaired:
+    """Subclasses keep torch's own method: pybind11 would take ours for an override, and never return."""
+
+    def __init__(self, original: Any, repaired: Method) -> None:
+        self._original, self._repaired = original, functools.wraps(original)(repaired)
+        hide_from_dynamo(repaired)
+
+    def __get__(self, group: ProcessGroup | None, owner: type) -> Any:
+        return (self._repaired if owner is ProcessGroup else self._original).__get__(group, owner)
 
 
 def _returning_our_work(original: Method) -> Method:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed import Work
 from torch.futures import Future
 
+from accel_plugins.bridge.callers import hidden_from_dynamo, is_ddp_in_backward
 from accel_plugins.engine import streams
 from accel_plugins.engine.operation import Operation
 
@@ -37,6 +38,7 @@ class Newest:
         return work() if work and made_at > stamp else None
 
 
+@hidden_from_dynamo
 class EngineWork(Work):
     """Stands for one operation, or for all those of a batch."""
 
@@ -49,9 +51,9 @@ class EngineWork(Work):
     def operations(self) -> Sequence[Operation]:
         return self._operations
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
         # torch passes "no timeout" as zero.
-        seconds = timeout.total_seconds() if timeout else None
+        seconds = (timeout.total_seconds() if isinstance(timeout, timedelta) else timeout) or None
         deadline = seconds and time.monotonic() + seconds
         for operation in self.operations():
             operation.wait(seconds)
@@ -101,10 +103,8 @@ class EngineWork(Work):
 
     def _let_backward_see_errors(self) -> None:
         """DDP waits for futures in C++, deaf to Ctrl-C. Have backward wait in Python first."""
-        operations = self.operations()
-        if torch._C._current_graph_task_id() != -1 and len(operations) == 1:
-            (operation,) = operations
-            if not (operation.done or operation.records[0].call.is_p2p):
+        for operation in self.operations():
+            if not operation.done and is_ddp_in_backward():
                 torch.autograd.Variable._execution_engine.queue_callback(operation.wait)
 
 

@@ -37,6 +37,11 @@ def check_writable(tensor: torch.Tensor) -> None:
         raise ValueError("the output tensor is expanded, so its elements share memory. Pass a clone() of it")
 
 
+def check_has_memory(tensor: torch.Tensor) -> None:
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError("the tensor's storage has been freed, as by resize_(0). Allocate it again first")
+
+
 def one_dtype(*specs: Spec) -> torch.dtype:
     dtypes = dict.fromkeys(dtype_name(spec.dtype) for spec in specs)
     if len(dtypes) > 1:

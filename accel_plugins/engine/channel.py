@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
+from torch import Tensor
 
 from accel_plugins.engine import arguments, streams
 from accel_plugins.engine.call import Call
@@ -11,7 +14,7 @@ from accel_plugins.engine.lane import Action, Lane
 from accel_plugins.engine.link import Link
 from accel_plugins.engine.operation import Operation
 from accel_plugins.engine.progress import Progress
-from accel_plugins.engine.recorder import Recorder
+from accel_plugins.engine.recorder import Record, Recorder
 from accel_plugins.engine.streams import Flight, StreamOrder
 
 #: How many distinct calls a channel remembers. Sizes that depend on data never repeat.
@@ -26,6 +29,7 @@ class Channel:
         self.timeout = connection.info.timeout.total_seconds()
         self._orders: dict[tuple[torch.device, bool], StreamOrder | None] = {}
         self._info, self._health = connection.info, connection.health
+        self._callbacks = connection.callbacks
         self._recorder, self._any_device = recorder, any_device
 
     def orders(self) -> list[StreamOrder]:
@@ -35,6 +39,13 @@ class Channel:
         """Say whether a call has not returned, or a stream waits for one. A mere handle doesn't count."""
         on_device = any(order.oldest() for order in self.orders())
         return on_device or (isinstance(self.lane, Lane) and bool(self.lane.running() or self.lane.pending()))
+
+    def running(self) -> list[Record]:
+        """Return the operations whose time is running."""
+        return [*filter(None, (order.oldest() for order in self.orders())), *self.lane.running()]
+
+    def _operation(self, records: Sequence[Record], outputs: Sequence[Tensor]) -> Operation:
+        return Operation(self._health, self._recorder, self._callbacks, records, outputs)
 
     def _check(self, call: Call) -> None:
         arguments.check_call(call, self._info.size, self._info.device, self._any_device)

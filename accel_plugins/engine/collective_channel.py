@@ -68,7 +68,7 @@ class CollectiveChannel(Channel):
         """Make a collective call. Return ``None`` if nothing is left to wait for."""
         # `.data` is an alias outside autograd: changing it doesn't count against the caller's tensor.
         if len(outputs) == 1 and not inputs:  # the commonest call, spelt out because it is a tenth quicker
-            tensor = outputs[0]
+            tensors, tensor = outputs, outputs[0]
             spec = (tensor.shape, tensor.dtype, tensor.device, tensor.layout)
             key: tuple[Any, ...] = (name, reduction, root, splits, 1, spec)
             targets, sources, has_inference_tensor = [tensor.data], inputs, tensor.is_inference()
@@ -81,13 +81,12 @@ class CollectiveChannel(Channel):
         plan = self._plans.get(key) or self._plan(key)
         if self._health.failure is not None:
             raise self._health.error()
-        for tensor in outputs:
-            if tensor.is_contiguous():
-                continue
-            if tensor.is_sparse:
-                targets = [tensor]  # its entries are replaced, which an alias would keep to itself
-            else:
-                self._check_writable(plan.call, tensor)
+        for tensor in tensors:
+            if not (tensor.is_contiguous() and tensor.data_ptr()):
+                if tensor.is_sparse:
+                    targets = [tensor]  # its entries are replaced, which an alias would keep to itself
+                else:
+                    self._check_memory(plan.call, tensor, any(tensor is output for output in outputs))
         steps = torch.inference_mode()(plan.steps) if has_inference_tensor else plan.steps
         record = self._recorder.add_collective(plan.call, timeout or self.timeout)
         is_traced = tracing.is_active()
@@ -95,11 +94,12 @@ class CollectiveChannel(Channel):
             self.lane.run_steps(record, steps, targets, sources)
             record.finished = time.monotonic()
             return None
-        operation = Operation(self._health, self._recorder, [record], outputs)
+        operation = self._operation([record], outputs)
         action = functools.partial(steps, targets, sources)
         with tracing.operation(self._recorder, record, is_async) if is_traced else contextlib.nullcontext():
             if is_async:
                 self._start(self.lane, operation, action, plan.order, plan.only_queues)
+                operation.end_here_if_in_callback()
                 return operation
             self._run_blocking(operation, action, plan)
         return None
@@ -115,13 +115,14 @@ class CollectiveChannel(Channel):
         if not plan.only_queues:
             operation.finish()
 
-    def _check_writable(self, call: Call, tensor: Tensor) -> None:
+    def _check_memory(self, call: Call, tensor: Tensor, is_output: bool) -> None:
         only_reads = call.root is not None and (call.root == self._info.rank) == (call.name == "broadcast")
-        if call.inputs or not only_reads:
-            try:
+        try:
+            arguments.check_has_memory(tensor)
+            if is_output and (call.inputs or not only_reads):
                 arguments.check_writable(tensor)
-            except ValueError as error:
-                raise self._refusal(call.name, error) from None
+        except ValueError as error:
+            raise self._refusal(call.name, error) from None
 
     def _plan(self, key: tuple[Any, ...]) -> Plan:
         name, reduction, root, splits, number_of_outputs, *fields = key

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -13,6 +13,7 @@ from torch.distributed import DistBackendError, PrefixStore
 from accel_plugins import validation
 from accel_plugins.communicator import GroupInfo
 from accel_plugins.engine import rendezvous, streams
+from accel_plugins.engine.callbacks import Callbacks
 from accel_plugins.engine.health import Health
 from accel_plugins.engine.link import Link, declared_supports
 from accel_plugins.engine.threads import Abandoned, call_with_timeout
@@ -32,6 +33,7 @@ class Connection:
     collectives: Link
     p2p: Link
     fallback: Link | None
+    callbacks: Callbacks = field(default_factory=Callbacks)
 
     def links(self) -> list[Link]:
         return [self.p2p, self.collectives, *([self.fallback] if self.fallback else [])]

@@ -14,8 +14,9 @@ from accel_plugins.engine import connect, recorder, switches, watchdog
 from accel_plugins.engine.collective_channel import CollectiveChannel
 from accel_plugins.engine.link import Link
 from accel_plugins.engine.message_channel import MessageChannel
+from accel_plugins.engine.monitor import Monitor
 from accel_plugins.engine.operation import Operation
-from accel_plugins.engine.recorder import Record, Recorder
+from accel_plugins.engine.recorder import Recorder
 from accel_plugins.engine.threads import call_with_timeout, start_daemon
 from accel_plugins.plugin import Plugin
 
@@ -37,12 +38,14 @@ class Group:
             MessageChannel(connection, self.recorder, plugin.any_device, self._warn_of_host),
         )
         self._aborts: dict[Link, threading.Thread] = {}
-        self._inspecting = threading.Lock()
-        self._is_investigating = False
-        self._next_peer_inquiry = 0.0 if switches.checks_calls() else float("inf")
+        self._releasing = threading.Lock()
+        self._callbacks = connection.callbacks
+        self._monitor: Monitor | None = Monitor(
+            connection, self._channels, self.messages.checks_through_store
+        )
         self.health.on_failure = self._interrupt
         recorder.live.append(self.recorder)
-        watchdog.watch(self)
+        watchdog.watch(self, self._monitor)
 
     @property
     def collectives(self) -> CollectiveChannel:
@@ -98,47 +101,6 @@ class Group:
         self.health.failure = f"the group belongs to the process {os.getppid()}, which forked this one."
         self._inherited, self._channels = self._channels, None
 
-    def inspect(self) -> None:
-        """Look for a failed transport or an expired deadline. The watchdog calls this, so it never blocks."""
-        with self._inspecting:
-            if self._channels is None or self.health.failure is not None or self._is_investigating:
-                return
-            running: list[Record] = []
-            try:
-                running = self._running(self._channels)
-                for link in self._links:
-                    link.communicator.check()
-            except Exception as error:
-                self._fail_later(f"failed with {type(error).__name__}: {error}", running[:1], error)
-                return
-            now = time.monotonic()
-            for record in running:
-                if now - record.started > record.timeout:
-                    what = f"timed out after {record.timeout:g} s (raise the timeout if it only needs longer)"
-                    self._fail_later(what, [record])
-                    return
-                self.health.announce_wait(record)
-            if running and now > max(self._next_peer_inquiry, running[0].started + 1):
-                self._next_peer_inquiry = now + 1
-                start_daemon("inquiry", lambda: self._fail_if_a_peer_has(running[0]))
-
-    def _running(self, channels: tuple[CollectiveChannel, MessageChannel]) -> list[Record]:
-        records = [operation.records[0] for operation in channels[1].loopback.pending()]
-        for channel in channels:
-            on_devices = [order.oldest() for order in channel.orders()]
-            records += [*filter(None, on_devices), *channel.lane.running()]
-        return sorted(records, key=lambda record: (record.call.is_p2p, record.started))
-
-    def _fail_later(self, what: str, records: list[Record], cause: Exception | None = None) -> None:
-        self._is_investigating = True
-        record = records[0] if records else None
-        what = what.rstrip(".") if record else f"the transport {what.rstrip('.')}"
-        start_daemon("failure", lambda: self.health.fail(what, record, cause))
-
-    def _fail_if_a_peer_has(self, record: Record) -> None:
-        if failure := self.health.peer_failure():
-            self.health.fail(f"was abandoned by {failure}", record)
-
     def _interrupt(self) -> None:
         self._abort(self._links)
 
@@ -159,9 +121,10 @@ class Group:
                 operation.finish(self.health.error(operation.records[0]))
 
     def _release(self) -> None:
-        with self._inspecting:
+        with self._releasing:
             channels, self._channels = self._channels, None
-        if channels is None:
+            monitor, self._monitor = self._monitor, None
+        if channels is None or monitor is None:
             return
         watchdog.forget(self)
         recorder.live.remove(self.recorder)
@@ -179,6 +142,8 @@ class Group:
             # Until an aborted call has left its stream it may use its tensors, and its Communicator.
             patience = _GRACE_SECONDS if channel.link.capabilities.abort else 0.2
             _wait_for_device([order.retire for order in channel.orders()], patience)
+        in_use += [] if monitor.stop(1.0) else links
+        self._callbacks.stop(_GRACE_SECONDS)
         self.health.release()
         for link in links:
             if link not in in_use:

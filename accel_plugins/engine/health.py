@@ -13,6 +13,7 @@ from torch.distributed import DistBackendError, Store
 
 from accel_plugins.engine import recorder
 from accel_plugins.engine.recorder import Record
+from accel_plugins.engine.rendezvous import presence_key
 from accel_plugins.engine.threads import call_with_timeout, start_daemon
 
 Result = TypeVar("Result")
@@ -49,7 +50,8 @@ class Health:
             if self.failure is not None:
                 return
             text = f"{record} {what}" if record else what
-            details = self.absentees(record) + self._share(text)
+            is_late = not isinstance(cause, ValueError)
+            details = self.absentees(record if is_late else None) + self._share(text)
             if path := recorder.dump():
                 details += f" Recent operations are in {path}."
             self.stop(f"{text}.{details} Destroy this group and make a new one.", cause)
@@ -68,8 +70,8 @@ class Health:
             if self.failure is not None:
                 return
             self._cause, self.failure = cause, failure
-        if self.on_failure is not None:
-            self.on_failure()
+            if self.on_failure is not None:
+                self.on_failure()
 
     def release(self) -> None:
         """Let go of the store and of the failed call's frames. A file store is removed with its last user."""
@@ -81,8 +83,8 @@ class Health:
         """Tell the store, once, that this rank has long been inside a collective."""
         if record is not self._announced and self._has_waited(record, 1):
             self._announced = record
-            key, mark = f"waiting/{record.seq}", f"{self._rank} "
-            start_daemon("report", lambda: self._ask_store(lambda store: store.append(key, mark)))  # type: ignore[attr-defined]
+            key, seq = presence_key(self._rank), str(record.seq)
+            start_daemon("report", lambda: self._ask_store(lambda store: store.set(key, seq)))
 
     def absentees(self, record: Record | None) -> str:
         """Return a sentence on the ranks that an operation has been waiting for, if they can be told."""
@@ -90,12 +92,11 @@ class Health:
             return f" It was waiting for rank {self._global_ranks[peer]}."
         if record is None or not self._has_waited(record, 2):
             return ""
-        key = f"waiting/{record.seq}"
-        marks = self._ask_store(lambda store: store.get(key) if store.check([key]) else b"")
-        if marks is None:
+        keys = [presence_key(rank) for rank in range(len(self._global_ranks))]
+        if (reached := self._ask_store(lambda store: store.multi_get(keys))) is None:
             return " The store is gone, so the missing ranks are unknown."
-        present = {self._rank, *map(int, marks.split())}
-        absent = [name for rank, name in enumerate(self._global_ranks) if rank not in present]
+        late = [rank for rank, seq in enumerate(reached) if int(seq) < record.seq and rank != self._rank]
+        absent = [self._global_ranks[rank] for rank in late]
         return f" Ranks that never arrived: {absent}." if absent else " Every rank had arrived."
 
     def peer_failure(self) -> str | None:

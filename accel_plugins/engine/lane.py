@@ -27,8 +27,8 @@ class Lane:
     def __init__(self, name: str, device: torch.device, health: Health, interruptible: bool) -> None:
         self._name, self._device, self._health = name, device, health
         self._interruptible = interruptible
-        #: Held by whichever thread is inside the Communicator.
-        self.turn = threading.Lock()
+        #: Held by whichever thread is inside the Communicator. A signal handler may re-enter it.
+        self._turn = threading.RLock()
         self._running: Record | None = None
         self._backlog: deque[tuple[Operation, Action]] = deque()
         self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -48,7 +48,12 @@ class Lane:
     ) -> None:
         """Like ``run``, with no closure to make."""
         health = self._health
-        with self.turn:
+        with self._turn:
+            if self._running is not None:
+                raise RuntimeError(
+                    f"{health.label}: {record.call} was called from inside {self._running.call}, "
+                    "as by a signal handler. Set a flag there, and make the call once the first has returned."
+                )
             record.started = time.monotonic()
             self._running = record
             try:
@@ -67,11 +72,6 @@ class Lane:
     def submit(self, operation: Operation, action: Action) -> None:
         """Queue an operation for the worker."""
         self._backlog.append((operation, action))
-        if threading.current_thread() is self._worker:
-            # A future's callback is making this call, and may wait for it where nobody can help.
-            while self._backlog and not operation.done:
-                self._run_next()
-            return
         with self._starting:
             self._worker = self._worker or start_daemon(self._name, self._work)
         self._wakeups.put(True)
@@ -94,9 +94,9 @@ class Lane:
         self._wakeups.put(False)
         if self._worker not in (None, threading.current_thread()):
             self._worker.join(timeout)  # type: ignore[union-attr]
-        if is_free := self.turn.acquire(timeout=timeout):
-            self.turn.release()
-        return is_free
+        if is_free := self._turn.acquire(timeout=timeout):
+            self._turn.release()
+        return is_free and self._running is None
 
     def _work(self) -> None:
         streams.make_current(self._device)

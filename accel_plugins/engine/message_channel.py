@@ -16,7 +16,7 @@ from accel_plugins.engine.lane import Lane
 from accel_plugins.engine.operation import Operation
 from accel_plugins.engine.p2p import Exchange, Loopback, Request
 from accel_plugins.engine.progress import Batch, Progress
-from accel_plugins.engine.recorder import Recorder
+from accel_plugins.engine.recorder import Record, Recorder
 from accel_plugins.engine.streams import Flight
 from accel_plugins.engine.transfers import Transfers
 
@@ -44,6 +44,13 @@ class MessageChannel(Channel):
                 PrefixStore("check", info.store), info.rank, info.global_ranks
             )
 
+    @property
+    def checks_through_store(self) -> bool:
+        return self._agreement is not None
+
+    def running(self) -> list[Record]:
+        return [*super().running(), *(operation.records[0] for operation in self.loopback.pending())]
+
     def request(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Request:
         """Check a ``send`` or a ``recv``. A ``peer`` of ``None`` is any source."""
         key = (name, peer, tag, tensor.shape, tensor.dtype, tensor.device, tensor.layout)
@@ -51,6 +58,8 @@ class MessageChannel(Channel):
             call = self._calls.get(key) or self._describe(key)
             if name == "recv" and not tensor.is_contiguous():
                 arguments.check_writable(tensor)
+            if not tensor.data_ptr():
+                arguments.check_has_memory(tensor)
         except (TypeError, ValueError) as error:
             raise self._refusal(name, error) from None
         return Request(call, tensor.data)
@@ -71,7 +80,7 @@ class MessageChannel(Channel):
                 with tracing.operation(self._recorder, record, True, first if is_batch else alone):
                     pass
             if request.call.peer == self._info.rank:
-                operations.append(Operation(self._health, self._recorder, [record], [request.tensor]))
+                operations.append(self._operation([record], [request.tensor]))
                 if order := self._order(request.tensor.device, to_self=True):
                     operations[-1].flight = Flight(order, [record], request.tensor)
                 self.loopback.post(request, operations[-1], self._loopback_error)
@@ -80,7 +89,7 @@ class MessageChannel(Channel):
                 remote_records.append(record)
         if remote:
             received = [request.tensor for request in remote if request.is_receive]
-            operations.append(Operation(self._health, self._recorder, remote_records, received))
+            operations.append(self._operation(remote_records, received))
             self._start_remote(remote, operations[-1])
         return operations
 

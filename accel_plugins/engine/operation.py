@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed import DistBackendError
 
 from accel_plugins.engine import tracing
+from accel_plugins.engine.callbacks import Callbacks
 from accel_plugins.engine.health import Health
 from accel_plugins.engine.recorder import Record, Recorder
 from accel_plugins.engine.streams import Flight
@@ -25,6 +26,7 @@ class Operation:
     __slots__ = (
         "_callbacks",
         "_gate",
+        "_runner",
         "done",
         "error",
         "flight",
@@ -37,9 +39,15 @@ class Operation:
     )
 
     def __init__(
-        self, health: Health, recorder: Recorder, records: Sequence[Record], outputs: Sequence[Tensor]
+        self,
+        health: Health,
+        recorder: Recorder,
+        runner: Callbacks,
+        records: Sequence[Record],
+        outputs: Sequence[Tensor],
     ) -> None:
         self.health, self.recorder, self.records, self.outputs = health, recorder, records, outputs
+        self._runner = runner
         self.done = False
         self.error: BaseException | None = None
         self.flight: Flight | None = None
@@ -52,7 +60,7 @@ class Operation:
         self._gate.acquire()
 
     def finish(self, error: BaseException | None = None) -> None:
-        """Wake the waiters and run the callbacks. Only the first call counts."""
+        """Wake the waiters and hand over the callbacks. Only the first call counts."""
         with _finishing:
             if self.done:
                 return
@@ -64,7 +72,7 @@ class Operation:
             self.flight = None
         self._gate.release()
         while self._callbacks:
-            self._callbacks.pop(0)()
+            self._runner.submit(self._callbacks.pop(0))
 
     def when_done(self, callback: Callable[[], None]) -> None:
         with _finishing:
@@ -72,6 +80,13 @@ class Operation:
                 self._callbacks.append(callback)
                 return
         callback()
+
+    def end_here_if_in_callback(self) -> None:
+        """A callback may wait for this operation's future, which its own thread would have to complete."""
+        if self._runner.is_current_thread():
+            with self._runner.excused():
+                while not self.done:
+                    self.pause(1.0)
 
     def is_completed(self) -> bool:
         return self.done and (self.error is not None or self.flight is None or self.flight.has_ended())

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -22,6 +23,8 @@ from accel_plugins.engine.threads import start_daemon
 _SLICE_SECONDS = 0.001
 #: The worker stays awake for this many slices after the last batch: waking it costs more than a small send.
 _LINGER_SLICES = 100
+#: How many handles that nobody is waiting for are polled in one slice.
+_POLLS_PER_SLICE = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -40,7 +43,7 @@ class Progress:
         self._interruptible = interruptible
         self._turn = threading.Lock()
         self._unstarted: deque[Batch] = deque()
-        self._started: list[Batch] = []
+        self._started: OrderedDict[Operation, Batch] = OrderedDict()
         self._helpers: list[Operation] = []
         self._awake = threading.Event()
         self._stopping = False
@@ -63,7 +66,7 @@ class Progress:
     def pending(self) -> list[Operation]:
         # A batch joins the second list before it leaves the first, so reading them in this order misses none.
         unstarted = self._unstarted.copy()
-        return [batch.operation for batch in (*self._started, *unstarted)]
+        return [*list(self._started), *(batch.operation for batch in unstarted)]
 
     def running(self) -> list[Record]:
         return [operation.records[0] for operation in self.pending() if not operation.done]
@@ -115,28 +118,37 @@ class Progress:
         batch = None
         try:
             while self._unstarted and self._health.failure is None:
-                self._started.append(batch := self._unstarted[0])
+                batch = self._started[self._unstarted[0].operation] = self._unstarted[0]
                 self._unstarted.popleft()
                 batch.handle = batch.start()
-            if self._health.failure is None and self._started:
-                # Only one handle is waited for, and last, so that none that has ended is kept waiting.
-                chosen = next(
-                    (each for each in self._started if each.operation is favourite), self._started[0]
-                )
-                for batch in (*(each for each in self._started if each is not chosen), chosen):
-                    timeout = patience if batch is chosen and not ended else 0
-                    if batch.handle is None or poll(batch.handle, timeout):
-                        batch.conclude()
-                        ended.append(batch)
+            due = self._due(favourite, patience) if self._health.failure is None else []
+            for batch in due:
+                # Only the last is waited for, so that none that has ended is kept waiting.
+                if batch.handle is None or poll(
+                    batch.handle, patience if batch is due[-1] and not ended else 0
+                ):
+                    batch.conclude()
+                    ended.append(batch)
         except BaseException as error:
             if self._health.fail_with(error, batch.operation.records[0] if batch else None) is error:
                 raise
         finally:
-            if ended and self._health.failure is None:
-                self._started = [each for each in self._started if each not in ended]
+            for each in ended if self._health.failure is None else ():
+                del self._started[each.operation]
             self._turn.release()
         if self._health.failure is not None:
             self.fail_pending()
         for batch in ended:
             batch.operation.finish()
         return True
+
+    def _due(self, favourite: Operation | None, patience: float) -> list[Batch]:
+        """Return the batches to poll now, the favourite last. The others take turns."""
+        others: list[Operation] = []
+        if patience:
+            others = [*itertools.islice(self._started, _POLLS_PER_SLICE)]
+            for operation in others:
+                self._started.move_to_end(operation)
+            others += self._helpers
+        order = [*(each for each in dict.fromkeys(others) if each is not favourite), favourite]
+        return [self._started[each] for each in order if each in self._started]  # type: ignore[index]

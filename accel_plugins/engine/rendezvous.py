@@ -18,6 +18,11 @@ class RanksMissing(Exception):
         self.ranks = ranks
 
 
+def presence_key(rank: int) -> str:
+    """Return the key that holds the last collective that a rank is known to have reached."""
+    return f"here/{rank}"
+
+
 def meet(store: Store, rank: int, size: int, timeout: float) -> Store:
     """Return a fresh store once all ranks are here, or raise ``RanksMissing``."""
     deadline = time.monotonic() + timeout
@@ -31,7 +36,7 @@ def _host(store: Store, size: int, deadline: float) -> Store:
 
     def answer_tickets() -> bool:
         for rank in list(missing):
-            if fresh.check([f"here/{rank}"]):
+            if fresh.check([presence_key(rank)]):
                 missing.remove(rank)
             elif key := _open_ticket(store, rank):
                 store.set(key, token)
@@ -39,7 +44,7 @@ def _host(store: Store, size: int, deadline: float) -> Store:
 
     if not _poll(answer_tickets, deadline):
         raise RanksMissing(missing)
-    fresh.set("complete", "")
+    fresh.set(presence_key(0), "0")  # last, so that it also says that everyone is here
     return fresh
 
 
@@ -48,9 +53,11 @@ def _attend(store: Store, rank: int, size: int, deadline: float) -> Store:
     if not _poll(lambda: store.check([key]), deadline):
         raise RanksMissing([other for other in range(size) if not _open_ticket(store, other)])
     fresh = PrefixStore(store.get(key).decode(), store)
-    fresh.set(f"here/{rank}", "")
-    if not _poll(lambda: fresh.check(["complete"]), deadline):
-        raise RanksMissing([other for other in range(1, size) if not fresh.check([f"here/{other}"])] or [0])
+    fresh.set(presence_key(rank), "0")
+    if not _poll(lambda: fresh.check([presence_key(0)]), deadline):
+        raise RanksMissing(
+            [other for other in range(1, size) if not fresh.check([presence_key(other)])] or [0]
+        )
     return fresh
 
 

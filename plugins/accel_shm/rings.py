@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -65,6 +65,7 @@ class Rings:
         pairs = [(source, target) for source in range(size) for target in range(size) if source != target]
         self._rings = {pair: Ring(layout, self._cell_bytes) for pair in pairs}
         self._receives: list[tuple[Message, Batch]] = []
+        self._awaited: Counter[int] = Counter()
         self._early: list[tuple[int, Stream]] = []
 
     def attach(self, segment: Segment, global_ranks: Sequence[int]) -> None:
@@ -88,6 +89,7 @@ class Rings:
         for message in recvs:
             if not (self._early and self._claim_early(message, batch)):
                 self._receives.append((message, batch))
+                self._awaited[message.peer] += 1
         return batch
 
     def drive(self, batch: Batch, timeout: float) -> bool:
@@ -153,12 +155,13 @@ class Rings:
             _complete(ring.streams.popleft())
 
     def _expects(self, peer: int) -> bool:
-        return any(message.peer in (peer, -1) for message, _ in self._receives)
+        return bool(self._awaited.get(peer) or self._awaited.get(-1))
 
     def _match(self, peer: int, header: tuple[int, int, int, bytes]) -> Stream:
         for index, (message, batch) in enumerate(self._receives):
             if message.tag == header[0] and message.peer in (peer, -1):
                 del self._receives[index]
+                self._awaited[message.peer] -= 1
                 self._accept(message, peer, header)
                 return Stream(message.tensor, header, batch)
         # It is in the way of a message that is wanted, so it is put aside.
@@ -194,7 +197,7 @@ class Rings:
         if not gone:
             return
         self._move(bell)  # what they sent before leaving is still there
-        awaited = {message.peer for message, _ in self._receives}
+        awaited = +self._awaited
         for peer in gone:
             is_awaited = peer in awaited or (-1 in awaited and gone == segment.peers)
             if is_awaited or self._outgoing[peer].streams or self._incoming[peer].streams:

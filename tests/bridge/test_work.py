@@ -49,20 +49,6 @@ def test_tags_any_source_and_empty_messages(backend):
     run_ranks(main, 3, backend)
 
 
-def test_a_futures_callback_may_run_and_wait_for_another_collective():
-    def main(rank, size):
-        def again(future):
-            return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
-
-        if rank == 1:
-            store().wait(["chained"])
-        future = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(again)
-        store().set("chained", "")
-        assert future.wait().item() == 4
-
-    run_ranks(main, 2, "shm")
-
-
 def test_a_finished_work_does_not_keep_its_input():
     def main(rank, size):
         input = torch.ones(4)

@@ -17,6 +17,7 @@ def rooted(root):
 def test_a_bad_call_names_its_argument_sends_nothing_and_leaves_the_group_usable():
     def main(rank, size):
         ones, world, peer = torch.ones, dist.group.WORLD, 1 - rank
+        (freed := ones(2)).untyped_storage().resize_(0)
         for words, call in [
             ("`op` is BAND.*float32", lambda: dist.all_reduce(ones(2), ReduceOp.BAND)),
             ("`op` is AVG.*bool", lambda: dist.all_reduce(ones(2).bool(), ReduceOp.AVG)),
@@ -30,6 +31,8 @@ def test_a_bad_call_names_its_argument_sends_nothing_and_leaves_the_group_usable
             ("sparse_coo", lambda: dist.all_reduce(ones(2).to_sparse(), ReduceOp.MAX)),
             ("expanded", lambda: dist.all_reduce(ones(1).expand(3))),
             ("expanded", lambda: dist.irecv(ones(1).expand(3), peer)),
+            ("storage has been freed", lambda: dist.all_gather_into_tensor(ones(4), freed)),
+            ("storage has been freed", lambda: dist.isend(freed, peer)),
             ("peer .* is 7", lambda: world.send([ones(1)], 7, 0)),
             ("`tag` is 3", lambda: dist.isend(ones(1), peer, tag=3)),
             ("any source", lambda: dist.irecv(ones(1))),

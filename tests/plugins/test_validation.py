@@ -39,6 +39,12 @@ def declaring(**fields):
         (declaring(ops={"transfer": True}), "Set it to a Support"),
         (declaring(ops={"transfer": Support(dtypes=["torch.float32"])}), "Did you mean 'float32'"),
         (declaring(ops={"transfer": Support(multiple_of=512, max_bytes=100)}), "max_bytes` is 100"),
+        ({"requires": None}, "`requires` is None. Set it to a list"),
+        ({"communicator": type("Typo", (Mover,), {"allreduce": print})}, "Rename it to `all_reduce`"),
+        (declaring(ops={"transfer": Support(dtypes=None)}), "dtypes` is None"),
+        (declaring(ops={"transfer": Support(dtypes=[])}), "dtypes` is empty"),
+        (declaring(ops={"transfer": Support(max_bytes=1e6)}), "Set it to an integer"),
+        (declaring(ops={"transfer": Support(groups=[2, 4])}), "Set it to a function"),
         (declaring(abort=True), "`Mover.abort` is missing"),
     ],
 )
