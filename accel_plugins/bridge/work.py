@@ -112,7 +112,7 @@ def finished_work() -> Work:
     """Return a Work for blocking calls to share. It is torch's own, so waiting for it runs no Python."""
     future: Future = Future()
     future.set_result([])
-    return torch._C._distributed_c10d._create_work_from_future(future)
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
 
 def _future_of(operations: Sequence[Operation], outputs: list[Tensor]) -> Future:
