@@ -41,6 +41,7 @@ class Session:
         self._cannot_start = ""
         self._warm_module = ""
         ranks.preload += [module for module in _PRELOAD if module not in ranks.preload]
+        ranks.prefers_throughput = True
         ranks.init_seconds = max(2 * timeout, _LEAST_INIT_SECONDS)
         ranks.start()
         described = values(ranks.call(f"{_INVENTORY}:describe", timeout=_SETUP_SECONDS))

@@ -60,6 +60,14 @@ class RankProcess:
             send_handle(self._control, far_end.fileno(), self._keeper.pid)
         self.send(search_path)
 
+    def stop_preempting(self) -> None:
+        """From the next start, a thread of this rank that wakes up waits for its turn on a core.
+
+        On a crowded host gloo's network thread otherwise displaces the holder of a lock, and spins on it.
+        """
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(self._keeper.pid, os.SCHED_BATCH, os.sched_param(0))
+
     def send(self, message: Any) -> None:
         assert self._connection is not None
         with contextlib.suppress(OSError):  # the death shows in `receive`

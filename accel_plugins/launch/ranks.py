@@ -43,6 +43,8 @@ class Ranks:
         self.running = False
         #: Modules to import once for all restarts. They must touch no device and start no thread.
         self.preload: list[str] = []
+        #: Schedule the ranks for the most calls a second. Not for a command that measures latency.
+        self.prefers_throughput = False
         #: When ``init_process_group`` counts as hung.
         self.init_seconds = START_SECONDS
         self._processes: list[RankProcess] = []
@@ -77,6 +79,8 @@ class Ranks:
                 environment = {**self.target.environment, **variables}
                 self._processes.append(RankProcess(rank, environment, self._folder))
         for process in self._processes:
+            if self.prefers_throughput:
+                process.stop_preempting()
             process.start(self.preload)
         self.running = True
         arguments = (self.target, self._coordinator.new_rendezvous(self._folder))
