@@ -65,7 +65,8 @@ def matrix(run: Run) -> dict[str, list[Cell | None]]:
 
 def _column(case: CaseResult) -> str:
     needs = case.needs
-    if case.topic == "forms" or needs.forms or needs.flags:
+    # The list form is the whole of one row.
+    if case.topic == "forms" or set(needs.forms) - {"list_all_to_all"} or needs.flags:
         return "forms"
     if case.topic in _ABOUT_DTYPES and needs.dtype in DTYPES and f"[{needs.dtype}-" in case.id:
         return needs.dtype
