@@ -63,7 +63,8 @@ class Exchange:
                 self._compare(request, message)
                 message.tensor = self._dense(request.tensor, request.is_receive)
                 (recvs if request.is_receive else sends).append(message)
-            return self._transfers.start(sends, recvs, self._epilogue)
+            handle = self._transfers.start(sends, recvs, self._epilogue)
+        return _InInferenceMode(handle) if handle is not None and self._needs_inference_mode else handle
 
     def conclude(self) -> None:
         if self._epilogue or self._deliveries:
@@ -107,6 +108,16 @@ class Exchange:
         buffer = host_buffer(tensor) if through_host else tensor.new_empty(tensor.numel())
         self._deliveries.append(lambda: self._limits.write(tensor, buffer))
         return buffer
+
+
+class _InInferenceMode(NamedTuple):
+    """A handle may write its receive buffers when it is polled, on any thread."""
+
+    handle: Handle
+
+    def wait(self, timeout: float) -> bool:
+        with torch.inference_mode():
+            return self.handle.wait(timeout)
 
 
 class Loopback:

@@ -1,12 +1,14 @@
 import gc
 import time
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import P2POp
 
+from accel_plugins import Support
 from ranks import run_ranks
 from toy_backends import TransferOnly, store, toy
 
@@ -84,3 +86,16 @@ def test_the_vendor_sees_one_transfer_for_a_batch_and_no_message_to_itself(coale
     plugin = toy(Watched, supports_coalescing=coalescing, independent_p2p=not coalescing)
     for batches in run_ranks(main, 2, "toy", plugins=[plugin]):
         assert batches == (expected or [([], [4]), ([], [8]), ([4], []), ([8], [])])
+
+
+def test_a_handle_may_write_an_inference_tensor_when_it_is_polled():
+    class Lazy(TransferOnly):
+        def transfer(self, sends, recvs):
+            return SimpleNamespace(wait=lambda timeout: all(each.tensor.fill_(7).all() for each in recvs))
+
+    def main(rank, size):
+        with torch.inference_mode():
+            dist.recv(value := torch.zeros(1), 1 - rank)
+        assert value.item() == 7
+
+    run_ranks(main, 2, "toy", plugins=[toy(Lazy, ops={"transfer": Support()})])
