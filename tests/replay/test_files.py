@@ -137,6 +137,12 @@ def test_the_unpacked_size_is_limited_before_anything_is_parsed(tmp_path, pack):
         read_traces(tmp_path, 1 << 20)
 
 
+def test_by_default_a_small_file_may_not_expand_without_end(tmp_path):
+    (tmp_path / "trace.json.gz").write_bytes(gzip.compress(b" " * (1 << 20)) * 500)
+    with pytest.raises(TraceError, match="past the limit of 256 MiB"):
+        read_traces(tmp_path)
+
+
 def test_one_record_is_limited(tmp_path, monkeypatch):
     monkeypatch.setattr(json_stream, "MAX_RECORD", 1 << 20)
     (tmp_path / "trace.json").write_bytes(b'{"nodes": ["' + b"x" * (5 << 20) + b'"]}')

@@ -38,10 +38,8 @@ MAX_UNASKED_RANKS = 32
 @click.option(
     "--max-unpacked",
     type=parse_size,
-    default="4G",
-    show_default=True,
     metavar="SIZE",
-    help="Refuse traces that unpack to more than this.",
+    help="Refuse traces that unpack to more than this. Default: 400 times their size, from 256M up to 4G.",
 )
 @click.option(
     "--max-memory",
@@ -63,7 +61,7 @@ def replay(
     dry_run: bool,
     blocking: bool,
     num_replays: int,
-    max_unpacked: int,
+    max_unpacked: int | None,
     max_memory: int,
     timeout: float,
     json_file: Path | None,

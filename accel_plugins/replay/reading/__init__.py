@@ -18,7 +18,7 @@ _RECORDING_ADVICE = "Record with an ExecutionTraceObserver, or with the profiler
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
 
-def read_traces(path: Path, max_unpacked: int) -> list[RankTrace]:
+def read_traces(path: Path, max_unpacked: int | None = None) -> list[RankTrace]:
     """Read each trace in a file, a folder or an archive. Where it has both kinds, use Execution Traces."""
     traces = [trace for file in unpack(path, max_unpacked) if (trace := _read_file(file))]
     if not traces:

@@ -18,6 +18,9 @@ from typing import IO, Any, NamedTuple
 from accel_plugins.replay.calls import MAX_RANKS, TraceError
 from accel_plugins.units import format_size
 
+MAX_UNPACKED = 4 << 30
+MAX_EXPANSION = 400
+ALWAYS_ALLOWED = 256 << 20
 MAX_FILES = 2 * MAX_RANKS
 MAX_NESTING = 4
 
@@ -27,8 +30,9 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\xfd7zXZ": lzma.open,
 }
 _ZIP_MAGIC = b"PK\x03\x04"
+_CONTAINER_SLACK = 1 << 20
 _TAR_MAGIC = slice(257, 262)
-_CHUNK = 1 << 20
+_CHUNK = 1 << 16
 
 
 class Unpacked(NamedTuple):
@@ -36,13 +40,33 @@ class Unpacked(NamedTuple):
     stream: IO[bytes]
 
 
-def unpack(path: Path, limit: int) -> Iterator[Unpacked]:
+def unpack(path: Path, limit: int | None) -> Iterator[Unpacked]:
     """Yield each plain file under ``path``, unless they come to more than ``limit`` bytes."""
+    limit = limit or _default_limit(path)
     # Unpacking is far quicker than parsing, so a first pass refuses a huge or cut-off file early.
     for file in _Walk(limit).path(path):
         while file.stream.read(_CHUNK):
             pass
     yield from _Walk(limit).path(path)
+
+
+def _default_limit(path: Path) -> int:
+    """Real traces shrink some twentyfold, so a file that expands far more is refused early."""
+    packed = sum(file.stat().st_size for file, _ in _files_under(path))
+    return min(max(MAX_EXPANSION * packed, ALWAYS_ALLOWED), MAX_UNPACKED)
+
+
+def _files_under(path: Path) -> Iterator[tuple[Path, str]]:
+    if path.is_dir():
+        for folder, subfolders, names in os.walk(path):
+            subfolders[:] = sorted(name for name in subfolders if not _is_hidden(name))
+            for file in (Path(folder, name) for name in sorted(names)):
+                if file.is_file() and not _is_hidden(file.name):
+                    yield file, str(file.relative_to(path))
+    elif path.is_file():
+        yield path, path.name
+    else:
+        raise TraceError(f"{path} is not a file or a folder. A pipe can't be read twice: save it first.")
 
 
 class _Allowance:
@@ -85,20 +109,12 @@ class _Walk:
     def __init__(self, limit: int) -> None:
         # Metered apart, so that a file isn't charged again for each archive around it.
         self._contents = _Allowance(limit)
-        self._containers = [_Allowance(limit + _CHUNK) for _ in range(MAX_NESTING)]
+        self._containers = [_Allowance(limit + _CONTAINER_SLACK) for _ in range(MAX_NESTING)]
         self._files = 0
 
     def path(self, path: Path) -> Iterator[Unpacked]:
-        if path.is_dir():
-            for folder, subfolders, names in os.walk(path):
-                subfolders[:] = sorted(name for name in subfolders if not _is_hidden(name))
-                for file in (Path(folder, name) for name in sorted(names)):
-                    if file.is_file() and not _is_hidden(file.name):
-                        yield from self._file(file, str(file.relative_to(path)))
-        elif path.is_file():
-            yield from self._file(path, path.name)
-        else:
-            raise TraceError(f"{path} is not a file or a folder. A pipe can't be read twice: save it first.")
+        for file, name in _files_under(path):
+            yield from self._file(file, name)
 
     def _file(self, path: Path, name: str) -> Iterator[Unpacked]:
         with _unpacking(name), path.open("rb") as stream:
