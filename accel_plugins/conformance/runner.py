@@ -76,8 +76,8 @@ def _fill(run: Run, session: Session, request: Request, progress: Progress | Non
                 run.problems += request.baseline.losses(run, _merged(attempts), request)
     finally:
         run.cases = _merged(attempts)
-    run.known_faults, notes = review_known_faults(run.cases, session)
-    run.notes += notes
+        run.known_faults, notes = review_known_faults(run.cases, session)
+        run.notes += notes
     counts = run.counts
     if counts["unsupported"] and counts["unsupported"] + counts["skipped"] == len(session.cases):
         run.problems.append("The backend refused every case.")
