@@ -8,7 +8,7 @@ MB = 1_000_000
 
 
 def made_up_model(backend="gloo", device="cpu", milliseconds=1.0):
-    """A group of 2 takes ``milliseconds`` for no data and as much again for each MB; a group of 4, twice that."""
+    """Two ranks take ``milliseconds`` for no data, and as much again for each MB. Four take twice that."""
 
     def curve(factor):
         return tuple(

@@ -121,7 +121,7 @@ class _Sizes:
     def _take_hints(self, tensors: list[torch.Tensor]) -> None:
         sizes: list[Any] = [size for tensor in tensors for size in tensor.shape]
         for size in (size for size in sizes if isinstance(size, torch.SymInt)):
-            shapes = size.node.shape_env
+            shapes: Any = size.node.shape_env
             hints = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
             self._values |= {each: int(hints[each]) for each in size.node.expr.free_symbols if each in hints}
 

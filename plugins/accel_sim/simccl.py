@@ -14,7 +14,7 @@ from accel_shm.communicator import ShmCommunicator
 from accel_sim import device_module, settings
 
 _READY_TAG = 1
-_FOLDS = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum}
+_FOLDS: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum}
 
 
 class HostDriven(Communicator):
@@ -90,7 +90,7 @@ class StreamOrdered(HostDriven):
     def all_reduce(self, tensor: Tensor, op: str) -> None:
         def kernel(view: Tensor) -> None:
             self._gather(everyones := view.new_empty(self.group.size, len(view)), view)
-            view.copy_(functools.reduce(_FOLDS[op], everyones))
+            view.copy_(functools.reduce(_FOLDS[op], everyones.unbind()))
 
         self._launch(kernel, tensor)
 

@@ -48,7 +48,8 @@ def test_plugins_import_only_the_public_api():
 @pytest.mark.parametrize("part", FORBIDDEN)
 def test_each_part_keeps_to_its_side(part):
     used = {name for path in (ROOT / "accel_plugins" / part).rglob("*.py") for name in imports(path)}
-    used.discard("accel_plugins.bridge.registration.load_native")  # a rank must load what it is to test
+    if part == "launch":  # a rank must load what it is to test, and compile the bridge outside any timeout
+        used -= {"accel_plugins.bridge.registration.load_native", "accel_plugins.bridge.prepare_bridge"}
     parts = {name.split(".")[1] for name in used if name.startswith("accel_plugins.")}
     assert parts and not parts & FORBIDDEN[part]
 

@@ -82,8 +82,9 @@ class Trial:
             self._sum_ones(dist.new_group())
             slowest = max(map(float, self.exchange(time.monotonic() - start)))
             self.timeout = round(max(1, 5 * slowest) + outlasts_prompt * (PROMPT_SECONDS + 1), 1)
-            self.group = dist.new_group(timeout=timedelta(seconds=self.timeout))
-            self._sum_ones(self.group)
+            group: Any = dist.new_group(timeout=timedelta(seconds=self.timeout))
+            self.group = group
+            self._sum_ones(group)
         self.exchange()
 
     def rehearse(self, call: Callable[[], object]) -> None:

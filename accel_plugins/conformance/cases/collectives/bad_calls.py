@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -102,7 +103,7 @@ def _bad_batch(context: Context, good_first: bool) -> None:
 
 
 def _destroyed_group(context: Context) -> None:
-    group = dist.new_group(list(context.ranks))
+    group: Any = dist.new_group(list(context.ranks))
     context.exchange()
     dist.destroy_process_group(group)
     try:

@@ -135,7 +135,7 @@ def _barrier(context: Context, late: int, asynchronous: bool) -> None:
     context.make_late(late)
     if context.rank == late:
         context.store.set("entered", "")
-    work = dist.barrier(context.group, async_op=asynchronous)
+    work: Any = dist.barrier(context.group, async_op=asynchronous)
     if asynchronous:
         work.wait()
     if not context.store.check(["entered"]):
