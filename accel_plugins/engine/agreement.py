@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import struct
 from collections import Counter
@@ -48,12 +49,15 @@ class CollectiveCheck:
                 raise self._mismatch(call)
             recipe.steps(outputs, inputs)
 
-        def check_balance(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-            digests, have_splits, balances = zip(*map(_HEADER.unpack, exchange(header)), strict=True)
+        @functools.lru_cache(maxsize=1)
+        def steps_for(*headers: bytes) -> Steps:
+            digests, have_splits, balances = zip(*map(_HEADER.unpack, headers), strict=True)
             if digests.count(digest) != size or sum(balances) % 2**64:
                 raise self._mismatch(call)
-            steps = recipe.uneven_steps() if recipe.uneven_steps and any(have_splits) else recipe.steps
-            steps(outputs, inputs)
+            return recipe.uneven_steps() if recipe.uneven_steps and any(have_splits) else recipe.steps
+
+        def check_balance(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+            steps_for(*map(bytes, exchange(header)))(outputs, inputs)
 
         return check_balance if recipe.counts else check_same
 

@@ -62,24 +62,24 @@ class MessageChannel(Channel):
                 arguments.check_has_memory(tensor)
         except (TypeError, ValueError) as error:
             raise self._refusal(name, error) from None
-        return Request(call, tensor.data)
+        return Request(call, tensor.data, -1 if peer is None else peer, name == "recv")
 
     def start(self, requests: Sequence[Request], is_batch: bool) -> list[Operation]:
         """Start requests together."""
         if self._health.failure is not None:
             raise self._health.error()
-        if len(requests) > 1 and len({request.tensor.device for request in requests}) > 1:
+        if len({request.tensor.device for request in requests}) > 1:
             raise self._refusal("batch_isend_irecv", ValueError("its tensors must all be on one device"))
-        operations, remote, remote_records = [], [], []
-        first = self._recorder.messages + 1
+        operations, remote, remote_records, received = [], [], [], []
+        first, is_traced = self._recorder.messages + 1, tracing.is_active()
         for request in requests:
             record = self._recorder.add_message(request.call, self.timeout)
             record.started = record.created
-            if tracing.is_active():
+            if is_traced:
                 alone = tracing.UNBATCHED if self.link.capabilities.supports_coalescing else None
                 with tracing.operation(self._recorder, record, True, first if is_batch else alone):
                     pass
-            if request.call.peer == self._info.rank:
+            if request.peer == self._info.rank:
                 operations.append(self._operation([record], [request.tensor]))
                 if order := self._order(request.tensor.device, to_self=True):
                     operations[-1].flight = Flight(order, [record], request.tensor)
@@ -87,8 +87,9 @@ class MessageChannel(Channel):
             else:
                 remote.append(request)
                 remote_records.append(record)
+                if request.is_receive:
+                    received.append(request.tensor)
         if remote:
-            received = [request.tensor for request in remote if request.is_receive]
             operations.append(self._operation(remote_records, received))
             self._start_remote(remote, operations[-1])
         return operations

@@ -6,6 +6,7 @@ import contextlib
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -22,19 +23,14 @@ from accel_plugins.engine.transfers import Transfers
 from accel_plugins.engine.wire import Epilogue, run_all
 
 
-class Request(NamedTuple):
+@dataclass(slots=True)
+class Request:
     """A send or a receive that has been checked, and not yet started."""
 
     call: Call
     tensor: Tensor
-
-    @property
-    def is_receive(self) -> bool:
-        return self.call.name == "recv"
-
-    def message(self) -> Message:
-        assert self.call.peer is not None
-        return Message(self.tensor, self.call.peer, self.call.tag)
+    peer: int
+    is_receive: bool
 
 
 class Exchange:
@@ -50,42 +46,43 @@ class Exchange:
     ) -> None:
         self._transfers, self._limits, self._check = transfers, limits, check
         self._requests, self._operation = requests, operation
-        self._messages = [request.message() for request in requests]
+        self._recvs: list[Message] = []
         self._epilogue: Epilogue = []
         self._deliveries: Epilogue = []
-        self._needs_inference_mode = any(request.tensor.is_inference() for request in requests)
+        self._needs_inference_mode = False
 
     def start(self) -> Handle | None:
-        sends: list[Message] = []
-        recvs: list[Message] = []
-        with self._mode():
-            for request, message in zip(self._requests, self._messages, strict=True):
-                self._compare(request, message)
-                message.tensor = self._dense(request.tensor, request.is_receive)
-                (recvs if request.is_receive else sends).append(message)
-            handle = self._transfers.start(sends, recvs, self._epilogue)
-        return _InInferenceMode(handle) if handle is not None and self._needs_inference_mode else handle
+        for request in self._requests:
+            self._needs_inference_mode |= request.tensor.is_inference()
+        if not self._needs_inference_mode:
+            return self._start()
+        with torch.inference_mode():
+            handle = self._start()
+        return None if handle is None else _InInferenceMode(handle)
 
     def conclude(self) -> None:
         if self._epilogue or self._deliveries:
-            with self._mode():
+            with torch.inference_mode() if self._needs_inference_mode else contextlib.nullcontext():
                 run_all([*self._epilogue, *self._deliveries])
-        for request, message in zip(self._requests, self._messages, strict=True):
-            if request.is_receive:
-                self._operation.source = message.peer
+        if self._recvs:
+            self._operation.source = self._recvs[-1].peer
 
     def run(self) -> None:
         if (handle := self.start()) is not None:
             self._transfers.link.finish(handle)
         self.conclude()
 
-    def _mode(self) -> contextlib.AbstractContextManager[object]:
-        return torch.inference_mode() if self._needs_inference_mode else contextlib.nullcontext()
+    def _start(self) -> Handle | None:
+        sends: list[Message] = []
+        for request in self._requests:
+            message = Message(request.tensor, request.peer, request.call.tag)
+            if self._check is not None:
+                self._compare(self._check, request, message)
+            message.tensor = self._dense(request.tensor, request.is_receive)
+            (self._recvs if request.is_receive else sends).append(message)
+        return self._transfers.start(sends, self._recvs, self._epilogue)
 
-    def _compare(self, request: Request, message: Message) -> None:
-        if (check := self._check) is None:
-            return
-
+    def _compare(self, check: MessageCheck, request: Request, message: Message) -> None:
         def compare() -> None:
             check.compare(request.tensor, message.peer, message.tag, request.is_receive)
 

@@ -144,6 +144,8 @@ class Progress:
 
     def _due(self, favourite: Operation | None, patience: float) -> list[Batch]:
         """Return the batches to poll now, the favourite last. The others take turns."""
+        if len(self._started) == 1:
+            return [*self._started.values()]
         others: list[Operation] = []
         if patience:
             others = [*itertools.islice(self._started, _POLLS_PER_SLICE)]

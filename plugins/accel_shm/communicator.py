@@ -117,6 +117,12 @@ class ShmCommunicator(Communicator):
 
     def reduce_scatter(self, output: Tensor, input: Tensor, op: str) -> None:
         count, nbytes, start = output.numel(), output.nbytes, 0
+        if input.nbytes <= _ONE_ROUND_BYTES:  # copying all of it is quicker than slicing it
+            board, offset, dtype = self._board, self._rank * nbytes, output.dtype
+            copy(board.own_slot(), input.data_ptr(), input.nbytes)
+            board.meet()
+            reduce_into(output, [board.written(rank, offset, dtype, count) for rank in range(self._size)], op)
+            return
         for chunk in _split(output, self._row_bytes):
             self._fill_rows(input.data_ptr() + start * input.itemsize, nbytes, chunk.nbytes)
             self._board.meet()

@@ -21,7 +21,7 @@ try_take = _keeping_gil.sem_trywait
 copy = _keeping_gil.memcpy
 copy.argtypes, copy.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t], None
 
-_SPINS = range(300)
+_SPINS = range(100)
 _YIELD_SECONDS = 0.0002
 
 
@@ -40,6 +40,7 @@ def take(semaphore: Semaphore, timeout: float, spin: bool) -> bool:
         for _ in _SPINS:
             if not try_take(semaphore):
                 return True
+            _keeping_gil.sched_yield()  # the scheduler may have put the peer on this core
     sleep_from = time.monotonic() + _YIELD_SECONDS
     while time.monotonic() < sleep_from:
         _releasing_gil.sched_yield()
