@@ -31,7 +31,11 @@ class OneCcl(CclPlugin):
                 return Probe(0, "package missing", f"{package} is not installed", _RECIPE)
         # Both wheels write libccl.so.1, and oneccl's is a SYCL build that crashes on a CPU.
         for file in metadata.files("oneccl-cpu") or ():
-            if file.name == "libccl.so.1" and os.path.getsize(file.locate()) != file.size:
+            if file.name != "libccl.so.1":
+                continue
+            if not os.path.exists(path := str(file.locate())):
+                return Probe(0, "package missing", f"{path} has been removed", _RECIPE)
+            if os.path.getsize(path) != file.size:
                 return Probe(0, "package missing", "oneccl has overwritten oneccl-cpu's library", _RECIPE)
         return super().probe()
 

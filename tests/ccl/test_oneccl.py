@@ -51,3 +51,5 @@ def test_the_sycl_build_is_refused_before_it_can_crash(tmp_path, monkeypatch):
     (tmp_path / "libccl.so.1").write_text("much larger")
     monkeypatch.syspath_prepend(tmp_path)
     assert "overwritten" in OneCcl().probe().reason
+    (tmp_path / "libccl.so.1").unlink()
+    assert not OneCcl().probe()
