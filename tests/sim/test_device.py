@@ -64,12 +64,13 @@ def test_training_matches_the_cpu():
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
         for _ in range(3):
             optimizer.zero_grad()
-            model(torch.arange(16.0).reshape(2, 1, 8).to(device)).square().mean().backward()
+            model(torch.arange(16.0).double().reshape(2, 1, 8).to(device)).square().mean().backward()
             optimizer.step()
         return [parameter.cpu() for parameter in model.parameters()]
 
+    torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Conv1d(1, 2, 3), torch.nn.LayerNorm(6), torch.nn.Linear(6, 1))
-    torch.testing.assert_close(train(model, "sim:1"), train(model, "cpu"))
+    torch.testing.assert_close(train(model.double(), "sim:1"), train(model, "cpu"))
 
 
 @in_sim_process
