@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from accel_plugins.engine.channel import Channel
 from accel_plugins.engine.connect import Connection
 from accel_plugins.engine.recorder import Record
 from accel_plugins.engine.threads import start_daemon
+
+_log = logging.getLogger("accel_plugins")
 
 
 class Monitor:
@@ -68,9 +71,15 @@ class Monitor:
         self._fail_later(what if record else f"the transport {what}", record, error)
 
     def _fail_later(self, what: str, record: Record | None, cause: Exception | None = None) -> None:
-        start_daemon("failure", lambda: self._health.fail(what, record, cause))
+        start_daemon("failure", lambda: self._fail(what, record, cause))
         self._is_investigating = True
+
+    def _fail(self, what: str, record: Record | None, cause: Exception | None = None) -> None:
+        self._health.fail(what, record, cause)
+        # A call that was only queued has returned already, and no later one may come to raise this.
+        if any(link.capabilities.stream_ordered for link in self._links):
+            _log.error("%s The results of unfinished operations are undefined.", self._health.error())
 
     def _fail_if_a_peer_has(self, record: Record) -> None:
         if failure := self._health.peer_failure():
-            self._health.fail(f"was abandoned by {failure}", record)
+            self._fail(f"was abandoned by {failure}", record)

@@ -4,6 +4,7 @@ from accel_plugins import KnownFault
 
 _ISSUES = "https://github.com/pytorch/pytorch/issues"
 _ALWAYS = {"torch": ">=2.8"}
+_BEFORE_2_11 = {"torch": ">=2.8,<2.11"}
 _BEFORE_2_13 = {"torch": ">=2.8,<2.13"}
 _REDUCE_SCATTER = "(reduce_scatter or reduce_scatter_tensor)"
 _COLLECTIVE = "not (send or batch_isend_irecv)"
@@ -80,13 +81,13 @@ _FIXED = (
         cases=f"{_REDUCE_SCATTER} and not (sum or bad_call)",
         summary="reduce_scatter and reduce_scatter_tensor return the SUM for AVG, MAX and every other op.",
         link=f"{_ISSUES}/162338",
-        versions={"torch": ">=2.8,<2.11"},
+        versions=_BEFORE_2_11,
     ),
     KnownFault(
         cases="fsdp2",
         summary="FSDP2's gradients are too large, because reduce_scatter_tensor ignores AVG.",
         link=f"{_ISSUES}/162338",
-        versions={"torch": ">=2.8,<2.11"},
+        versions=_BEFORE_2_11,
     ),
     KnownFault(
         cases="reduce_scatter_tensor and (stacked or (bad_call and size))",
@@ -96,7 +97,7 @@ _FIXED = (
     KnownFault(
         cases="gather and (strided or transposed or channels_last or mixed)",
         summary="gather gives wrong values for any tensor that is not contiguous.",
-        versions=_BEFORE_2_13,
+        versions=_BEFORE_2_11,
     ),
     KnownFault(
         cases="all_to_all and not bad_call",

@@ -73,6 +73,11 @@ def test_the_stream_cases_pass(run, backend):
     assert_passes(run(backend, "stream and (all_reduce or all_to_all or send or batch_isend_irecv)"), 80)
 
 
+def test_a_stream_ordered_backend_explains_its_failures(run):
+    expression = "timeout[all_reduce] or dead_peer[recv-awaited-rank2] or recv_size[small-short_buffer]"
+    assert_passes(run("simccl", expression, level="faults"), 3)
+
+
 def test_training_passes(run):
     assert_passes(run("simccl", "ddp or fsdp2 or pipeline or expert_parallel", level="frameworks"), 10)
 

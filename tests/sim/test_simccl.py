@@ -1,11 +1,14 @@
 """torch.distributed on the sim device, as a user calls it."""
 
 import contextlib
+import logging
 import os
+import queue
 import time
 import warnings
 import weakref
 from datetime import timedelta
+from logging.handlers import QueueHandler
 
 import pytest
 import torch
@@ -153,12 +156,14 @@ def test_a_finished_call_lets_go_of_its_input_without_a_wait(backend):
 def test_a_timeout_reaches_whoever_reads_the_result_and_leaves_the_device_usable():
     def main(rank, size):
         group = dist.new_group(timeout=timedelta(seconds=2))
+        logging.getLogger("accel_plugins").addHandler(QueueHandler(logged := queue.Queue()))
         if rank == 0:
             dist.all_reduce(tensor := full(1), group=group)
             with pytest.raises(RuntimeError, match="work queued on a sim stream failed"):
                 tensor.cpu()
             with pytest.raises(DistBackendError, match=r"all_reduce.* timed out"):
                 dist.all_reduce(tensor, group=group)
+            assert "Ranks that never arrived: [1]" in logged.get(timeout=30).getMessage()
         dist.barrier()
         dist.destroy_process_group(group)
         torch.sim.synchronize()

@@ -38,6 +38,7 @@ class Scenario:
     """:param function: ``"module:function"``, called on each rank with a ``Trial`` and the ``arguments``.
     :param binding: A breach fails the case. Otherwise it is reported as advice.
     :param declared: The backend declares the operations that the scenario uses.
+    :param only_queues: The backend's calls return before they have run, so a later call tells what failed.
     :param victim: The rank that kills itself.
     :param exits: Every rank ends its own process, which should leave with status 0.
     """
@@ -47,6 +48,7 @@ class Scenario:
     binding: bool
     declared: bool
     has_streams: bool
+    only_queues: bool
     victim: int | None
     exits: bool
 
@@ -91,17 +93,27 @@ def fault_case(
     victim: int | None = None,
     exits: bool = False,
     promised_by: str | None = None,
+    is_promised: bool = True,
 ) -> Case:
     """Return the case that plays ``function(trial, *arguments)``.
 
     :param promised_by: A member of ``Capabilities`` by which a native backend takes on the SDK's promise.
+    :param is_promised: The SDK promises this for such a backend at all.
     """
-    binding = setting.strict or (promised_by is not None and setting.has(promised_by))
-    name = f"{function.__module__}:{function.__name__}"
+    scenario = Scenario(
+        function=f"{function.__module__}:{function.__name__}",
+        arguments=arguments,
+        binding=is_promised and (setting.strict or (promised_by is not None and setting.has(promised_by))),
+        declared=setting.declares(uses),
+        has_streams=setting.has_streams,
+        only_queues=setting.has_streams and setting.strict and setting.has("stream_ordered"),
+        victim=victim,
+        exits=exits,
+    )
     return Case(
         op=kind,
         variant=variant,
-        drive=Scenario(name, arguments, binding, setting.declares(uses), setting.has_streams, victim, exits),
+        drive=scenario,
         skip="it needs two ranks or more" if setting.world_size < 2 else "",
         patience=3,
     )

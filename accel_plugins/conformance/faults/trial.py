@@ -137,7 +137,10 @@ class Trial:
                 time.sleep(0)
         except KeyboardInterrupt as interrupt:
             error = interrupt
-        return Ending(error, started, time.monotonic())
+        ended = time.monotonic()
+        if self.scenario.only_queues and not once and type(error) is RuntimeError:
+            error = self._failure_of_group() or error
+        return Ending(error, started, ended)
 
     @contextlib.contextmanager
     def after_settling(self, action: Callable[[], object]) -> Iterator[list[float]]:
@@ -196,6 +199,15 @@ class Trial:
             self.breach("wrong", "wrong values", f"summed {total} in a new world of {len(survivors)}")
         self.account.events.append(f"then worked in a new world of {len(survivors)}")
         self.exchange(ranks=survivors)
+
+    def _failure_of_group(self) -> dist.DistBackendError | None:
+        """A device only says that a kernel has failed. The group's next call must say why."""
+        time.sleep(SETTLE_SECONDS)
+        try:
+            dist.all_reduce(self.tensor(1), group=self.group)
+        except RuntimeError as error:
+            return error if isinstance(error, dist.DistBackendError) else None
+        return None
 
     def _sum_ones(self, group: Any) -> float:
         dist.all_reduce(ones := self.tensor(1), group=group)

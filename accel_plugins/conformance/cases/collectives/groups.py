@@ -53,8 +53,16 @@ def cases(setting: Setting) -> Iterator[Case]:
         variant="odd_and_even",
         run=_split,
         needs=Needs("all_reduce", "float32", "sum", flags=("supports_splitting",), nbytes=512),
-        skip="torch splits groups only on an accelerator" if setting.device_type == "cpu" else "",
+        skip=_why_torch_cannot_split(setting.device_type),
     )
+
+
+def _why_torch_cannot_split(device_type: str) -> str:
+    if device_type == "cpu":
+        return "torch splits groups only on an accelerator"
+    if device_type != "cuda" and torch.__version__ < "2.13":
+        return f"torch {torch.__version__} splits groups only on cuda"
+    return ""
 
 
 def _calls(op: str, size: int) -> Iterator[Call]:

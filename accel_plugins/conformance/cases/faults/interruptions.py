@@ -13,9 +13,12 @@ from accel_plugins.conformance.faults.trial import PROMPT_SECONDS, Trial
 
 
 def cases(setting: Setting) -> Iterator[Case]:
+    # A host that has only queued its call waits in the device's own synchronisation, out of the SDK's reach.
+    waits_in_call = not (setting.has_streams and setting.has("stream_ordered"))
     for name in ("all_reduce", "recv", "work", "ddp"):
-        yield fault_case(setting, "abort", name, aborted, name, uses=calls.needs(name), promised_by="abort")
-        yield fault_case(setting, "ctrl_c", name, interrupted, name, uses=calls.needs(name))
+        uses = calls.needs(name)
+        yield fault_case(setting, "abort", name, aborted, name, uses=uses, promised_by="abort")
+        yield fault_case(setting, "ctrl_c", name, interrupted, name, uses=uses, is_promised=waits_in_call)
 
 
 def aborted(trial: Trial, name: str) -> None:

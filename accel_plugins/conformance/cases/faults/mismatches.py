@@ -67,7 +67,8 @@ def under_detail(trial: Trial) -> None:
     os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
     dist.set_debug_level_from_env()
     trial.connect()
-    trial.expect_error(trial.attempt(_call(trial, "size")), RuntimeError, naming={"the cause": "mismatch"})
+    ending = trial.attempt(_call(trial, "size"), once=True)
+    trial.expect_error(ending, RuntimeError, naming={"the cause": "mismatch"})
 
 
 def _connect(trial: Trial, ask_for_check: bool) -> None:
