@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Literal
 
 
@@ -27,3 +28,7 @@ def prepare_bridge() -> None:
         from accel_plugins.bridge.cpp_backend import backend_class
 
         backend_class()
+
+
+# torch's hook imports `registration`, which needs the above, and must not be half imported at that moment.
+importlib.import_module("torch")

@@ -91,3 +91,14 @@ def test_registering_a_taken_name_is_refused_and_torchs_backend_still_works():
         assert accel_plugins.probe_backend("gloo")
 
     run_ranks(main, 1)
+
+
+def test_registering_before_torch_is_imported_does_not_upset_its_hook():
+    script = """
+import accel_plugins
+accel_plugins.register(type("Early", (accel_plugins.NativePlugin,), {"name": "early", "device_type": "cpu"}))
+import torch
+assert {"early", "shm"} <= set(torch.distributed.Backend.backend_list)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -41,7 +41,8 @@ def test_a_package_is_complete_short_and_tidy(new, template, limit, device):
 def test_a_generated_wheel_installs_and_moves_data(clean_place, template):
     clean_place.run(
         f"""
-        accel-plugins new acme --template {template}
+        accel-plugins new acme --template {template} 2> warnings
+        test ! -s warnings
         pip install ./acme
         rm -r acme
         accel-plugins test --backend acme --world-size 3 -k "int64 and (all_reduce or all_to_all)" --json out
