@@ -142,6 +142,8 @@ class Group:
             # Until an aborted call has left its stream it may use its tensors, and its Communicator.
             patience = _GRACE_SECONDS if channel.link.capabilities.abort else 0.2
             _wait_for_device([order.retire for order in channel.orders()], patience)
+            if not all(order.is_idle_within(patience) for order in channel.orders()):
+                in_use.append(channel.link)
         in_use += [] if monitor.stop(1.0) else links
         self._callbacks.stop(_GRACE_SECONDS)
         self.health.release()

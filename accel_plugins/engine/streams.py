@@ -129,6 +129,15 @@ class StreamOrder:
         self._side.synchronize()
         self.oldest()
 
+    def is_idle_within(self, seconds: float) -> bool:
+        """Only polls, so that a failure on a caller's stream is left for that caller to find."""
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(Exception):  # a device in an error state may still be running the call
+            while self.oldest() and time.monotonic() < deadline:
+                time.sleep(0.001)
+            return self.oldest() is None
+        return False
+
     def _queued(self, flight: Flight, stream: torch.Stream) -> None:
         self._last = flight.end = stream.record_event()
         self.oldest()

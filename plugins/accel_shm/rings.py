@@ -93,7 +93,8 @@ class Rings:
         return batch
 
     def drive(self, batch: Batch, timeout: float) -> bool:
-        bell, deadline = self._bells[self._segment.rank], time.monotonic() + timeout
+        segment = self._segment  # keeps the memory mapped while this thread sleeps in it
+        bell, deadline = self._bells[segment.rank], time.monotonic() + timeout
         while True:
             self._move(bell)
             if not batch.remaining:
@@ -101,7 +102,7 @@ class Rings:
             if not timeout:
                 return False
             remaining = deadline - time.monotonic()
-            if remaining <= 0 or not libc.take(bell, remaining, self._segment.spin):
+            if remaining <= 0 or not libc.take(bell, remaining, segment.spin):
                 self._raise_if_hopeless(bell)
                 return not batch.remaining
 

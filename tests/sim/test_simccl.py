@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import DistBackendError
 
+import accel_plugins
 from sim_ranks import run_on_sim
 
 
@@ -184,6 +185,21 @@ def test_an_aborted_receive_raises_and_leaves_no_failure_on_the_device(kernels_f
         with pytest.raises(DistBackendError):
             work.wait()
         torch.sim.synchronize()
+
+    run_on_sim(main, 2, "simccl")
+
+
+def test_a_communicator_is_closed_only_after_its_kernel_has_left_the_callers_stream():
+    def main(rank, size):
+        group, events = dist.new_group(), []
+        communicator = accel_plugins.get_communicator(group)
+        launch, close = torch.sim.launch, communicator.close
+        communicator.close = lambda: (events.append("closed"), close())
+        torch.sim.launch = lambda *_: launch(lambda: (time.sleep(1), events.append("kernel ended")))
+        dist.all_reduce(full(1), group=group)
+        torch.sim.launch = launch
+        dist.distributed_c10d._abort_process_group(group)
+        assert events == ["kernel ended", "closed"]
 
     run_on_sim(main, 2, "simccl")
 
