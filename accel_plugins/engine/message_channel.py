@@ -31,8 +31,11 @@ class MessageChannel(Channel):
     ) -> None:
         super().__init__(connection, connection.p2p, recorder, any_device)
         capabilities, info = self.link.capabilities, self._info
-        kind = Progress if capabilities.independent_p2p else Lane
-        self.lane = kind("p2p", info.device, self._health, capabilities.abort)
+        if capabilities.independent_p2p:
+            ranks_on_host = 1 if capabilities.multi_host else info.size
+            self.lane = Progress("p2p", info.device, self._health, capabilities.abort, ranks_on_host)
+        else:
+            self.lane = Lane("p2p", info.device, self._health, capabilities.abort)
         self._transfers = Transfers(self.link)
         self._limits = connection.collectives.limits
         self.loopback = Loopback(self._limits)

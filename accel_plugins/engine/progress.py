@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 import time
 from collections import OrderedDict, deque
@@ -21,8 +22,8 @@ from accel_plugins.engine.threads import start_daemon
 
 #: How long one thread stays inside a handle before it lets new batches in.
 _SLICE_SECONDS = 0.001
-#: The worker stays awake for this many slices after the last batch: waking it costs more than a small send.
-_LINGER_SLICES = 100
+#: The worker stays awake for this many rests after the last batch: waking it costs more than a small send.
+_LINGER_RESTS = 100
 #: How many handles that nobody is waiting for are polled in one slice.
 _POLLS_PER_SLICE = 16
 
@@ -38,8 +39,13 @@ class Batch:
 class Progress:
     """Starts batches in order and polls their handles. A waiting caller does this itself, else a worker."""
 
-    def __init__(self, name: str, device: torch.device, health: Health, interruptible: bool) -> None:
+    def __init__(
+        self, name: str, device: torch.device, health: Health, interruptible: bool, ranks_on_host: int
+    ) -> None:
         self._name, self._device, self._health = name, device, health
+        # Where ranks share cores, a thread that wakes for nothing takes one from a rank with work to do.
+        ranks_per_core = ranks_on_host / len(os.sched_getaffinity(0))
+        self._rest_seconds = _SLICE_SECONDS * (min(2.5 * ranks_per_core, 10) if ranks_per_core > 1 else 1)
         self._interruptible = interruptible
         self._turn = threading.Lock()
         self._unstarted: deque[Batch] = deque()
@@ -89,26 +95,26 @@ class Progress:
         self._helpers.append(operation)
         try:
             while not operation.done:
-                if not self._advance(operation, _SLICE_SECONDS):
+                if not self._advance(operation, self._rest_seconds):
                     operation.pause(_SLICE_SECONDS / 5)
         finally:
             self._helpers.remove(operation)
 
     def _work(self) -> None:
         streams.make_current(self._device)
-        idle_slices = 0
+        idle_rests = 0
         while not self._stopping and self._health.failure is None:
             if self._unstarted or self._started:
-                idle_slices = 0
+                idle_rests = 0
                 if not self._helpers and self._advance(None, _SLICE_SECONDS):
                     continue
-            elif (idle_slices := idle_slices + 1) > _LINGER_SLICES:
+            elif (idle_rests := idle_rests + 1) > _LINGER_RESTS:
                 self._awake.clear()
                 if not (self._unstarted or self._started or self._stopping):
                     self._awake.wait()
                 self._awake.set()
                 continue
-            time.sleep(_SLICE_SECONDS)
+            time.sleep(self._rest_seconds)
 
     def _advance(self, favourite: Operation | None, patience: float) -> bool:
         """Start what is queued and poll what is running. Return False if another thread is doing that."""

@@ -23,7 +23,7 @@ class ShmCommunicator(Communicator):
         self._rank, self._size = group.rank, group.size
         self._has_board = group.channel == "collectives"
         layout = Layout(group.size)
-        self._rings = Rings(layout, group.size)
+        self._rings = Rings(layout, group.size, for_users=not self._has_board)
         if self._has_board:
             self._board = Board(layout, group.size)
         self._segment = Segment(group, layout)

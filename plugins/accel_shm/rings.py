@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 import time
 from collections import Counter, deque
@@ -16,8 +17,13 @@ from accel_shm import libc
 from accel_shm.segment import Layout, Segment
 
 _CELLS = 2
-# A message's first cell says its tag, its number of elements and bytes, and its dtype.
-_HEADER = struct.Struct("qqq40s")
+# A cell starts with the number of the spare that holds its data, or with _NO_SPARE if it holds them itself.
+_SPARE = struct.Struct("q")
+_NO_SPARE = -1
+# A message's first cell then says its tag, its number of elements and bytes, and its dtype.
+_HEADER = struct.Struct("qqq32s")
+_DATA_OFFSET = _SPARE.size + _HEADER.size
+_SPARE_BYTES = 128 << 10
 
 
 class Batch:
@@ -49,7 +55,7 @@ class Ring:
 
     def __init__(self, layout: Layout, cell_bytes: int) -> None:
         self._offsets = layout.semaphore(_CELLS), layout.semaphore()
-        self.cells = deque(layout.reserve(_HEADER.size + cell_bytes) for _ in range(_CELLS))
+        self.cells = deque(layout.reserve(_DATA_OFFSET + cell_bytes) for _ in range(_CELLS))
         self.streams: deque[Stream] = deque()
 
     def attach(self, segment: Segment) -> Ring:
@@ -57,9 +63,23 @@ class Ring:
         return self
 
 
+class Spare:
+    """A large buffer that a sender lends to any of its rings. The receiver sets it ``free`` again."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._free_offset, self._offset = layout.semaphore(1), layout.reserve(_SPARE_BYTES)
+
+    def attach(self, segment: Segment) -> None:
+        self.free, self.address = segment.semaphore(self._free_offset), segment.address + self._offset
+
+
 class Rings:
-    def __init__(self, layout: Layout, size: int) -> None:
-        budget = (512 if size <= 4 else 256) << 10
+    """Many ranks make for small cells, so a user's large message then goes through spares, if any is free."""
+
+    def __init__(self, layout: Layout, size: int, for_users: bool) -> None:
+        spares = _CELLS if for_users and size > 4 else 0
+        self._spares = [[Spare(layout) for _ in range(spares)] for _ in range(size)]
+        budget = (512 if size <= 4 else 128 if spares else 256) << 10
         self._cell_bytes = max(budget // max(size - 1, 1) // _CELLS // 64 * 64, 1024)
         self._bell_offsets = [layout.semaphore() for _ in range(size)]
         pairs = [(source, target) for source in range(size) for target in range(size) if source != target]
@@ -75,6 +95,8 @@ class Rings:
         self._outgoing = {peer: self._rings[segment.rank, peer].attach(segment) for peer in segment.peers}
         self._incoming = {peer: self._rings[peer, segment.rank].attach(segment) for peer in segment.peers}
         del self._rings
+        for spare in itertools.chain(*self._spares):
+            spare.attach(segment)
 
     def detach(self) -> None:
         """Pending batches refer back to this object, and would keep the memory mapped."""
@@ -126,25 +148,39 @@ class Rings:
             stream, cell = ring.streams[0], ring.cells[0]
             ring.cells.rotate()
             if not stream.moved:
-                _HEADER.pack_into(self._segment.memory, cell, *stream.header)
-            length = min(stream.header[2] - stream.moved, self._cell_bytes)
-            libc.copy(
-                self._segment.address + cell + _HEADER.size, stream.tensor.data_ptr() + stream.moved, length
-            )
+                _HEADER.pack_into(self._segment.memory, cell + _SPARE.size, *stream.header)
+            spare = self._borrow_spare() if stream.header[2] - stream.moved > self._cell_bytes else _NO_SPARE
+            _SPARE.pack_into(self._segment.memory, cell, spare)
+            address, length = self._chunk(stream, cell, self._segment.rank, spare)
+            libc.copy(address, stream.tensor.data_ptr() + stream.moved, length)
             libc.post(ring.filled)
             libc.post(self._bells[peer])
             self._advance(ring, length)
+
+    def _borrow_spare(self) -> int:
+        for index, spare in enumerate(self._spares[self._segment.rank]):
+            if not libc.try_take(spare.free):
+                return index
+        return _NO_SPARE
+
+    def _chunk(self, stream: Stream, cell: int, sender: int, spare: int) -> tuple[int, int]:
+        """Return the shared address and the length of the stream's next piece."""
+        rest = stream.header[2] - stream.moved
+        if spare == _NO_SPARE:
+            return self._segment.address + cell + _DATA_OFFSET, min(rest, self._cell_bytes)
+        return self._spares[sender][spare].address, min(rest, _SPARE_BYTES)
 
     def _pull(self, peer: int, ring: Ring) -> None:
         cell = ring.cells[0]
         ring.cells.rotate()
         if not ring.streams:
-            ring.streams.append(self._match(peer, _HEADER.unpack_from(self._segment.memory, cell)))
-        stream = ring.streams[0]
-        length = min(stream.header[2] - stream.moved, self._cell_bytes)
-        libc.copy(
-            stream.tensor.data_ptr() + stream.moved, self._segment.address + cell + _HEADER.size, length
-        )
+            header = _HEADER.unpack_from(self._segment.memory, cell + _SPARE.size)
+            ring.streams.append(self._match(peer, header))
+        stream, (spare,) = ring.streams[0], _SPARE.unpack_from(self._segment.memory, cell)
+        address, length = self._chunk(stream, cell, peer, spare)
+        libc.copy(stream.tensor.data_ptr() + stream.moved, address, length)
+        if spare != _NO_SPARE:
+            libc.post(self._spares[peer][spare].free)
         libc.post(ring.free)
         libc.post(self._bells[peer])
         self._advance(ring, length)
@@ -211,7 +247,7 @@ _dtype_names: dict[torch.dtype, bytes] = {}
 def _header(message: Message) -> tuple[int, int, int, bytes]:
     tensor = message.tensor
     if (dtype := _dtype_names.get(tensor.dtype)) is None:
-        dtype = _dtype_names[tensor.dtype] = str(tensor.dtype).removeprefix("torch.").encode().ljust(40)
+        dtype = _dtype_names[tensor.dtype] = str(tensor.dtype).removeprefix("torch.").encode().ljust(32)
     return message.tag, tensor.numel(), tensor.nbytes, dtype
 
 

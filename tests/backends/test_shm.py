@@ -36,6 +36,25 @@ def test_eight_ranks_and_several_groups_fit_in_dockers_64_mib_whatever_they_send
     assert sum(sizes.values()) < 48 << 20
 
 
+def test_a_large_message_that_nobody_receives_yet_does_not_hold_up_the_others():
+    def main(rank, size):
+        def message(sender, tag):
+            return torch.arange(100_003 + tag) * size + sender
+
+        late, others = (rank + 1) % size, [(rank + step) % size for step in range(2, size)]
+        for _ in range(2):
+            sends = [dist.isend(message(rank, 2), late, tag=2)]
+            sends += [dist.isend(message(rank, tag), peer, tag=tag) for peer in others for tag in (0, 1)]
+            arrivals = [((rank - step) % size, tag) for step in range(2, size) for tag in (1, 0)]
+            for sender, tag in [*arrivals, ((rank - 1) % size, 2)]:
+                dist.recv(received := torch.empty_like(message(sender, tag)), sender, tag=tag)
+                assert torch.equal(received, message(sender, tag))
+            for send in sends:
+                send.wait()
+
+    run_ranks(main, 6, "shm")
+
+
 def test_too_little_room_is_an_error_on_every_rank(tmp_path):
     mount = ["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", tmp_path]
     if not shutil.which("mount") or subprocess.run(mount, capture_output=True, check=False).returncode:
