@@ -78,6 +78,10 @@ def test_a_stream_ordered_backend_explains_its_failures(run):
     assert_passes(run("simccl", expression, level="faults"), 3)
 
 
+def test_a_backend_is_not_blamed_for_a_ctrl_c_that_backward_holds_back(run):
+    assert_passes(run("relay", "ctrl_c[ddp] or ctrl_c[work]", level="faults"), 2)
+
+
 def test_training_passes(run):
     assert_passes(run("simccl", "ddp or fsdp2 or pipeline or expert_parallel", level="frameworks"), 10)
 

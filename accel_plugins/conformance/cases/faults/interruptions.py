@@ -18,7 +18,9 @@ def cases(setting: Setting) -> Iterator[Case]:
     for name in ("all_reduce", "recv", "work", "ddp"):
         uses = calls.needs(name)
         yield fault_case(setting, "abort", name, aborted, name, uses=uses, promised_by="abort")
-        yield fault_case(setting, "ctrl_c", name, interrupted, name, uses=uses, is_promised=waits_in_call)
+        # Only the main thread sees signals, and it waits in C++ while another runs an accelerator's backward.
+        sees_signal = waits_in_call and (name != "ddp" or setting.device_type == "cpu")
+        yield fault_case(setting, "ctrl_c", name, interrupted, name, uses=uses, is_promised=sees_signal)
 
 
 def aborted(trial: Trial, name: str) -> None:
