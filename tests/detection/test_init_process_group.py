@@ -175,6 +175,7 @@ def test_a_native_backend_that_torch_picks_by_default_runs_ddp():
             model = DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
             model(torch.full((1, 1), rank + 1.0)).sum().backward()
             seen.append((dist.get_backend_config(), model.module.weight.grad.item()))
+            del model  # gloo can deadlock on the GIL if DDP holds the last reference to it
             dist.destroy_process_group()
         return seen
 
