@@ -39,6 +39,10 @@ def watch_growth(ranks: Ranks, what: str, count: int) -> Iterator[Figure]:
         wrong += sum(values(ranks.call(f"soak_ranks:{what}", max(1, count // 10), tenth, timeout=600)))
         usage.append(values(ranks.call("soak_ranks:usage", timeout=60)))
     values(ranks.stop())
+    for rank, tenths in enumerate(zip(*usage, strict=True)):
+        print(
+            f"{'':7} rank {rank}, MiB after each tenth:", *(f"{each['memory (MiB)']:.1f}" for each in tenths)
+        )
     yield Figure(f"{count} {what}, wrong elements", wrong, "", at_most=0)
     for name, allowed in ALLOWED_GROWTH.items():
         growth = max(last[name] - first[name] for first, last in zip(usage[0], usage[-1], strict=True))
