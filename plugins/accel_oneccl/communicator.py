@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from accel_plugins import CclCommunicator, CclTable, GroupInfo
+from accel_plugins import CclCommunicator, CclTable, GroupInfo, Message
 
 # What oneCCL needs without mpirun.
 _SETTINGS = {
@@ -43,3 +45,16 @@ class OneCclCommunicator(CclCommunicator):
         for variable, value in settings.items():
             os.environ.setdefault(variable, value)
         super().__init__(group)
+
+    def transfer(self, sends: Sequence[Message], recvs: Sequence[Message]) -> None:
+        # Within one group oneCCL may swap two messages of the same peer, so each group gets only one.
+        for some_sends, some_recvs in itertools.zip_longest(_rounds(sends), _rounds(recvs), fillvalue=()):
+            super().transfer(some_sends, some_recvs)
+
+
+def _rounds(messages: Sequence[Message]) -> list[Sequence[Message]]:
+    """Return each peer's first message, then each peer's second, and so on."""
+    by_peer: dict[int, list[Message]] = {}
+    for message in messages:
+        by_peer.setdefault(message.peer, []).append(message)
+    return [[*filter(None, messages)] for messages in itertools.zip_longest(*by_peer.values())]

@@ -44,6 +44,14 @@ def test_oneccl_passes_the_suite_on_three_ranks():
     subprocess.run(command, check=True)
 
 
+@needs_oneccl
+@pytest.mark.slow
+def test_two_messages_to_one_peer_in_a_batch_keep_their_order():
+    # In this program oneCCL swaps them in a fifth of the runs or more, if they are in one group.
+    command = [sys.executable, "-m", "accel_plugins", "test", "--backend", "oneccl", "--world-size", "3"]
+    subprocess.run([*command, "-k", "program[random9]", "--repeat", "60"], check=True)
+
+
 def test_the_sycl_build_is_refused_before_it_can_crash(tmp_path, monkeypatch):
     write_distribution(tmp_path, "oneccl")
     write_distribution(tmp_path, "oneccl-cpu")
