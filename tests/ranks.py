@@ -98,3 +98,13 @@ def _rank_main(job, rank, world_size, backend, variables, group_timeout, folder)
         cloudpickle.dump((error, result), file)
     if error:
         os._exit(1)
+    if backend == "gloo":
+        _linger_for_peers(folder, world_size)
+
+
+def _linger_for_peers(folder, world_size):
+    """Stock gloo can leave a peer's last send hanging if this rank exits at once."""
+    deadline = time.monotonic() + 2
+    paths = [f"{folder}/outcome{rank}" for rank in range(world_size)]
+    while not all(map(os.path.exists, paths)) and time.monotonic() < deadline:
+        time.sleep(0.01)
