@@ -20,7 +20,7 @@ from accel_plugins.engine.operation import Operation
 from accel_plugins.engine.recorder import Record
 from accel_plugins.engine.threads import start_daemon
 
-#: How long one thread stays inside a handle before it lets new batches in.
+#: How long the worker stays inside a handle before it lets new batches in. A caller stays for a rest.
 _SLICE_SECONDS = 0.001
 #: The worker stays awake for this many rests after the last batch: waking it costs more than a small send.
 _LINGER_RESTS = 100
