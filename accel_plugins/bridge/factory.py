@@ -12,10 +12,10 @@ from torch.distributed import ProcessGroup
 from accel_plugins.bridge import bridge_name, callers, prepare_bridge
 from accel_plugins.bridge.backend import EngineBackend, engine_backend, unwrap
 from accel_plugins.communicator import Communicator, GroupInfo
-from accel_plugins.detection.placement import find_placement
 from accel_plugins.engine.group import Group
 from accel_plugins.engine.streams import is_accelerator
 from accel_plugins.errors import SetupError
+from accel_plugins.placement import find_placement
 from accel_plugins.plugin import Plugin
 from accel_plugins.registry import registry
 

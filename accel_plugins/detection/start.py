@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from accel_plugins.bridge import registration
 from accel_plugins.detection.choice import BACKEND_VARIABLE, choose, split_backend_list
-from accel_plugins.detection.placement import Placement, find_placement, rendezvous_arguments
 from accel_plugins.detection.probing import probe_here
 from accel_plugins.errors import SetupError
+from accel_plugins.placement import Placement, find_placement, rendezvous_arguments
 from accel_plugins.plugin import BasePlugin, NativePlugin
 
 
