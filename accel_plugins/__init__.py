@@ -8,14 +8,16 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from accel_plugins.autoload import register
 from accel_plugins.capabilities import DTYPES, REDUCE_OPS, Capabilities, KnownFault, Support
-from accel_plugins.communicator import Communicator, GroupInfo, Handle, Message
+from accel_plugins.communicator import CallInfo, Communicator, GroupInfo, Handle, Message
 from accel_plugins.errors import PluginError, SetupError
+from accel_plugins.mailbox import Mailbox
 from accel_plugins.plugin import NativePlugin, Plugin, Probe
-from accel_plugins.registry import register
 
 if TYPE_CHECKING:
     from accel_plugins.bridge.factory import get_communicator
+    from accel_plugins.bridge.standalone import create_group
     from accel_plugins.ccl.communicator import CclCommunicator
     from accel_plugins.ccl.plugin import CclPlugin
     from accel_plugins.ccl.table import CclTable
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from accel_plugins.conformance.pytest_entry import conformance_tests
     from accel_plugins.detection.choice import Detection, default_backend, detect, probe_backend
     from accel_plugins.detection.start import init_process_group
+    from accel_plugins.engine.execution.arithmetic import reduce_into
 
 # Loaded on first use: every `import torch` runs this module.
 _LAZY_EXPORTS = {
@@ -33,6 +36,8 @@ _LAZY_EXPORTS = {
     "build_extension": "accel_plugins.compiler",
     "Case": "accel_plugins.conformance.case",
     "conformance_tests": "accel_plugins.conformance.pytest_entry",
+    "create_group": "accel_plugins.bridge.standalone",
+    "reduce_into": "accel_plugins.engine.execution.arithmetic",
     "Detection": "accel_plugins.detection.choice",
     "default_backend": "accel_plugins.detection.choice",
     "detect": "accel_plugins.detection.choice",
@@ -44,6 +49,7 @@ _LAZY_EXPORTS = {
 __all__ = [
     "DTYPES",
     "REDUCE_OPS",
+    "CallInfo",
     "Capabilities",
     "Case",
     "CclCommunicator",
@@ -54,6 +60,7 @@ __all__ = [
     "GroupInfo",
     "Handle",
     "KnownFault",
+    "Mailbox",
     "Message",
     "NativePlugin",
     "Plugin",
@@ -63,11 +70,13 @@ __all__ = [
     "Support",
     "build_extension",
     "conformance_tests",
+    "create_group",
     "default_backend",
     "detect",
     "get_communicator",
     "init_process_group",
     "probe_backend",
+    "reduce_into",
     "register",
 ]
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -37,6 +38,22 @@ class GroupInfo:
     pg_options: Any = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class CallInfo:
+    """The user's call that a Communicator's method is serving. Later releases may add fields.
+
+    A method gets one by having a keyword-only parameter ``call``. One call may lead to several such methods.
+
+    :param name: As in ``torch.distributed``, such as ``"all_gather_into_tensor"``. For a batch, its first.
+    :param sequence_number: Counts the group's collectives, or this rank's messages, from 1.
+    :param timeout: The seconds that the call may take in all.
+    """
+
+    name: str
+    sequence_number: int
+    timeout: float
+
+
 @dataclass(slots=True)
 class Message:
     """One send or receive. On a receive from any source ``peer`` is -1, and the Communicator sets it."""
@@ -63,6 +80,8 @@ class Communicator:
     never overlaps an input. A method returns ``None`` when it has finished (or, if ``stream_ordered``, is
     queued on the current stream), and a ``Handle`` otherwise. Calls come from one thread at a time, though
     not always the same one; only ``abort`` and ``check`` may come at any moment.
+
+    A method that moves data may add the parameter ``*, call`` to be given a ``CallInfo``.
     """
 
     def __init__(self, group: GroupInfo) -> None:
@@ -138,3 +157,9 @@ class Communicator:
 def implements(communicator: type[Communicator], method: str) -> bool:
     """Say whether the class has its own version of one of Communicator's methods."""
     return getattr(communicator, method) not in (None, getattr(Communicator, method))
+
+
+def wants_call(method: Callable[..., Any]) -> bool:
+    """Say whether a Communicator's method asks for a ``CallInfo``."""
+    parameter = inspect.signature(method).parameters.get("call")
+    return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY

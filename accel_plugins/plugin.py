@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from accel_plugins.communicator import Communicator
 
 #: The newest version of the plugin interface that this release implements.
-API_VERSION = 1
+API_VERSION = 2
 
 Problem = Literal["package missing", "wrong torch", "no device", "not built in", "probe failed"]
 Evidence = Literal["hardware", "cpu library", "simulator", "source"]
@@ -137,6 +137,14 @@ class NativePlugin(BasePlugin):
 
     def load(self) -> None:
         """Make the backend known to ``torch.distributed``, usually by importing the vendor's package."""
+
+
+def device_types(plugin: BasePlugin) -> tuple[str, ...]:
+    """Return the types of device whose tensors a backend takes."""
+    if not getattr(plugin, "any_device", False):
+        return (plugin.device_type,)
+    # torch reads "privateuseone" as whatever that slot has been renamed to.
+    return ("cpu", "cuda", "xpu", "hpu", "mtia", "mps", "xla", "privateuseone")
 
 
 def bind_device(device_type: str, index: int) -> torch.device:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from accel_plugins import validation
 from accel_plugins.errors import PluginError, SetupError
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 ENTRY_POINT_GROUP = "accel_plugins"
-PluginClass = TypeVar("PluginClass", bound=type[BasePlugin])
+BLOCK_VARIABLE = "ACCEL_PLUGINS_BLOCK"
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,16 @@ class Broken:
 
 
 class Registry:
+    """Loads the plugins on first use, and keeps the reason for each that can't be used."""
+
     def __init__(self) -> None:
         self._plugins: list[BasePlugin] = []
         self._unloaded: list[EntryPoint] | None = None
         self._failed: dict[str, Broken] = {}
         self._interrupted: dict[str, EntryPoint] = {}
         self._watcher: Callable[[str], None] | None = None
+        #: The names of the entry points that were left unloaded at the user's wish.
+        self.blocked: list[str] = []
 
     def plugins(self) -> list[BasePlugin]:
         """Return the usable plugins: those that loaded and have their name and device to themselves."""
@@ -70,6 +75,8 @@ class Registry:
         for broken in self.broken():
             if broken.name == name:
                 raise PluginError(name, broken.problem)
+        if any(name == entry.partition(".")[0] for entry in self.blocked):
+            raise SetupError(f"the plugin of backend {name!r} is blocked. Take it out of {BLOCK_VARIABLE}.")
         if named:
             raise SetupError(f"backend {name!r} serves {devices}, not {device_type}.")
         known = ", ".join(sorted({plugin.name for plugin in self.plugins()}))
@@ -119,7 +126,9 @@ class Registry:
         if self._unloaded is None:
             from importlib.metadata import entry_points
 
-            self._unloaded = list(entry_points(group=ENTRY_POINT_GROUP))
+            entries = list(entry_points(group=ENTRY_POINT_GROUP))
+            self.blocked = [entry.name for entry in entries if _is_blocked(entry.name)]
+            self._unloaded = [entry for entry in entries if entry.name not in self.blocked]
         # Loading a plugin may import torch, whose hook comes back here and takes over the rest of the list.
         while self._unloaded:
             entry = self._unloaded.pop(0)
@@ -153,6 +162,15 @@ class Registry:
         return [other for other in self._plugins if (other.name, other.device_type) == key]
 
 
+def blocked_names() -> list[str]:
+    return os.environ.get(BLOCK_VARIABLE, "").lower().replace(",", " ").split()
+
+
+def _is_blocked(entry_name: str) -> bool:
+    """An entry point is named after its backend, and may add a dot and its device."""
+    return entry_name in blocked_names() or entry_name.partition(".")[0] in blocked_names()
+
+
 def _class_path(plugin_class: type) -> str:
     return f"{plugin_class.__module__}:{plugin_class.__qualname__}"
 
@@ -165,16 +183,3 @@ def _is_being_imported(module: str) -> bool:
 
 registry = Registry()
 definition_listeners.append(registry.adopt)
-
-
-def register(plugin_class: PluginClass) -> PluginClass:
-    """Register a plugin in this process, without an entry point. Works as a class decorator.
-
-    :raises PluginError: If the declaration is wrong, or the backend's name is taken.
-    """
-    from accel_plugins.bridge.registration import announce
-
-    registry.watch(announce)
-    plugin = registry.add(plugin_class, refuse_clash=True)
-    registry.find(plugin.name, plugin.device_type)
-    return plugin_class

@@ -18,7 +18,7 @@ from accel_plugins.capabilities import (
     KnownFault,
     Support,
 )
-from accel_plugins.communicator import Communicator, implements
+from accel_plugins.communicator import Communicator, implements, wants_call
 from accel_plugins.errors import PluginError
 from accel_plugins.plugin import API_VERSION, BasePlugin, NativePlugin, Plugin
 
@@ -160,7 +160,9 @@ def _communicator_problems(communicator: type[Communicator], capabilities: Capab
             yield f"`{owner}.{method}` is `async`. Make it a plain method that returns None or a Handle."
         if implements(communicator, method):
             expected = list(inspect.signature(getattr(Communicator, method)).parameters)
+            function = getattr(communicator, method)
+            extras = {"call": None} if method in OPERATIONS and wants_call(function) else {}
             try:
-                inspect.signature(getattr(communicator, method)).bind(*expected)
+                inspect.signature(function).bind(*expected, **extras)
             except TypeError:
                 yield f"`{owner}.{method}` has the wrong parameters. It must take ({', '.join(expected)})."

@@ -15,8 +15,8 @@ from figure import Figure
 
 import accel_plugins
 from accel_plugins.bench.timing import time_calls
-from accel_plugins.bridge import bridge_name
 from accel_plugins.bridge.backend import wrap
+from accel_plugins.bridge.release import bridge_name
 from accel_plugins.launch import Rank, resolve_target, run_on_ranks
 
 

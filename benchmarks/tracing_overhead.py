@@ -13,7 +13,7 @@ from figure import Figure
 
 import accel_plugins
 from accel_plugins.bench.timing import time_calls
-from accel_plugins.engine import tracing
+from accel_plugins.engine.supervision import tracing
 from accel_plugins.launch import Rank, resolve_target, run_on_ranks
 
 

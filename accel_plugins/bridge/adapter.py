@@ -1,4 +1,4 @@
-"""c10d's ``Backend`` methods, under their names in torch 2.14, as calls to the engine."""
+"""c10d's ``Backend`` operations, under their names in torch 2.14, as calls to the engine."""
 
 from __future__ import annotations
 
@@ -6,110 +6,122 @@ import functools
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp, Work
 
+from accel_plugins import torch_internals
 from accel_plugins.bridge import callers
-from accel_plugins.bridge.batch import Batch, FoundBatch
-from accel_plugins.bridge.work import EngineWork, finished_work
+from accel_plugins.bridge.batch import Batch
+from accel_plugins.bridge.estimates import Estimate
+from accel_plugins.bridge.work import EngineWork, finished_work, is_registering
 from accel_plugins.capabilities import REDUCE_OPS
 from accel_plugins.engine.call import Reduction, Splits
-from accel_plugins.engine.group import Group
+from accel_plugins.engine.group.group import Group
 
 Tensors = list[Tensor]
 _REDUCTIONS = {
     int(getattr(ReduceOp.RedOpType, op.upper())): Reduction(op) for op in REDUCE_OPS if op != "premul_sum"
 }
 _NO_TIMEOUT = timedelta(0)
+#: torch's own defaults, for a caller that goes to the ``Backend`` and not to its ``ProcessGroup``.
+_OPTIONS: Any = SimpleNamespace(
+    asyncOp=True, timeout=_NO_TIMEOUT, reduceOp=ReduceOp(ReduceOp.SUM), rootRank=0
+)
 
 
-@callers.hidden_from_dynamo
 class Adapter:
-    """Every method returns a Work: DDP and functional collectives crash on ``None``."""
+    """Every operation returns a Work: DDP and functional collectives crash on ``None``."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, groups: list[Group]) -> None:
         #: torch keeps one custom backend for each group, so those of further devices are added here.
-        self.groups = [group]
-        self._batches: dict[int, Batch] = {}
+        self.groups = groups
+        #: By thread: the batch that it is in, or the estimate that takes its calls.
+        self._open: dict[int, Batch | Estimate] = {}
         self._finished = finished_work()
         # Without coalescing torch doesn't say where a batch ends, and messages that run in order must know.
-        capabilities = group.messages.link.capabilities
-        self._finds_batches = not (
-            group.plugin.capabilities.supports_coalescing or capabilities.independent_p2p
-        )
-        self._found_batches: dict[int, FoundBatch] = {}
+        coalesces = groups[0].plugin.capabilities.supports_coalescing
+        self._finds_batches = groups[0].messages.runs_in_order and not coalesces
 
     def group_for(self, tensors: Sequence[Tensor]) -> Group:
         for group in self.groups:
-            if tensors and group.device.type == tensors[0].device.type:
+            if tensors and group.info.device.type == tensors[0].device.type:
                 return group
         return next((group for group in self.groups if group.plugin.any_device), self.groups[0])
 
-    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
+    def broadcast(self, tensors: Tensors, opts: Any = _OPTIONS) -> Work:
         return self._collective("broadcast", tensors, (), opts, None, opts.rootRank)
 
-    def allreduce(self, tensors: Tensors, opts: Any) -> Work:
+    def allreduce(self, tensors: Tensors, opts: Any = _OPTIONS) -> Work:
         return self._collective("all_reduce", tensors, (), opts, opts.reduceOp)
 
     allreduce_sparse = allreduce
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work:
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = _OPTIONS) -> Work:
         return self._collective("all_reduce_coalesced", tensors, (), opts, opts.reduceOp)
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+    def reduce(self, tensors: Tensors, opts: Any = _OPTIONS) -> Work:
         return self._collective("reduce", tensors, (), opts, opts.reduceOp, opts.rootRank)
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _OPTIONS) -> Work:
         return self._collective("all_gather", _chain(outputs), inputs, opts)
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = _OPTIONS) -> Work:
         return self._collective("all_gather_into_tensor", [output], [input], opts)
 
-    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
+    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _OPTIONS) -> Work:
         return self._collective("all_gather_coalesced", _chain(outputs), inputs, opts)
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = _OPTIONS) -> Work:
         return self._collective("all_gather_into_tensor_coalesced", outputs, inputs, opts)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = _OPTIONS) -> Work:
         return self._collective("gather", _chain(outputs), inputs, opts, None, opts.rootRank)
 
-    def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
-        outputs = [output] if opts.rootRank == self.groups[0].rank else []
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = _OPTIONS) -> Work:
+        outputs = [output] if opts.rootRank == self.groups[0].info.rank else []
         return self._collective("gather_into_tensor", outputs, [input], opts, None, opts.rootRank)
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _OPTIONS) -> Work:
         return self._collective("scatter", outputs, _chain(inputs), opts, None, opts.rootRank)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _OPTIONS) -> Work:
         return self._collective("reduce_scatter", outputs, _chain(inputs), opts, opts.reduceOp)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = _OPTIONS) -> Work:
         return self._collective("reduce_scatter_tensor", [output], [input], opts, opts.reduceOp)
 
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = _OPTIONS
+    ) -> Work:
         return self._collective("reduce_scatter_tensor_coalesced", outputs, inputs, opts, opts.reduceOp)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = _OPTIONS) -> Work:
         return self._collective("all_to_all", outputs, inputs, opts)
 
     def all_to_all_single(
-        self, output: Tensor, input: Tensor, output_splits: list[int], input_splits: list[int], opts: Any
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_splits: list[int],
+        input_splits: list[int],
+        opts: Any = _OPTIONS,
     ) -> Work:
         splits = (tuple(output_splits), tuple(input_splits)) if output_splits or input_splits else None
         return self._collective("all_to_all_single", [output], [input], opts, None, None, splits)
 
-    def barrier(self, opts: Any) -> Work:
+    def barrier(self, opts: Any = _OPTIONS) -> Work:
         return self._collective("barrier", (), (), opts)
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool) -> None:
         """Any barrier names the ranks that it times out on."""
         if opts.timeout == _NO_TIMEOUT:  # here, as in gloo, zero means at once
             opts.timeout = timedelta(milliseconds=1)
-        self.barrier(opts).wait()
+        opts.asyncOp = False
+        self.barrier(opts)
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
         return self._message("send", tensors, peer, tag)
@@ -121,24 +133,30 @@ class Adapter:
         return self._message("recv", tensors, None, tag)
 
     def start_coalescing(self) -> None:
-        thread = threading.get_ident()
-        self._batches[thread] = Batch(functools.partial(self._batches.pop, thread, None))
+        if not isinstance(self._open.get(threading.get_ident()), Estimate):
+            self._start_batch()
 
     def end_coalescing(self) -> Work:
-        if (batch := self._batches.pop(threading.get_ident(), None)) is None:
+        if isinstance(self._open.get(threading.get_ident()), Estimate):
+            return EngineWork(self.groups[0], ())
+        if not isinstance(batch := self._open.pop(threading.get_ident(), None), Batch):
             raise RuntimeError("no batch is open: one of its calls was waited for before the batch's end")
-        return EngineWork(batch.end())
+        return EngineWork(self.groups[0], batch.end())
 
-    def set_timeout(self, timeout: timedelta) -> None:
-        for group in self.groups:
-            group.set_timeout(timeout.total_seconds())
+    def _start_time_estimate(self) -> None:
+        info = self.groups[0].info
+        self._open[threading.get_ident()] = Estimate(self.groups[0].plugin.name, info.device.type, info.size)
 
-    def _get_sequence_number_for_group(self) -> int:
-        return sum(group.recorder.collectives for group in self.groups)
+    def _end_time_estimate(self) -> float:
+        """Return microseconds, as NCCL does."""
+        if not isinstance(estimate := self._open.pop(threading.get_ident(), None), Estimate):
+            raise RuntimeError("no time estimate has been started on this thread")
+        return estimate.seconds * 1e6
 
-    def _wait_for_pending_works(self) -> None:
-        for group in self.groups:
-            group.wait_for_collectives()
+    def _start_batch(self, listed: Sequence[object] | None = None) -> Batch:
+        thread = threading.get_ident()
+        batch = self._open[thread] = Batch(functools.partial(self._open.pop, thread, None), listed)
+        return batch
 
     def _collective(
         self,
@@ -150,9 +168,16 @@ class Adapter:
         root: int | None = None,
         splits: Splits | None = None,
     ) -> Work:
-        batch = self._batches.get(threading.get_ident()) if self._batches else None
+        group = self.groups[0] if len(self.groups) == 1 else self.group_for(outputs or inputs)
+        batch = None
+        if self._open:
+            batch = self._open.get(threading.get_ident())
+            if isinstance(batch, Estimate):
+                batch.add(name, outputs, inputs)
+                return EngineWork(group, ())
+            if batch is not None and batch.listed:  # an exception has cut it short
+                batch = None
         try:
-            group = self.groups[0] if len(self.groups) == 1 else self.group_for(outputs or inputs)
             # A ReduceOp's hash is its kind, and much quicker to get.
             reduction = None if reduce_op is None else _REDUCTIONS.get(hash(reduce_op)) or _scaled(reduce_op)
             timeout = limit.total_seconds() if (limit := opts.timeout) > _NO_TIMEOUT else None
@@ -160,43 +185,41 @@ class Adapter:
             operation = group.collectives.call(
                 name, outputs, inputs, is_async, timeout, reduction, root, splits
             )
-        except Exception as error:
+        except BaseException as error:
             if batch is None:
                 raise
             batch.error = batch.error or error
-            return self._finished
+            return EngineWork(group, batch.started)
         if operation is None:
-            return self._finished
+            return EngineWork(group, ()) if is_registering() or not self._finished else self._finished
         if batch is not None:
             batch.operations.append(operation)
-        return EngineWork([operation])
+        return EngineWork(group, [operation])
 
     def _message(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
         group = self.groups[0] if len(self.groups) == 1 else self.group_for(tensors)
-        batch = self._batches.get(threading.get_ident()) if self._batches else None
-        if batch is None and self._finds_batches and (calls := callers.locals_of("batch_isend_irecv")):
-            return self._add_to_found_batch(calls["p2p_op_list"], group, name, tensors[0], peer, tag)
+        batch = self._open.get(threading.get_ident()) if self._open else None
+        if isinstance(batch, Estimate):
+            batch.add(name, tensors, ())
+            return EngineWork(group, ())
+        if self._finds_batches and (batch is None or batch.listed):
+            listed = callers.batch_being_started()
+            if batch is None or batch.listed is not listed:
+                batch = self._start_batch(listed) if listed else None
+        channel = group.messages
         if batch is None:
-            channel = group.messages
-            requests = [channel.request(name, tensor, peer, tag) for tensor in tensors]
-            return EngineWork(channel.start(requests, is_batch=False))
+            calls = [(channel.describe(name, tensor, peer, tag), tensor) for tensor in tensors]
+            return EngineWork(group, channel.start(calls, is_batch=False))
         try:
             for tensor in tensors:
-                batch.requests.setdefault(group, []).append(group.messages.request(name, tensor, peer, tag))
-        except Exception as error:
+                batch.messages.setdefault(group, []).append(
+                    (channel.describe(name, tensor, peer, tag), tensor)
+                )
+        except BaseException as error:
             batch.error = batch.error or error
-        return batch.member()
-
-    def _add_to_found_batch(self, calls: list[Any], group: Group, *message: Any) -> Work:
-        batch = self._found_batches.pop(threading.get_ident(), None)
-        if batch is None or batch.calls is not calls:
-            batch = FoundBatch(calls)
-        batch.requests.setdefault(group, []).append(group.messages.request(*message))
-        if batch.is_whole():
-            batch.end()
-        else:
-            self._found_batches[threading.get_ident()] = batch
-        return batch.member()
+        if batch.listed and (batch.error or sum(map(len, batch.messages.values())) == len(batch.listed)):
+            self.end_coalescing()
+        return EngineWork(group, batch.started)
 
 
 def _chain(lists: list[Tensors]) -> Tensors:
@@ -208,3 +231,6 @@ def _scaled(reduce_op: Any) -> Reduction:
         raise ValueError(f"`op` is {reduce_op.op}. Use one of: {', '.join(REDUCE_OPS).upper()}.")
     factor = reduce_op.__getstate__()[1]  # `factor` is an attribute only on newer releases
     return Reduction("premul_sum", float(factor.item() if isinstance(factor, torch.Tensor) else factor))
+
+
+torch_internals.hide_from_dynamo(*vars(Adapter).values())

@@ -4,64 +4,50 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from accel_plugins.bridge.work import EngineWork
-from accel_plugins.engine.group import Group
-from accel_plugins.engine.operation import Operation
-from accel_plugins.engine.p2p import Request
+from torch import Tensor
+
+from accel_plugins.engine.call import Call
+from accel_plugins.engine.execution.operation import Operation
+from accel_plugins.engine.group.group import Group
 
 
 class Batch:
-    """Collects messages, to start them together, and holds back any error until the end.
+    """Collects messages, to start them together, and holds back any exception until the end.
 
     If a call raised inside a batch, torch would go on coalescing, and silently skip the next ``all_reduce``.
+
+    :param abandon: Is called if somebody waits before the end.
+    :param listed: The ``P2POp`` objects of a batch whose start and end torch doesn't announce.
     """
 
-    def __init__(self, abandon: Callable[[], object]) -> None:
-        self.requests: dict[Group, list[Request]] = {}
+    def __init__(self, abandon: Callable[[], object], listed: Sequence[object] | None = None) -> None:
+        self.messages: dict[Group, list[tuple[Call, Tensor]]] = {}
         self.operations: list[Operation] = []
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
+        self.listed = listed
         self._abandon: Callable[[], object] | None = abandon
-
-    def member(self) -> EngineWork:
-        """Return the Work of one call in the batch, which stands for all of them."""
-        return _MemberWork(self)
 
     def end(self) -> Sequence[Operation]:
         self._abandon = None
-        requests, self.requests = self.requests, {}
-        if self.error is None:
-            for group, messages in requests.items():
-                self.operations += group.messages.start(messages, is_batch=True)
-        return self.started()
+        messages, self.messages = self.messages, {}
+        if self.error is not None:
+            try:
+                raise self.error
+            finally:
+                self.error = RuntimeError(f"this call's batch was never started: {self.error!r}")
+        for group, calls in messages.items():
+            self.operations += group.messages.start(calls, is_batch=True)
+        return self.operations
 
     def started(self) -> Sequence[Operation]:
+        """Return the operations of the whole batch, for which the Work of each of its calls stands."""
         if self._abandon is not None:
             self._abandon()
-            self._abandon = None
+            self._abandon, self.messages = None, {}
             self.error = RuntimeError(
                 "this call was made inside a batch that has not ended, so it was never started. Wait only "
                 "after the batch. If an exception cut an earlier batch short, make a new group."
             )
         if self.error is not None:
-            raise self.error
+            raise RuntimeError(*self.error.args)
         return self.operations
-
-
-class FoundBatch(Batch):
-    """The calls of a ``batch_isend_irecv`` that torch hands over one at a time."""
-
-    def __init__(self, calls: Sequence[object]) -> None:
-        super().__init__(abandon=lambda: None)
-        self.calls = calls
-
-    def is_whole(self) -> bool:
-        return sum(map(len, self.requests.values())) == len(self.calls)
-
-
-class _MemberWork(EngineWork):
-    def __init__(self, batch: Batch) -> None:
-        super().__init__(())
-        self._batch = batch
-
-    def operations(self) -> Sequence[Operation]:
-        return self._batch.started()

@@ -1,52 +1,54 @@
-"""What torch knows about a call and doesn't pass to the backend, read from its frames."""
+"""The three facts that torch passes to no backend, found by their types among the callers' variables.
+
+Nothing here depends on a function's name, since vendors replace torch's functions and users reuse the names.
+"""
 
 from __future__ import annotations
 
-import inspect
 import itertools
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 from types import FrameType
-from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
+from torch.distributed import GradBucket, P2POp, ProcessGroup, distributed_c10d
 
-Class = TypeVar("Class", bound=type)
 _NEARBY = 10
 
 
-def locals_of(function_name: str, depth: int | None = _NEARBY) -> dict[str, Any]:
-    """Return the variables of the nearest caller with this name, or none."""
-    frames = itertools.islice(_frames(), depth)
-    return next((dict(frame.f_locals) for frame in frames if frame.f_code.co_name == function_name), {})
+def group_being_made() -> tuple[ProcessGroup, dict[str, str]] | None:
+    """Return the group for which torch is calling a creator, and the backend that each device is to have."""
+    for frame in _frames():
+        values = list(frame.f_locals.values())
+        config = next((each for each in values if type(each) is distributed_c10d.BackendConfig), None)
+        group = next((each for each in values if type(each) is ProcessGroup), None)
+        if config is not None and group is not None:
+            return group, dict(config.get_device_backend_map())
+    return None
 
 
-def is_ddp_in_backward() -> bool:
-    """Say whether DDP's reducer, or a communication hook of it, is asking the bridge for a future."""
-    if torch._C._current_graph_task_id() == -1:
-        return False
-    outside = (
-        frame for frame in _frames() if not frame.f_globals.get("__name__", "").startswith(__package__)
+def batch_being_started() -> list[P2POp] | None:
+    """Return the list whose calls torch is making one at a time, for a backend without coalescing."""
+    # A user's own loop over such a list is no batch: it may wait for each call before it makes the next.
+    replacement = getattr(dist.batch_isend_irecv, "__code__", None)
+    for frame in itertools.islice(_frames(), _NEARBY):
+        if frame.f_globals is vars(distributed_c10d) or frame.f_code is replacement:
+            for value in frame.f_locals.values():
+                if type(value) is list and value and isinstance(value[0], P2POp):
+                    return value
+    return None
+
+
+def is_in_ddp_hook() -> bool:
+    """DDP insists that a communication hook calls its second parameter ``bucket``."""
+    return any(
+        "bucket" in frame.f_code.co_varnames and isinstance(frame.f_locals.get("bucket"), GradBucket)
+        for frame in itertools.islice(_frames(), _NEARBY)
     )
-    hooks = list(itertools.takewhile(lambda frame: frame.f_code.co_name != "_engine_run_backward", outside))
-    return not hooks or any(isinstance(value, dist.GradBucket) for value in hooks[-1].f_locals.values())
-
-
-def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
-    """After a graph break, ``torch.compile`` would compile these functions and all that they call."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)  # type: ignore[call-arg]
-    for function in functions:
-        frames.set_code_exec_strategy(function.__code__, skip)
-
-
-def hidden_from_dynamo(cls: Class) -> Class:
-    hide_from_dynamo(*filter(inspect.isfunction, vars(cls).values()))
-    return cls
 
 
 def _frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame
         frame = frame.f_back

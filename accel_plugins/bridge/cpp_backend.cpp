@@ -2,7 +2,9 @@
 // One source serves every vendor, and torch 2.8 to 2.13.
 
 #include <pybind11/chrono.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <torch/csrc/utils/pybind.h>
 #include <torch/version.h>
@@ -50,8 +52,20 @@ class CppWork : public Work {
  public:
   explicit CppWork(py::object work) : target_(std::move(work)) {}
 
-  bool wait(std::chrono::milliseconds timeout) override { return target_.call<bool>("wait", timeout); }
-  void synchronize() override { target_.call<void>("synchronize"); }
+  const py::object& target() const { return target_.object(); }
+
+  // The base's `synchronize` takes this Work out of torch's registry.
+  bool wait(std::chrono::milliseconds timeout) override {
+    try {
+      target_.call<void>("wait", timeout);
+    } catch (...) {
+      if (allow_inflight_collective_as_graph_input() && isCompleted()) Work::synchronize();
+      throw;
+    }
+    Work::synchronize();
+    return true;
+  }
+  void synchronize() override { wait(kNoTimeout); }
   bool isCompleted() override { return target_.call<bool>("is_completed"); }
   bool isSuccess() const override { return target_.call<bool>("is_success"); }
   int sourceRank() const override { return target_.call<int>("_source_rank"); }
@@ -81,6 +95,17 @@ class CppBackend : public Backend {
   const std::string getBackendName() const override { return name_; }
   bool supportsCoalescing() const override { return supports_coalescing_; }
   bool supportsSplitting() const override { return supports_splitting_; }
+
+  // Older releases lack these, so they are not marked as overrides.
+  bool supportsTimeEstimation() const {
+    py::gil_scoped_acquire gil;
+    return py::getattr(target(), "supports_time_estimate", py::bool_(false)).cast<bool>();
+  }
+  ErrorType getError() { return target_.call<ErrorType>("get_error"); }
+  void suspend() { target_.call<void>("suspend"); }
+  void resume() { target_.call<void>("resume"); }
+  using Stats = std::unordered_map<std::string, uint64_t>;
+  Stats getMemoryStats() { return target_.call<Stats>("memory_stats"); }
 
   WorkPtr broadcast(Tensors& tensors, const BroadcastOptions& opts) override {
     return start("broadcast", tensors, opts);
@@ -156,16 +181,22 @@ class CppBackend : public Backend {
 #if HAS_SPLIT
   void setTimeout(std::chrono::milliseconds timeout) override { target_.call<void>("set_timeout", timeout); }
 
+  // torch passes these to `split` when the user has given no options.
+  struct Inherited : Options {
+    using Options::Options;
+  };
+
   c10::intrusive_ptr<Options> getBackendOptions() override {
     py::gil_scoped_acquire gil;
-    return c10::make_intrusive<Options>(name_, target().attr("timeout").cast<std::chrono::milliseconds>());
+    return c10::make_intrusive<Inherited>(name_, target().attr("timeout").cast<std::chrono::milliseconds>());
   }
 
   c10::intrusive_ptr<Backend> split(
       const c10::intrusive_ptr<Store>& store, const std::vector<int>& ranks,
       const c10::intrusive_ptr<Options>& options) override {
     py::gil_scoped_acquire gil;
-    py::object child = target().attr("split")(store, ranks, options->group_name, options->timeout);
+    py::object given = dynamic_cast<Inherited*>(options.get()) ? py::none() : py::cast(options);
+    py::object child = target().attr("split")(store, ranks, options->group_name, options->timeout, given);
     return child.is_none() ? nullptr : child.cast<c10::intrusive_ptr<Backend>>();
   }
 #endif
@@ -190,9 +221,18 @@ class CppBackend : public Backend {
 }  // namespace
 
 PYBIND11_MODULE(accel_plugins_cpp_backend, module) {
+  // torch's own bindings would turn these two answers into plainer objects.
+  py::class_<CppWork, Work, c10::intrusive_ptr<CppWork>>(module, "CppWork")
+      .def("exception", [](const CppWork& work) { return work.target().attr("exception")(); })
+      .def("get_future", [](const CppWork& work) { return work.target().attr("get_ordered_future")(); });
+
   py::class_<CppBackend, Backend, c10::intrusive_ptr<CppBackend>>(module, "CppBackend")
       .def(py::init([](const py::object& target) { return c10::make_intrusive<CppBackend>(target); }))
       .def_property_readonly("target", &CppBackend::target)
+      // For what this release's Backend has no binding of, such as get_error.
+      .def("__getattr__", [](const CppBackend& backend, const py::str& name) -> py::object {
+        return backend.target().attr(name);
+      })
       // split_group copies this, and torch can't copy its own base class of options.
       .def_property_readonly("options", [](const CppBackend&) { return py::none(); })
       // Ranks outside a new group have no part in making it.

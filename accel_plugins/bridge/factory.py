@@ -2,51 +2,52 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import contextlib
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from accel_plugins.bridge import bridge_name, callers, prepare_bridge
+from accel_plugins.bridge import callers, cpp_backend, patches
 from accel_plugins.bridge.backend import EngineBackend, engine_backend, unwrap
+from accel_plugins.bridge.release import bridge_name
 from accel_plugins.communicator import Communicator, GroupInfo
-from accel_plugins.engine.group import Group
-from accel_plugins.engine.streams import is_accelerator
+from accel_plugins.engine.group.group import Group
+from accel_plugins.engine.transport.devices import is_accelerator
 from accel_plugins.errors import SetupError
 from accel_plugins.placement import find_placement
-from accel_plugins.plugin import Plugin
+from accel_plugins.plugin import BasePlugin, Plugin, Probe
 from accel_plugins.registry import registry
 
+_CUSTOM = ProcessGroup.BackendType.CUSTOM
 
-@dataclass(frozen=True)
-class _Request:
-    """What torch knows when it calls a backend's creator, but doesn't pass."""
 
-    process_group: ProcessGroup
-    device_type: str
-    backends: dict[str, str]
-
-    @classmethod
-    def from_stack(cls) -> _Request:
-        local = callers.locals_of("_new_process_group_helper", depth=None)
-        if not {"pg", "device", "backend_config"} <= local.keys():
-            raise SetupError(
-                f"accel-plugins doesn't know how torch {torch.__version__} makes groups. Upgrade it."
-            )
-        return cls(local["pg"], local["device"], local["backend_config"].get_device_backend_map())
+def prepare_bridge() -> None:
+    """Do now whatever the first group would have to: the C++ bridge may need compiling."""
+    if bridge_name() == "C++":
+        cpp_backend.backend_class()
+    patches.apply("group_methods:forward_gather_single")
+    patches.apply("group_methods:guard_split_group")
+    patches.apply("works:see_through_holders")
+    patches.apply("lazy_bits:pass_to_engine")
 
 
 def create_backend(name: str, options: Any, pg_options: Any) -> Any:
     """The creator that torch calls for every SDK backend."""
-    request = _Request.from_stack()
-    process_group = request.process_group
-    plugin = _choose_plugin(name, request)
+    process_group, backends = getattr(options, "process_group", None), {}
+    # torch passes the group from 2.14, but never the device, which matters if backends share a name.
+    if process_group is None or len(registry.named(name)) > 1:
+        process_group, backends = callers.group_being_made() or (process_group, {})
+    if process_group is None:
+        raise SetupError(
+            f"accel-plugins doesn't know how torch {torch.__version__} makes groups. Upgrade it."
+        )
+    plugin = _choose_plugin(name, process_group, backends)
     prepare_bridge()  # now, so that compiling doesn't count against the group's timeout
     backend = engine_backend(process_group)
     if backend is None:
-        _check_custom_slot_is_free(name, request)
+        _check_custom_slot_is_free(name, process_group)
     elif any(group.plugin is plugin for group in backend.groups):
         return backend.for_torch()
     global_ranks = tuple(options.global_ranks_in_group or range(options.group_size))
@@ -66,12 +67,12 @@ def create_backend(name: str, options: Any, pg_options: Any) -> Any:
     )
     group = Group(plugin, info, world_size)
     if backend is None:
-        backend = EngineBackend(group, pg_options)
+        backend = EngineBackend([group])
     else:
         backend.groups.append(group)
     # Up to 2.13 torch may have guessed gloo or nothing here, and DDP would then find no backend.
-    if bridge_name() == "C++" and "nccl" not in request.backends.values():
-        process_group._set_default_backend(ProcessGroup.BackendType.CUSTOM)
+    if bridge_name() == "C++" and "nccl" not in backends.values():
+        process_group._set_default_backend(_CUSTOM)
     return backend.for_torch()
 
 
@@ -93,33 +94,42 @@ def get_communicator(
         raise SetupError(
             f"the group's backend ({group.name()}) is not built with the SDK: it has no Communicator."
         )
-    matching = [each for each in backend.groups if device is not None and each.device.type == device.type]
+    matching = [
+        each for each in backend.groups if device is not None and each.info.device.type == device.type
+    ]
     return (matching or backend.groups)[0].communicator
 
 
-def _choose_plugin(name: str, request: _Request) -> Plugin:
-    device_types = [device for device, backend in request.backends.items() if backend == name]
+def require_usable(plugin: BasePlugin) -> Probe:
+    if not (probe := plugin.probe()):
+        raise SetupError(f"backend {plugin.name!r} can't be used here: {probe.reason}. Fix: {probe.remedy}.")
+    return probe
+
+
+def _choose_plugin(name: str, process_group: ProcessGroup, backends: dict[str, str]) -> Plugin:
+    served = {device.type for device in process_group._device_types}
+    wanted = [device for device, backend in backends.items() if backend == name and device not in served]
     # Given only a name, torch lists every device that has a backend of that name, and makes one for all.
-    is_open = (
-        len(device_types) > 1 and len(device_types) == len(request.backends) and len(registry.named(name)) > 1
-    )
-    plugin = registry.find(name, None if is_open or not registry.named(name) else request.device_type)
+    is_open = len(wanted) > 1 and len(wanted) == len(backends) and len(registry.named(name)) > 1
+    plugin = registry.find(name, wanted[0] if wanted and registry.named(name) and not is_open else None)
     if not isinstance(plugin, Plugin):
         raise SetupError(
-            f"backend {name!r} is not registered for {request.device_type}. Import its package first."
+            f"backend {name!r} is not registered for {plugin.device_type}. Import its package first."
         )
     if not plugin.installed():
-        probe = plugin.probe()
-        raise SetupError(f"backend {name!r} can't be used here: {probe.reason}. Fix: {probe.remedy}.")
+        require_usable(plugin)
     return plugin
 
 
-def _check_custom_slot_is_free(name: str, request: _Request) -> None:
+def _check_custom_slot_is_free(name: str, process_group: ProcessGroup) -> None:
     """A group holds one backend of torch's type CUSTOM. It would send our tensors to the other one."""
-    for device in request.process_group._device_types:
-        other = request.backends.get(device.type, "")
-        if dist.Backend.backend_type_map.get(other) == ProcessGroup.BackendType.CUSTOM:
-            raise SetupError(f"torch can't put {other!r} and {name!r} in one group. Make a group for each.")
+    is_taken = False
+    with contextlib.suppress(RuntimeError):
+        is_taken = bool(process_group._backend_id(_CUSTOM))
+    if is_taken:
+        raise SetupError(
+            f"torch can't put {name!r} in one group with another package's backend. Make a group for each."
+        )
 
 
 def _choose_device(
@@ -132,10 +142,9 @@ def _choose_device(
         return device_id
     if isinstance(dist.group.WORLD, ProcessGroup) and (world := engine_backend(dist.group.WORLD)):
         for group in world.groups:
-            if group.device.type == device_type:
-                return group.device
-    if not (probe := plugin.probe()):
-        raise SetupError(f"backend {plugin.name!r} can't be used here: {probe.reason}. Fix: {probe.remedy}.")
+            if group.info.device.type == device_type:
+                return group.info.device
+    probe = require_usable(plugin)
     if is_accelerator(torch.device(device_type)) and (index := torch.accelerator.current_device_index()):
         return torch.device(device_type, index)  # the user has already chosen
     # A launcher may show each rank only its own device.

@@ -2,73 +2,67 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._C._distributed_c10d import Backend
 
-_FORWARDED = (
-    "broadcast",
-    "allreduce",
-    "allreduce_sparse",
-    "allreduce_coalesced",
-    "reduce",
-    "allgather",
-    "all_gather_single",
-    "allgather_coalesced",
-    "all_gather_single_coalesced",
-    "gather",
-    "gather_single",
-    "scatter",
-    "reduce_scatter",
-    "reduce_scatter_single",
-    "reduce_scatter_single_coalesced",
-    "alltoall",
-    "all_to_all_single",
-    "barrier",
-    "monitored_barrier",
-    "send",
-    "recv",
-    "recv_anysource",
-    "start_coalescing",
-    "end_coalescing",
-    "set_timeout",
-    "abort",
-    "shutdown",
-    "_get_sequence_number_for_group",
-    "_wait_for_pending_works",
-)
+#: The target's methods that torch's C++ or its Python looks for under a name that ``Backend`` doesn't have.
+_OTHER_NAMES = {
+    **{
+        name: name
+        for name in ("start_coalescing", "end_coalescing", "_start_time_estimate", "_end_time_estimate")
+    },
+    "registerAbortHook": "register_abort_hook",
+    "unregisterAbortHook": "unregister_abort_hook",
+}
 
 
 class PythonBackend(Backend):
+    """Forwards to a target. torch itself refuses any method that the target lacks, by name."""
+
     def __init__(self, target: Any) -> None:
         super().__init__(target.rank, target.size)
         self.target = target
         # torch finds overrides on the instance too, so its calls reach the target with no frame between.
-        for name in _FORWARDED:
-            if hasattr(target, name):
-                setattr(self, name, getattr(target, name))
+        shared = {name: name for name in vars(Backend) if not name.startswith("__") and name != "split"}
+        for name, its_name in (shared | _OTHER_NAMES).items():
+            if callable(method := getattr(target, its_name, None)):
+                setattr(self, name, method)
 
     def getBackendName(self) -> str:
         return self.target.name
 
     @property
-    def supports_coalescing(self) -> bool:
-        return self.target.supports_coalescing
-
-    @property
-    def supports_splitting(self) -> bool:
-        return self.target.supports_splitting
-
-    @property
     def options(self) -> Any:
         return Backend.Options(self.target.name, self.target.timeout)
 
+    @property
+    def mem_allocator(self) -> NoReturn:
+        raise RuntimeError(f"Backend {self.target.name} does not support getMemAllocator")
+
     def split(self, store: Any, ranks: list[int], options: Any) -> Any:
-        return self.target.split(store, ranks, options.group_name, options._timeout)
+        return self.target.split(
+            store, ranks, options.group_name, options._timeout, self.target.split_options
+        )
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """Ranks outside a new group have no part in making it."""
 
     def _set_sequence_number_for_group(self) -> None:
         """Sequence numbers start at zero on every rank."""
+
+    def _add_ephemeral_timeout(self, timeout: Any) -> NoReturn:
+        raise RuntimeError(
+            f"Backend {self.target.name} does not support ephemeral timeouts. Use set_timeout."
+        )
+
+
+def _flag(name: str) -> property:
+    return property(lambda backend: getattr(backend.target, name.lstrip("_"), False))
+
+
+# Unless a subclass has its own, each of these properties calls itself for ever.
+for _name, _member in vars(Backend).items():
+    if isinstance(_member, property) and _name.lstrip("_").startswith("supports_"):
+        setattr(PythonBackend, _name, _flag(_name))

@@ -11,35 +11,29 @@ from typing import Any
 
 from torch.distributed import Backend, ProcessGroup
 
-from accel_plugins.bridge import bridge_name
-from accel_plugins.bridge.native_default import repair_default_backend
+from accel_plugins.bridge import patches
+from accel_plugins.bridge.patches import default_backend
 from accel_plugins.errors import PluginError
-from accel_plugins.plugin import BasePlugin, NativePlugin, Plugin
+from accel_plugins.plugin import BasePlugin, NativePlugin, Plugin, device_types
 from accel_plugins.registry import Broken, registry
 
-# torch reads "privateuseone" as whatever that slot has been renamed to.
-_ANY_DEVICE = ("cpu", "cuda", "xpu", "hpu", "mtia", "mps", "xla", "privateuseone")
 _our_names: set[str] = set()
 # The creator that holds each native backend's name until the vendor's package registers the real one.
 _placeholders: dict[str, Callable[[Any, Any], Any]] = {}
+default_backend.hidden.append(lambda name: name in _our_names or _is_placeholder(name))
 
 
-class _CreatorTable(dict[str, Any]):
-    """Up to 2.13, torch gives a group like "cpu:gloo" no default backend if this lists any plugin."""
+def announce(name: str, prepare: Callable[[NativePlugin], None]) -> None:
+    """Bring torch up to date with the plugins called ``name``.
 
-    def keys(self) -> Any:
-        ours = {name.upper() for name in (*_our_names, *filter(_is_placeholder, _placeholders))}
-        return [name for name in self if name not in ours]
-
-
-def announce(name: str) -> None:
-    """Bring torch up to date with the plugins called ``name``."""
+    :param prepare: Loads a native backend when torch first asks for it.
+    """
     plugins = registry.named(name)
     built_with_sdk = [plugin for plugin in plugins if isinstance(plugin, Plugin)]
     if name in _our_names or not is_taken(name):
         if built_with_sdk or not plugins:
             # A broken plugin keeps its name, so that using it gives the reason.
-            devices = [device for plugin in built_with_sdk for device in _devices(plugin)] or ["cpu"]
+            devices = [device for plugin in built_with_sdk for device in device_types(plugin)] or ["cpu"]
             register_name(name, functools.partial(_create_backend, name), devices)
     else:
         for plugin in built_with_sdk:
@@ -51,10 +45,11 @@ def announce(name: str) -> None:
         if (plugin.default_for_device or isinstance(plugin, NativePlugin)) and _is_installed(plugin)
     ]
     if len(installed) == 1 and isinstance(installed[0], NativePlugin) and not is_taken(name):
-        _placeholders[name] = functools.partial(_create_native_backend, installed[0])
+        _placeholders[name] = functools.partial(_create_native_backend, installed[0], prepare)
         _register(name, _placeholders[name], [installed[0].device_type])
     if any(isinstance(usable, NativePlugin) for usable in installed) and _is_custom(name):
-        repair_default_backend(name)
+        default_backend.repaired.add(name)
+        patches.apply("default_backend:set_for_vendors")
     for usable in installed:
         if usable.default_for_device and torch_default(usable.device_type, served=False) is None:
             Backend.default_device_backend_map[usable.device_type] = name
@@ -110,8 +105,7 @@ def torch_default(device_type: str, served: bool = True) -> str | None:
 
 
 def _register(name: str, creator: Callable[[Any, Any], Any], devices: list[str]) -> None:
-    if type(Backend._plugins) is dict and bridge_name() == "C++":
-        Backend._plugins = _CreatorTable(Backend._plugins.items())
+    patches.apply("default_backend:hide_our_names")
     defaults = Backend.default_device_backend_map
     before = dict(defaults)
     Backend.register_backend(name, creator, extended_api=True, devices=list(dict.fromkeys(devices)))
@@ -133,10 +127,6 @@ def is_taken(name: str) -> bool:
     return name in Backend.backend_list or hasattr(Backend, name.upper())
 
 
-def _devices(plugin: Plugin) -> tuple[str, ...]:
-    return _ANY_DEVICE if plugin.any_device else (plugin.device_type,)
-
-
 def _is_installed(plugin: BasePlugin) -> bool:
     try:
         return plugin.installed()
@@ -145,10 +135,10 @@ def _is_installed(plugin: BasePlugin) -> bool:
         return False
 
 
-def _create_native_backend(plugin: NativePlugin, options: Any, pg_options: Any) -> Any:
-    from accel_plugins.detection.start import prepare_on_first_use
-
-    prepare_on_first_use(plugin)
+def _create_native_backend(
+    plugin: NativePlugin, prepare: Callable[..., None], options: Any, pg_options: Any
+) -> Any:
+    prepare(plugin)
     creator, extended_api = Backend._plugins[plugin.name.upper()]
     if extended_api:
         return creator(options, pg_options)
@@ -164,5 +154,5 @@ def _create_backend(name: str, options: Any, pg_options: Any) -> Any:
 @atexit.register
 def _shut_down_groups() -> None:
     """Registered this early so that it runs after the user's own exit handlers, which may use a group."""
-    if watchdog := sys.modules.get("accel_plugins.engine.watchdog"):
-        watchdog.shut_down_all()
+    if lifetime := sys.modules.get("accel_plugins.engine.group.lifetime"):
+        lifetime.shut_down_all()

@@ -1,4 +1,4 @@
-"""The ``Work`` objects that torch hands to callers."""
+"""The ``Work`` objects that the bridge gives to torch."""
 
 from __future__ import annotations
 
@@ -6,66 +6,86 @@ import itertools
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
-import torch
 from torch import Tensor
 from torch.distributed import Work
 from torch.futures import Future
 
-from accel_plugins.bridge.callers import hidden_from_dynamo, is_ddp_in_backward
-from accel_plugins.engine import streams
-from accel_plugins.engine.operation import Operation
+from accel_plugins import torch_internals
+from accel_plugins.bridge.callers import is_in_ddp_hook
+from accel_plugins.bridge.futures import OrderedFuture, wait_at_end_of_backward
+from accel_plugins.engine.execution.callbacks import note_wait
+from accel_plugins.engine.execution.operation import Operation
+from accel_plugins.engine.group.group import Group
+from accel_plugins.engine.supervision import tracing
+
+#: Says whether torch is putting every Work in its registry, from which ``wait`` must take it.
+is_registering = (
+    torch_internals.find("_C._distributed_c10d._allow_inflight_collective_as_graph_input") or bool
+)
 
 
-class Newest:
-    """Lets ``patches`` find the Work that a call has just made, at almost no cost to calls that make none."""
+class LastWork:
+    """Lets a patch find the Work that a call has just made, at almost no cost to calls that make none."""
 
     #: Changes whenever any thread makes a Work.
     stamp = 0
-    stamps = itertools.count(1)
-    on_this_thread = threading.local()
+    _stamps = itertools.count(1)
+    _this_thread = threading.local()
 
     @classmethod
     def note(cls, work: EngineWork) -> None:
-        cls.stamp = stamp = next(cls.stamps)
-        cls.on_this_thread.made = stamp, weakref.ref(work)
+        cls.stamp = stamp = next(cls._stamps)
+        cls._this_thread.made = stamp, weakref.ref(work)
 
     @classmethod
-    def since(cls, stamp: int) -> EngineWork | None:
-        made_at, work = getattr(cls.on_this_thread, "made", (0, None))
-        return work() if work and made_at > stamp else None
+    def take(cls, since: int) -> EngineWork | None:
+        stamp, work = vars(cls._this_thread).pop("made", (0, None))
+        return work() if stamp > since else None
 
 
-@hidden_from_dynamo
 class EngineWork(Work):
-    """Stands for one operation, or for all those of a batch."""
+    """Stands for one operation of a group, or for all those of a batch.
 
-    def __init__(self, operations: Sequence[Operation]) -> None:
-        super().__init__()
-        self._operations = operations
-        self._future: Future | None = None
-        Newest.note(self)
+    :param operations: A function, for a call in a batch that has yet to end.
+    """
+
+    #: Takes whatever torch has wrapped this in out of torch's registry.
+    unregister: Callable[[], None] | None = None
+    _future: OrderedFuture | None = None
+
+    def __init__(
+        self, group: Group, operations: Sequence[Operation] | Callable[[], Sequence[Operation]]
+    ) -> None:
+        Work.__init__(self)
+        self.turns, self._operations = group.callbacks, operations
+        LastWork.note(self)
 
     def operations(self) -> Sequence[Operation]:
-        return self._operations
+        return self._operations() if callable(self._operations) else self._operations
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         # torch passes "no timeout" as zero.
         seconds = (timeout.total_seconds() if isinstance(timeout, timedelta) else timeout) or None
         deadline = seconds and time.monotonic() + seconds
-        for operation in self.operations():
-            operation.wait(seconds)
-            operation.note_wait()
-            seconds = deadline and max(deadline - time.monotonic(), 1e-3)
+        try:
+            for operation in self.operations():
+                operation.wait(seconds)
+                note_wait(operation)
+                if tracing.is_active():
+                    tracing.waited(self.turns.recorder, operation.records)
+                seconds = deadline and max(deadline - time.monotonic(), 1e-3)
+        finally:
+            if self.unregister is not None and all(operation.done for operation in self.operations()):
+                self.unregister()
         return True
 
     def synchronize(self) -> None:
         self.wait()
 
-    def block_current_stream(self) -> None:
-        self.wait()
+    block_current_stream = synchronize
 
     def is_completed(self) -> bool:
         return all(operation.is_completed() for operation in self.operations())
@@ -74,12 +94,12 @@ class EngineWork(Work):
         return self.exception() is None
 
     def exception(self) -> BaseException | None:
-        return next((operation.error for operation in self.operations() if operation.error), None)
+        return next(filter(None, (operation.error() for operation in self.operations())), None)
 
     def result(self) -> list[Tensor]:
         for operation in self.operations():
             operation.wait()
-        return self._outputs()
+        return [tensor for operation in self.operations() for tensor in operation.outputs]
 
     def _source_rank(self) -> int:
         for operation in self.operations():
@@ -93,44 +113,33 @@ class EngineWork(Work):
         return next((operation.records[0].seq for operation in self.operations()), 0)
 
     def get_future(self) -> Future:
+        """C++ callers get this, such as DDP's reducer."""
+        self._hold_up_backward()
+        return self._ordered().for_cpp()
+
+    def get_ordered_future(self) -> Future:
+        """Python callers get this as ``get_future``."""
+        if is_in_ddp_hook():
+            self._hold_up_backward()
+        return self._ordered()
+
+    def _ordered(self) -> OrderedFuture:
         if self._future is None:
-            self._future = _future_of(self.operations(), self._outputs())
-            self._let_backward_see_errors()
+            self._future = OrderedFuture.of(self.operations(), self.turns)
         return self._future
 
-    def _outputs(self) -> list[Tensor]:
-        return [tensor for operation in self.operations() for tensor in operation.outputs]
-
-    def _let_backward_see_errors(self) -> None:
-        """DDP waits for futures in C++, deaf to Ctrl-C. Have backward wait in Python first."""
+    def _hold_up_backward(self) -> None:
         for operation in self.operations():
-            if not operation.done and is_ddp_in_backward():
-                torch.autograd.Variable._execution_engine.queue_callback(operation.wait)
+            if not operation.done:
+                wait_at_end_of_backward(operation.wait)
 
 
-def finished_work() -> Work:
+def finished_work() -> Work | None:
     """Return a Work for blocking calls to share. It is torch's own, so waiting for it runs no Python."""
     future: Future = Future()
     future.set_result([])
-    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
+    create = torch_internals.find("_C._distributed_c10d._create_work_from_future")
+    return create and create(future)
 
 
-def _future_of(operations: Sequence[Operation], outputs: list[Tensor]) -> Future:
-    flights = [flight for operation in operations if (flight := operation.flight)]
-    future = streams.future_for(outputs, flights)
-    # DDP crashes on a future that was given an exception, but not on one whose callback raised.
-    safe_future = future.then(lambda completed: completed.value())
-    remaining = threading.Semaphore(len(operations))
-
-    def count_down() -> None:
-        if remaining.acquire(blocking=False):
-            return
-        if error := next((operation.error for operation in operations if operation.error), None):
-            future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
-        else:
-            streams.complete(future, outputs, flights)
-
-    for operation in operations:
-        operation.when_done(count_down)
-    count_down()
-    return safe_future
+torch_internals.hide_from_dynamo(*vars(EngineWork).values())

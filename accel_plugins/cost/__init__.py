@@ -17,7 +17,8 @@ def install(
 ) -> Callable[[Node, int | None], float | None]:
     """Make a cost model Inductor's estimator, and turn on overlap scheduling and bucketing.
 
-    Call it on every rank, after ``init_process_group`` and before anything is compiled.
+    Call it on every rank, after ``init_process_group`` and before anything is compiled. An SDK backend
+    then answers ``dist._time_estimator`` from the model too.
 
     :param path: A file that ``accel-plugins calibrate`` wrote.
     :param dynamic_size: The length to assume for a dynamic dimension that may differ between ranks.
@@ -27,10 +28,12 @@ def install(
     :raises SetupError: If the model is damaged, was measured for another backend or device, or differs
         between ranks, or if this torch has no overlap scheduler.
     """
+    from accel_plugins.bridge.estimates import cost_models
     from accel_plugins.cost import inductor, job
     from accel_plugins.cost.estimator import Estimator
 
     inductor.require_hooks(align_ranks)
-    estimator = Estimator(job.agreed_model(path, dynamic_size, align_ranks), dynamic_size, align_ranks)
-    inductor.install(estimator)
+    model = job.agreed_model(path, dynamic_size, align_ranks)
+    inductor.install(estimator := Estimator(model, dynamic_size, align_ranks))
+    cost_models[model.backend, model.device] = model.collective_seconds
     return estimator

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import warnings
 from datetime import timedelta
@@ -65,12 +66,18 @@ def init_process_group(
         if isinstance(each, NativePlugin):
             registration.load_native(each)
     pairs = ",".join(f"{each.device_type}:{each.name}" for each in plugins)
+    # A vendor's replacement of torch's function may lack this parameter.
+    if (
+        plugin.takes_device_id
+        and _torch_accepts(bound)
+        and _has_parameter(dist.init_process_group, "device_id")
+    ):
+        torch_options["device_id"] = bound
     dist.init_process_group(
         pairs if len(plugins) > 1 else plugin.name,
         timeout=timeout,
         world_size=place.world_size,
         rank=place.rank,
-        device_id=bound if plugin.takes_device_id and _torch_accepts(bound) else None,
         **meeting,
         **torch_options,
     )
@@ -124,3 +131,8 @@ def _torch_accepts(device: torch.device) -> bool:
     """Say whether torch takes this as a ``device_id``: it must be one of its one kind of accelerator."""
     accelerator = torch.accelerator.current_accelerator()
     return accelerator is not None and accelerator.type == device.type and device.index is not None
+
+
+def _has_parameter(function: Any, name: str) -> bool:
+    parameters = inspect.signature(function, follow_wrapped=False).parameters
+    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())

@@ -35,6 +35,8 @@ class Spec(NamedTuple):
 
 
 class Reduction(NamedTuple):
+    """A reduce op by its name in ``REDUCE_OPS``, and the factor of a ``premul_sum``."""
+
     op: str
     factor: float | None = None
 

@@ -84,7 +84,7 @@ def extend_search_path(folders: Sequence[str]) -> None:
 
 def join(target: Target, rendezvous: Rendezvous) -> None:
     """Load the backend, and bind this rank's device."""
-    from accel_plugins.bridge import prepare_bridge
+    from accel_plugins.bridge.factory import prepare_bridge
     from accel_plugins.bridge.registration import load_native
     from accel_plugins.detection.probing import probe_here
 

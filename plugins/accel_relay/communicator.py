@@ -3,42 +3,42 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from accel_plugins import Communicator, GroupInfo, Handle, Message
-from accel_relay.mailbox import Mailbox
-from accel_relay.wire import Completion, Wire
+from accel_relay.connections import Completion, Connections
+from accel_relay.frames import Frames
 
 
 class RelayCommunicator(Communicator):
     """Gloo kills the process if a message is larger than its buffer, so sizes must be known to agree.
 
-    For collectives the engine has compared the ranks' calls. The user's messages go through a ``Mailbox``.
+    For collectives the engine has compared the ranks' calls. The user's messages go through ``Frames``.
     """
 
     def __init__(self, group: GroupInfo) -> None:
         super().__init__(group)
-        self._wire = Wire(group)
-        self._mailbox = Mailbox(group, self._wire) if group.channel == "p2p" else None
+        self._connections = Connections(group)
+        self._frames = Frames(group, self._connections) if group.channel == "p2p" else None
 
     def transfer(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Handle:
         completion = Completion(len(sends) + len(recvs))
-        if self._mailbox is not None:
+        if self._frames is not None:
             for message in recvs:
-                self._mailbox.receive(message, completion)
+                self._frames.receive(message, completion)
             for message in sends:
-                self._mailbox.send(message, completion)
+                self._frames.send(message, completion)
         else:
-            posted = [self._wire.recv(message.tensor, message.peer) for message in recvs]
-            posted += [self._wire.send(message.tensor, message.peer) for message in sends]
-            self._wire.follow(posted, completion)
+            posted = [self._connections.recv(message.tensor, message.peer) for message in recvs]
+            posted += [self._connections.send(message.tensor, message.peer) for message in sends]
+            self._connections.follow(posted, completion)
         return completion
 
     def check(self) -> None:
-        if self._mailbox is not None:
-            self._mailbox.check()
+        if self._frames is not None:
+            self._frames.check()
 
     def abort(self) -> None:
-        self._wire.cut()
+        self._connections.cut()
 
     def close(self) -> None:
-        if self._mailbox is not None:
-            self._mailbox.say_goodbye()
-        self._wire.close()
+        if self._frames is not None:
+            self._frames.say_goodbye()
+        self._connections.close()

@@ -20,6 +20,8 @@ _SLEEP_SECONDS = 0.05
 
 
 class Board:
+    """Two sets of slots, with a slot for each rank, and the semaphores at which the ranks meet."""
+
     def __init__(self, layout: Layout, size: int) -> None:
         #: Small enough to stay in a core's cache between its writer and its readers.
         self.slot_bytes = max((256 if size <= 4 else 128) << 10, 64 * size)

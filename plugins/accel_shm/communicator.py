@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+import torch
 from torch import Tensor
 
-from accel_plugins import Communicator, GroupInfo, Handle, Message
+from accel_plugins import Communicator, GroupInfo, Handle, Message, reduce_into
 from accel_shm.board import Board
-from accel_shm.kernels import reduce_into
 from accel_shm.libc import copy
 from accel_shm.rings import Rings
 from accel_shm.segment import Layout, Segment
 
 #: Up to here it is quicker for every rank to reduce everything than to share the work in a second round.
 _ONE_ROUND_BYTES = 16 << 10
+#: torch spreads a longer kernel over its threads, which would fight the other ranks for their cores.
+_SERIAL_ELEMENTS = 32768
 
 
 class ShmCommunicator(Communicator):
+    """Messages go through ``Rings``. The channel for collectives has a ``Board`` too."""
+
     def __init__(self, group: GroupInfo) -> None:
         super().__init__(group)
         self._rank, self._size = group.rank, group.size
@@ -99,7 +103,7 @@ class ShmCommunicator(Communicator):
                 )
             board.meet()
             if (mine := shares[self._rank]).numel():
-                reduce_into(mine, self._rows_for_me(mine), op)
+                _reduce(mine, self._rows_for_me(mine), op)
             copy(board.own_slot(), mine.data_ptr(), mine.nbytes)
             slots = board.meet()
             for peer in self._segment.peers:
@@ -113,7 +117,7 @@ class ShmCommunicator(Communicator):
             if self._rank == root:
                 dtype, count = chunk.dtype, chunk.numel()
                 parts = [chunk if r == root else board.written(r, 0, dtype, count) for r in range(self._size)]
-                reduce_into(chunk, parts, op)
+                _reduce(chunk, parts, op)
 
     def reduce_scatter(self, output: Tensor, input: Tensor, op: str) -> None:
         count, nbytes, start = output.numel(), output.nbytes, 0
@@ -121,13 +125,13 @@ class ShmCommunicator(Communicator):
             board, offset, dtype = self._board, self._rank * nbytes, output.dtype
             copy(board.own_slot(), input.data_ptr(), input.nbytes)
             board.meet()
-            reduce_into(output, [board.written(rank, offset, dtype, count) for rank in range(self._size)], op)
+            _reduce(output, [board.written(rank, offset, dtype, count) for rank in range(self._size)], op)
             return
         for chunk in _split(output, self._row_bytes):
             self._fill_rows(input.data_ptr() + start * input.itemsize, nbytes, chunk.nbytes)
             self._board.meet()
             first = self._rank * count + start
-            reduce_into(chunk, self._rows_for_me(input[first : first + chunk.numel()]), op)
+            _reduce(chunk, self._rows_for_me(input[first : first + chunk.numel()]), op)
             start += chunk.numel()
 
     def check(self) -> None:
@@ -160,6 +164,14 @@ class ShmCommunicator(Communicator):
             own if peer == rank else board.written(peer, self._row(peer, rank), dtype, count)
             for peer in range(self._size)
         ]
+
+
+def _reduce(output: Tensor, parts: Sequence[Tensor], op: str) -> None:
+    if output.numel() <= _SERIAL_ELEMENTS or torch.get_num_threads() == 1:
+        reduce_into(output, parts, op)
+        return
+    for piece, *pieces in zip(*(each.split(_SERIAL_ELEMENTS) for each in (output, *parts)), strict=True):
+        reduce_into(piece, pieces, op)
 
 
 def _chunks(nbytes: int, step: int) -> Iterable[tuple[int, int]]:

@@ -21,11 +21,23 @@ try_take = _keeping_gil.sem_trywait
 copy = _keeping_gil.memcpy
 copy.argtypes, copy.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t], None
 
+# The wall clock may be set back during a wait, but before glibc 2.30 there is no other.
+if hasattr(_releasing_gil, "sem_clockwait"):
+    _timed_wait, _CLOCK, _CLOCK_ARGUMENT = (
+        _releasing_gil.sem_clockwait,
+        time.CLOCK_MONOTONIC,
+        [time.CLOCK_MONOTONIC],
+    )
+else:
+    _timed_wait, _CLOCK, _CLOCK_ARGUMENT = _releasing_gil.sem_timedwait, time.CLOCK_REALTIME, []
+
 _SPINS = range(100)
 _YIELD_SECONDS = 0.0002
 
 
 class _Timespec(ctypes.Structure):
+    """C's ``struct timespec``."""
+
     _fields_ = [("seconds", ctypes.c_long), ("nanoseconds", ctypes.c_long)]
 
 
@@ -46,8 +58,8 @@ def take(semaphore: Semaphore, timeout: float, spin: bool) -> bool:
         _releasing_gil.sched_yield()
         if not try_take(semaphore):
             return True
-    deadline = _Timespec(*divmod(time.time_ns() + int(timeout * 1e9), 10**9))
-    if not _releasing_gil.sem_timedwait(semaphore, ctypes.byref(deadline)):
+    deadline = _Timespec(*divmod(time.clock_gettime_ns(_CLOCK) + int(timeout * 1e9), 10**9))
+    if not _timed_wait(semaphore, *_CLOCK_ARGUMENT, ctypes.byref(deadline)):
         return True
     if ctypes.get_errno() not in (errno.ETIMEDOUT, errno.EINTR):
         raise _last_error()

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import struct
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from accel_plugins import Message
+from accel_plugins import Mailbox, Message
 from accel_shm import libc
 from accel_shm.segment import Layout, Segment
 
@@ -24,10 +24,11 @@ _NO_SPARE = -1
 _HEADER = struct.Struct("qqq32s")
 _DATA_OFFSET = _SPARE.size + _HEADER.size
 _SPARE_BYTES = 128 << 10
+_NOWHERE = torch.empty(0, device="cpu")
 
 
-class Batch:
-    """The handle of one ``transfer``. Data moves only while some batch is being waited for."""
+class Transfer:
+    """The handle of one ``transfer``. Data moves only while some transfer is being waited for."""
 
     __slots__ = ("remaining", "rings")
 
@@ -39,12 +40,12 @@ class Batch:
 
 
 @dataclass(slots=True, eq=False)
-class Stream:
-    """A message on its way through a ring. One that came before its receive has no ``batch`` yet."""
+class Parcel:
+    """A message on its way through a ring. One that came before its receive has no ``transfer`` yet."""
 
     tensor: Tensor
     header: tuple[int, int, int, bytes]
-    batch: Batch | None
+    transfer: Transfer | None
     moved: int = 0
     #: The receive that an early message is to be copied to.
     target: Tensor | None = None
@@ -56,7 +57,7 @@ class Ring:
     def __init__(self, layout: Layout, cell_bytes: int) -> None:
         self._offsets = layout.semaphore(_CELLS), layout.semaphore()
         self.cells = deque(layout.reserve(_DATA_OFFSET + cell_bytes) for _ in range(_CELLS))
-        self.streams: deque[Stream] = deque()
+        self.parcels: deque[Parcel] = deque()
 
     def attach(self, segment: Segment) -> Ring:
         self.free, self.filled = map(segment.semaphore, self._offsets)
@@ -84,9 +85,7 @@ class Rings:
         self._bell_offsets = [layout.semaphore() for _ in range(size)]
         pairs = [(source, target) for source in range(size) for target in range(size) if source != target]
         self._rings = {pair: Ring(layout, self._cell_bytes) for pair in pairs}
-        self._receives: list[tuple[Message, Batch]] = []
-        self._awaited: Counter[int] = Counter()
-        self._early: list[tuple[int, Stream]] = []
+        self._mailbox: Mailbox[tuple[Message, Transfer], tuple[int, Parcel]] = Mailbox()
 
     def attach(self, segment: Segment, global_ranks: Sequence[int]) -> None:
         self._segment, self._global_ranks = segment, global_ranks
@@ -99,60 +98,63 @@ class Rings:
             spare.attach(segment)
 
     def detach(self) -> None:
-        """Pending batches refer back to this object, and would keep the memory mapped."""
-        del self._segment
+        """Pending transfers refer back to this object, and would keep the memory and their tensors alive."""
+        del self._segment, self._mailbox, self._outgoing, self._incoming
 
-    def start(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Batch:
-        batch = Batch(self, len(sends) + len(recvs))
+    def start(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Transfer:
+        transfer = Transfer(self, len(sends) + len(recvs))
         for message in sends:
             ring = self._outgoing[message.peer]
-            ring.streams.append(Stream(message.tensor, _header(message), batch))
+            ring.parcels.append(Parcel(message.tensor, _header(message), transfer))
             self._push(message.peer, ring)
         for message in recvs:
-            if not (self._early and self._claim_early(message, batch)):
-                self._receives.append((message, batch))
-                self._awaited[message.peer] += 1
-        return batch
+            if early := self._mailbox.post(message.peer, message.tag, (message, transfer)):
+                peer, parcel = early
+                self._accept(message, peer, parcel.header)
+                parcel.transfer, parcel.target = transfer, message.tensor
+                if parcel.moved == parcel.header[2]:
+                    _complete(parcel)
+        return transfer
 
-    def drive(self, batch: Batch, timeout: float) -> bool:
+    def drive(self, transfer: Transfer, timeout: float) -> bool:
         segment = self._segment  # keeps the memory mapped while this thread sleeps in it
         bell, deadline = self._bells[segment.rank], time.monotonic() + timeout
         while True:
             self._move(bell)
-            if not batch.remaining:
+            if not transfer.remaining:
                 return True
             if not timeout:
                 return False
             remaining = deadline - time.monotonic()
             if remaining <= 0 or not libc.take(bell, remaining, segment.spin):
                 self._raise_if_hopeless(bell)
-                return not batch.remaining
+                return not transfer.remaining
 
     def _move(self, bell: libc.Semaphore) -> None:
         while not libc.try_take(bell):
             pass
         for peer, ring in self._outgoing.items():
-            if ring.streams:
+            if ring.parcels:
                 self._push(peer, ring)
         for peer, ring in self._incoming.items():
             # At most one lap, so that a fast sender doesn't keep this rank from its own sends.
             for _ in range(_CELLS):
-                if not (ring.streams or self._expects(peer)) or libc.try_take(ring.filled):
+                if not (ring.parcels or self._expects(peer)) or libc.try_take(ring.filled):
                     break
                 self._pull(peer, ring)
 
     def _push(self, peer: int, ring: Ring) -> None:
         for _ in range(_CELLS):
-            if not ring.streams or libc.try_take(ring.free):
+            if not ring.parcels or libc.try_take(ring.free):
                 return
-            stream, cell = ring.streams[0], ring.cells[0]
+            parcel, cell = ring.parcels[0], ring.cells[0]
             ring.cells.rotate()
-            if not stream.moved:
-                _HEADER.pack_into(self._segment.memory, cell + _SPARE.size, *stream.header)
-            spare = self._borrow_spare() if stream.header[2] - stream.moved > self._cell_bytes else _NO_SPARE
+            if not parcel.moved:
+                _HEADER.pack_into(self._segment.memory, cell + _SPARE.size, *parcel.header)
+            spare = self._borrow_spare() if parcel.header[2] - parcel.moved > self._cell_bytes else _NO_SPARE
             _SPARE.pack_into(self._segment.memory, cell, spare)
-            address, length = self._chunk(stream, cell, self._segment.rank, spare)
-            libc.copy(address, stream.tensor.data_ptr() + stream.moved, length)
+            address, length = self._chunk(parcel, cell, self._segment.rank, spare)
+            libc.copy(address, parcel.tensor.data_ptr() + parcel.moved, length)
             libc.post(ring.filled)
             libc.post(self._bells[peer])
             self._advance(ring, length)
@@ -163,9 +165,9 @@ class Rings:
                 return index
         return _NO_SPARE
 
-    def _chunk(self, stream: Stream, cell: int, sender: int, spare: int) -> tuple[int, int]:
-        """Return the shared address and the length of the stream's next piece."""
-        rest = stream.header[2] - stream.moved
+    def _chunk(self, parcel: Parcel, cell: int, sender: int, spare: int) -> tuple[int, int]:
+        """Return the shared address and the length of the parcel's next piece."""
+        rest = parcel.header[2] - parcel.moved
         if spare == _NO_SPARE:
             return self._segment.address + cell + _DATA_OFFSET, min(rest, self._cell_bytes)
         return self._spares[sender][spare].address, min(rest, _SPARE_BYTES)
@@ -173,12 +175,12 @@ class Rings:
     def _pull(self, peer: int, ring: Ring) -> None:
         cell = ring.cells[0]
         ring.cells.rotate()
-        if not ring.streams:
+        if not ring.parcels:
             header = _HEADER.unpack_from(self._segment.memory, cell + _SPARE.size)
-            ring.streams.append(self._match(peer, header))
-        stream, (spare,) = ring.streams[0], _SPARE.unpack_from(self._segment.memory, cell)
-        address, length = self._chunk(stream, cell, peer, spare)
-        libc.copy(stream.tensor.data_ptr() + stream.moved, address, length)
+            ring.parcels.append(self._match(peer, header))
+        parcel, (spare,) = ring.parcels[0], _SPARE.unpack_from(self._segment.memory, cell)
+        address, length = self._chunk(parcel, cell, peer, spare)
+        libc.copy(parcel.tensor.data_ptr() + parcel.moved, address, length)
         if spare != _NO_SPARE:
             libc.post(self._spares[peer][spare].free)
         libc.post(ring.free)
@@ -186,36 +188,23 @@ class Rings:
         self._advance(ring, length)
 
     def _advance(self, ring: Ring, length: int) -> None:
-        stream = ring.streams[0]
-        stream.moved += length
-        if stream.moved == stream.header[2]:
-            _complete(ring.streams.popleft())
+        parcel = ring.parcels[0]
+        parcel.moved += length
+        if parcel.moved == parcel.header[2]:
+            _complete(ring.parcels.popleft())
 
     def _expects(self, peer: int) -> bool:
-        return bool(self._awaited.get(peer) or self._awaited.get(-1))
+        return self._mailbox.expects(peer) or self._mailbox.expects(-1)
 
-    def _match(self, peer: int, header: tuple[int, int, int, bytes]) -> Stream:
-        for index, (message, batch) in enumerate(self._receives):
-            if message.tag == header[0] and message.peer in (peer, -1):
-                del self._receives[index]
-                self._awaited[message.peer] -= 1
-                self._accept(message, peer, header)
-                return Stream(message.tensor, header, batch)
-        # It is in the way of a message that is wanted, so it is put aside.
-        stream = Stream(torch.empty(header[2], dtype=torch.uint8, device="cpu"), header, None)
-        self._early.append((peer, stream))
-        return stream
-
-    def _claim_early(self, message: Message, batch: Batch) -> bool:
-        for index, (peer, stream) in enumerate(self._early):
-            if message.tag == stream.header[0] and message.peer in (peer, -1):
-                del self._early[index]
-                self._accept(message, peer, stream.header)
-                stream.batch, stream.target = batch, message.tensor
-                if stream.moved == stream.header[2]:
-                    _complete(stream)
-                return True
-        return False
+    def _match(self, peer: int, header: tuple[int, int, int, bytes]) -> Parcel:
+        parcel = Parcel(_NOWHERE, header, None)
+        if receive := self._mailbox.arrive(peer, header[0], (peer, parcel)):
+            message, parcel.transfer = receive
+            self._accept(message, peer, header)
+            parcel.tensor = message.tensor
+        else:  # it is in the way of a message that is wanted, so it is put aside
+            parcel.tensor = torch.empty(header[2], dtype=torch.uint8, device="cpu")
+        return parcel
 
     def _accept(self, message: Message, peer: int, header: tuple[int, int, int, bytes]) -> None:
         if header != (expected := _header(message)):
@@ -234,10 +223,9 @@ class Rings:
         if not gone:
             return
         self._move(bell)  # what they sent before leaving is still there
-        awaited = +self._awaited
         for peer in gone:
-            is_awaited = peer in awaited or (-1 in awaited and gone == segment.peers)
-            if is_awaited or self._outgoing[peer].streams or self._incoming[peer].streams:
+            is_awaited = self._mailbox.expects(peer) or (self._mailbox.expects(-1) and gone == segment.peers)
+            if is_awaited or self._outgoing[peer].parcels or self._incoming[peer].parcels:
                 raise segment.departure(peer)
 
 
@@ -251,8 +239,8 @@ def _header(message: Message) -> tuple[int, int, int, bytes]:
     return message.tag, tensor.numel(), tensor.nbytes, dtype
 
 
-def _complete(stream: Stream) -> None:
-    if stream.batch is not None:
-        if stream.target is not None:
-            libc.copy(stream.target.data_ptr(), stream.tensor.data_ptr(), stream.moved)
-        stream.batch.remaining -= 1
+def _complete(parcel: Parcel) -> None:
+    if parcel.transfer is not None:
+        if parcel.target is not None:
+            libc.copy(parcel.target.data_ptr(), parcel.tensor.data_ptr(), parcel.moved)
+        parcel.transfer.remaining -= 1

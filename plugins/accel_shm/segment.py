@@ -25,6 +25,10 @@ _DEATH_GRACE_SECONDS = 0.3
 # A rank's state is one word. Having left, it is _LEFT plus the number of rounds that the rank took part in.
 _STATE = struct.Struct("q")
 _PRESENT, _FAILED, _LEFT = range(3)
+# Linux's `struct flock`: the type of lock, whence, the first byte, the length and a process id.
+_LOCK = struct.Struct("hhqqi4x")
+#: The descriptors through which this process's ranks hold their locks.
+_lock_holders: set[int] = set()
 
 
 class Layout:
@@ -46,26 +50,29 @@ class Layout:
 
 
 class Segment:
+    """Each rank locks one byte of the file for as long as it lives, which is how its peers see its death."""
+
     def __init__(self, group: GroupInfo, layout: Layout) -> None:
         self.rank, self._global_ranks = group.rank, group.global_ranks
         self.peers = [(group.rank + step) % group.size for step in range(1, group.size)]
         self.spin = group.size <= len(os.sched_getaffinity(0))
         self.is_aborted = False
         self._death: tuple[float, int] | None = None
-        self._descriptor = -1
+        self._descriptor = self._lock_holder = -1
         problem = ""
         try:
             self._create(group, layout) if group.rank == 0 else self._open(group)
-            # The kernel drops this lock when the process ends, and a forked child doesn't inherit it.
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, group.rank)
-        except SetupError as error:
-            problem = str(error)
-        group.store.set(f"joined/{group.rank}", problem)
-        problems = [group.store.get(f"joined/{rank}").decode() for rank in range(group.size)]
-        if any(problems):
-            if self._descriptor >= 0:
-                os.close(self._descriptor)
-            raise SetupError(next(filter(None, problems)))
+            self._take_lock()
+        except (SetupError, OSError) as error:
+            problem = str(error) if isinstance(error, SetupError) else f"shm can't be set up: {error}."
+            if group.rank == 0 and not group.store.check(["segment"]):
+                group.store.set("segment", "null")
+        group.store.set(f"joined/{group.rank}", json.dumps([os.getpid(), problem]))
+        joined = [json.loads(group.store.get(f"joined/{rank}")) for rank in range(group.size)]
+        self._pids = [pid for pid, _ in joined]
+        if problems := [problem for _, problem in joined if problem]:
+            self._close()
+            raise SetupError(problems[0])
 
     def semaphore(self, offset: int) -> libc.Semaphore:
         return libc.Semaphore(self.address + offset)
@@ -98,7 +105,20 @@ class Segment:
         """The memory is unmapped when nothing refers to it any more, so no address can dangle."""
         if not self.is_aborted:
             _STATE.pack_into(self.memory, self.rank * _STATE.size, _LEFT + rounds)
-        os.close(self._descriptor)
+        self._close()
+
+    def _take_lock(self) -> None:
+        """The lock belongs to an open file, so that ranks may be threads. A mapping would keep that open."""
+        self._lock_holder = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDWR)
+        _lock_holders.add(self._lock_holder)
+        fcntl.fcntl(
+            self._lock_holder, fcntl.F_OFD_SETLK, _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, self.rank, 1, 0)
+        )
+
+    def _close(self) -> None:
+        _lock_holders.discard(self._lock_holder)
+        for descriptor in {self._descriptor, self._lock_holder} - {-1}:
+            os.close(descriptor)
 
     def _create(self, group: GroupInfo, layout: Layout) -> None:
         try:
@@ -107,19 +127,19 @@ class Segment:
                 os.posix_fallocate(file.fileno(), 0, layout.nbytes)
                 self._map(os.dup(file.fileno()))
         except OSError as error:
-            group.store.set("segment", "null")
             raise SetupError(
                 f"shm needs {layout.nbytes >> 10} KiB of {FOLDER} for this group: {error.strerror}. "
                 "Make room (in Docker, with --shm-size), destroy unused groups, or use the backend 'relay'."
             ) from error
         for offset, value in layout.semaphores.items():
             libc.create(self.semaphore(offset), value)
-        group.store.set("segment", json.dumps([_host(), f"/proc/{os.getpid()}/fd/{self._descriptor}"]))
+        path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        group.store.set("segment", json.dumps([_host(), path, _identity(self._descriptor)]))
 
     def _open(self, group: GroupInfo) -> None:
         if (announced := json.loads(group.store.get("segment"))) is None:
             raise SetupError("")
-        host, path = announced
+        host, path, identity = announced
         ranks = f"ranks {group.global_ranks[0]} and {group.global_ranks[group.rank]}"
         if host != _host():
             raise SetupError(
@@ -127,6 +147,9 @@ class Segment:
                 f"{host[0]} and {_host()[0]}. Use the backend 'relay'."
             )
         try:
+            # Rank 0 may have died since, and its number or its descriptor's may be in use again.
+            if _identity(path) != identity:
+                raise OSError(f"{path} is no longer rank {group.global_ranks[0]}'s shared memory")
             self._map(os.open(path, os.O_RDWR))
         except OSError as error:
             raise SetupError(
@@ -142,15 +165,28 @@ class Segment:
         return _STATE.unpack_from(self.memory, rank * _STATE.size)[0]
 
     def _holds_lock(self, rank: int) -> bool:
-        try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, rank)
-        except (BlockingIOError, PermissionError):
-            return True
-        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, rank)
-        return False
+        found = fcntl.fcntl(
+            self._descriptor, fcntl.F_OFD_GETLK, _LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, rank, 1, 0)
+        )
+        # A child that C code has forked still holds its dead parent's lock.
+        return _LOCK.unpack(found)[0] != fcntl.F_UNLCK and os.access(f"/proc/{self._pids[rank]}", os.F_OK)
+
+
+def _identity(file: int | str) -> list[int]:
+    status = os.stat(file)
+    return [status.st_dev, status.st_ino]
 
 
 def _host() -> list[str]:
     """Two processes with the same answer see the same ``/proc``."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return [socket.gethostname(), boot, os.readlink("/proc/self/ns/pid")]
+
+
+def _let_go_in_child() -> None:
+    """A forked child would hold its parent's locks, and so hide its death."""
+    while _lock_holders:
+        os.close(_lock_holders.pop())
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)

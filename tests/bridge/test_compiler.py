@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import accel_plugins
-from accel_plugins.bridge import bridge_name
+from accel_plugins.bridge.release import bridge_name
 from ranks import run_ranks
 from toy_backends import init
 

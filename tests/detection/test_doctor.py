@@ -6,7 +6,7 @@ from importlib import metadata
 
 import pytest
 
-from accel_plugins.detection.diagnosis import untested_note
+from accel_plugins.doctor.diagnosis import untested_note
 from vendor_stand_ins import TORCH, install_stand_in, write_distribution
 
 TROUBLE = """

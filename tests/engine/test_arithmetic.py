@@ -6,9 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from accel_plugins import Capabilities
-from accel_plugins.engine.arithmetic import reduce_into
-from accel_plugins.engine.device import DeviceLimits
+from accel_plugins import reduce_into
 
 INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 EXACT = {
@@ -26,7 +24,7 @@ EXACT = {
 def reduced(values, dtype, op, into=0):
     parts = [torch.tensor([value], dtype=dtype) for value in values]
     before = [part.clone() for part in parts]
-    reduce_into(parts[into], parts, op, DeviceLimits(Capabilities()))
+    reduce_into(parts[into], parts, op)
     for index, (part, original) in enumerate(zip(parts, before, strict=True)):
         assert index == into or torch.equal(part.view(torch.uint8), original.view(torch.uint8))
     return parts[into].item()

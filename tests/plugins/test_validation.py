@@ -26,7 +26,7 @@ def declaring(**fields):
     ("members", "words"),
     [
         ({"device_type": "Foo:0"}, "`device_type` is 'Foo:0'. Use lower-case"),
-        ({"api_version": 2}, "`api_version` is 2.* Upgrade accel-plugins"),
+        ({"api_version": 99}, "`api_version` is 99.* Upgrade accel-plugins"),
         ({"requires": "vendor"}, r"`requires` is a string. Write a list: \['vendor'\]"),
         ({"communicator": object}, "`communicator` is .* subclass of Communicator"),
         ({"communicator": "no_such_module:Class"}, "`communicator` .* failed to load"),

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 from torch.profiler import ExecutionTraceObserver, profile
 
-from accel_plugins.engine import tracing
+from accel_plugins.engine.supervision import tracing
 from accel_plugins.replay.calls import TraceError
 from accel_plugins.replay.player import Player
 from ranks import run_ranks

@@ -24,8 +24,8 @@ def doctor(
 
     Exits with 1 if a plugin is broken or its probe failed, and with 2 if nothing can be chosen.
     """
-    from accel_plugins.detection.diagnosis import diagnose
-    from accel_plugins.detection.display import show
+    from accel_plugins.doctor.diagnosis import diagnose
+    from accel_plugins.doctor.display import show
 
     report = diagnose(backend, device, imports, timeout)
     if json_file:

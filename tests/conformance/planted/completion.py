@@ -14,14 +14,20 @@ def wait_does_not_wait(correct, self, timeout=None):
     return True
 
 
-@plant("get_future", "wrong", "all_reduce[float32-sum-n128-async-late-future]", on=EngineWork)
+@plant("get_ordered_future", "wrong", "all_reduce[float32-sum-n128-async-late-future]", on=EngineWork)
 def future_is_done_at_once(correct, self):
     future = torch.futures.Future()
     future.set_result([])
     return future
 
 
-@plant("get_future", "wrong", "all_reduce[float32-sum-n128-async-future_value]", "future's", on=EngineWork)
+@plant(
+    "get_ordered_future",
+    "wrong",
+    "all_reduce[float32-sum-n128-async-future_value]",
+    "future's",
+    on=EngineWork,
+)
 def future_holds_another_tensor(correct, self):
     return correct().then(lambda done: [torch.zeros_like(done.value()[0])])
 
@@ -38,13 +44,13 @@ def claims_to_be_complete(correct, self):
 
 @plant("barrier", "wrong", "barrier[late_rank1]", "before rank 1 had entered")
 def barrier_does_not_block(correct, self, options):
-    return EngineWork(())
+    return EngineWork(self.groups[0], ())
 
 
 @plant("allreduce_coalesced", "wrong", "all_reduce[float32-sum-n128-manager-async-late]")
 def coalescing_waits_for_nothing(correct, self, tensors, options):
     correct(tensors, options)
-    return EngineWork(())
+    return EngineWork(self.groups[0], ())
 
 
 @plant("all_gather_single", "wrong", "all_gather_into_tensor[float32-n4096-async-input_dropped]")

@@ -15,7 +15,7 @@ BLOCKING = SimpleNamespace(asyncOp=False, timeout=timedelta(0))
 
 
 def in_batch(backend):
-    return threading.get_ident() in backend._batches
+    return threading.get_ident() in backend._open
 
 
 @plant("send", "wrong", "batch_isend_irecv[float32-n5x3-halo]", "is 0.0")
@@ -25,7 +25,7 @@ def sends_zeros_in_a_batch(correct, self, tensors, peer, tag):
 
 @plant("recv", "hang", "batch_isend_irecv[float32-n5x3-receives_first]")
 def blocks_on_a_leading_receive(correct, self, tensors, peer, tag):
-    if in_batch(self) and not self._batches[threading.get_ident()].requests:
+    if in_batch(self) and not self._open[threading.get_ident()].messages:
         block_for_ever()
     return correct(tensors, peer, tag)
 
@@ -65,7 +65,7 @@ def always_names_rank_one(correct, self):
 def delivers_out_of_order(correct, self, name, tensors, peer, tag):
     if name == "send" and in_batch(self):
         work = correct(name, tensors, peer, tag)
-        (requests,) = self._batches[threading.get_ident()].requests.values()
+        (requests,) = self._open[threading.get_ident()].messages.values()
         requests.insert(0, requests.pop())
         return work
     return correct(name, tensors, peer, tag)

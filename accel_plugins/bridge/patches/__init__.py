@@ -1,0 +1,60 @@
+"""Every change that the SDK makes to torch. Each is made when it is first needed.
+
+tests/bridge/test_patches.py shows each fault on an unpatched torch, and fails once a release has mended it.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from typing import NamedTuple
+
+import torch
+
+from accel_plugins.bridge.release import bridge_name
+from accel_plugins.errors import SetupError
+
+
+class Patch(NamedTuple):
+    """:param bridge: The bridge whose releases have the fault, or ``None`` for all."""
+
+    bridge: str | None
+    fault: str
+
+
+#: By the module and the function that make them.
+PATCHES = {
+    "works:see_through_holders": Patch(
+        "Python", "A Python backend's Work comes back in a holder that forwards only wait and get_future."
+    ),
+    "group_methods:forward_gather_single": Patch("Python", "gather_single doesn't reach a Python backend."),
+    "group_methods:guard_split_group": Patch(
+        "Python", "split_group crashes on a rank that a Python backend leaves out, and copies its options."
+    ),
+    "lazy_bits:pass_to_engine": Patch(
+        None,
+        "An output with the lazy conjugate or negative bit is replaced by a copy, so its result is lost.",
+    ),
+    "default_backend:hide_our_names": Patch(
+        "C++", 'Once any backend is registered, a group such as "cpu:gloo" gets no default backend.'
+    ),
+    "default_backend:set_for_vendors": Patch(
+        "C++", "A vendor's backend that was detected or listed isn't made its group's default, so DDP fails."
+    ),
+    "standalone:answer_for_groups": Patch(
+        None, "The functions that look up a group's ranks or backend know only the groups that torch made."
+    ),
+}
+
+
+@functools.cache
+def apply(name: str) -> None:
+    """Make a patch, once, if this release has its fault."""
+    if PATCHES[name].bridge in (None, bridge_name()):
+        try:
+            pkgutil.resolve_name(f"{__name__}.{name}")()
+        except (AttributeError, KeyError) as error:
+            raise SetupError(
+                f"torch {torch.__version__} has changed what accel-plugins needs to repair this fault of it: "
+                f"{PATCHES[name].fault} ({error!r}) Upgrade accel-plugins."
+            ) from error

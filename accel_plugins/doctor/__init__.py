@@ -1,0 +1,1 @@
+"""What ``accel-plugins doctor`` finds out, and how it shows that."""

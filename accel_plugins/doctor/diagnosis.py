@@ -1,0 +1,161 @@
+"""Gathers what ``doctor`` reports. All of it runs in other processes: even ``import torch`` may fail."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+from packaging.version import Version
+
+from accel_plugins.detection.probing import CallFailed, IsolatedCall, failed_probe, probe_here, probe_isolated
+from accel_plugins.errors import PluginError, SetupError
+from accel_plugins.launch.target import import_modules
+from accel_plugins.plugin import BasePlugin, Plugin, Probe
+from accel_plugins.registry import blocked_names, registry
+from accel_plugins.validation import communicator_class
+
+#: The oldest and the newest torch release that the tests have run on.
+TESTED_TORCH = ("2.8", "2.15")
+_IMPORT_SECONDS = 120
+
+Report = dict[str, Any]
+
+
+def diagnose(backend: str | None, device: str | None, imports: Sequence[str], timeout: float) -> Report:
+    """Return the report as JSON data. ``timeout`` is each probe's.
+
+    :raises SetupError: If torch, or a module in ``imports``, can't be imported.
+    """
+
+    def survey(autoload: bool) -> Report | SetupError:
+        if not autoload:
+            os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+        try:
+            return _survey(backend, device, imports, timeout)
+        except SetupError as error:
+            return error
+
+    import_error = None
+    for autoload in (True, False):
+        try:
+            report = IsolatedCall(functools.partial(survey, autoload), 3 * timeout + _IMPORT_SECONDS).result()
+        except CallFailed as failure:
+            import_error = import_error or f"importing torch and its plugins {failure}"
+            continue
+        if isinstance(report, SetupError):
+            raise report
+        report["torch"]["import_error"] = import_error
+        return report
+    raise SetupError(f"{import_error}. Repair or uninstall the package that does so.")
+
+
+def untested_note(torch_version: str) -> str | None:
+    """Say so if this release lies outside the tested ones."""
+    oldest, newest = TESTED_TORCH
+    release = Version(torch_version).release[:2]
+    if release > Version(newest).release:
+        return (
+            f"torch {torch_version} is newer than any tested release ({oldest} to {newest}). It is used "
+            "anyway; run `accel-plugins test` to check it."
+        )
+    if release < Version(oldest).release:
+        return f"torch {torch_version} is older than any tested release ({oldest} to {newest}). Upgrade it."
+    return None
+
+
+def _survey(backend: str | None, device: str | None, imports: Sequence[str], timeout: float) -> Report:
+    import torch
+    import torch.distributed as dist
+
+    if not dist.is_available():
+        raise SetupError(f"torch {torch.__version__} has no torch.distributed. Install a build that has.")
+    from accel_plugins import torch_internals
+    from accel_plugins.autoload import register_backends
+    from accel_plugins.bridge.release import bridge_name
+
+    register_backends()
+    import_modules(imports)
+    plugins = sorted(registry.plugins(), key=lambda plugin: (plugin.device_type, plugin.name))
+    calls = {plugin: IsolatedCall(functools.partial(_examine, plugin), timeout) for plugin in plugins}
+    probes, entries = {}, []
+    for plugin, call in calls.items():
+        try:
+            probes[plugin], details = call.result()
+        except CallFailed as failure:
+            probes[plugin], details = failed_probe(str(failure)), {"versions": {}, "flags": {}}
+        entries.append(_entry(plugin, probes[plugin]) | details)
+    note = untested_note(torch.__version__)
+    return {
+        "format": 1,
+        "python": platform.python_version(),
+        "torch": {
+            "version": str(torch.__version__),
+            "tested": note is None,
+            "note": note,
+            "lacks": torch_internals.missing(),
+        },
+        "bridge": bridge_name(),
+        "plugins": entries,
+        "default_backends": dict(sorted(dist.Backend.default_device_backend_map.items())),
+        "choice": _choice(backend, device, probes, timeout),
+        "broken": [dataclasses.asdict(broken) for broken in registry.broken()],
+        "blocked": {
+            name: any(name in (entry, entry.partition(".")[0]) for entry in registry.blocked)
+            for name in blocked_names()
+        },
+    }
+
+
+def _examine(plugin: BasePlugin) -> tuple[Probe, Report]:
+    probe = probe_here(plugin)
+    details: Report = {"versions": {}, "flags": {}}
+    try:
+        details["flags"] = {
+            name: value for name, value in vars(plugin.capabilities).items() if isinstance(value, bool)
+        }
+        if probe and isinstance(plugin, Plugin):
+            communicator_class(plugin)
+    except Exception as error:
+        problem = error.problem if isinstance(error, PluginError) else f"`capabilities` raised {error!r}"
+        probe = Probe(0, "probe failed", problem)
+    try:
+        details["versions"] = {name: str(version) for name, version in plugin.versions().items()}
+    except Exception as error:
+        details["versions"] = {"unknown": f"`versions` raised {error!r}"}
+    return probe, details
+
+
+def _entry(plugin: BasePlugin, probe: Probe) -> Report:
+    return {
+        "name": plugin.name,
+        "device_type": plugin.device_type,
+        "kind": "sdk" if isinstance(plugin, Plugin) else "native",
+        "class": f"{type(plugin).__module__}:{type(plugin).__qualname__}",
+        "priority": plugin.priority,
+        "evidence": plugin.evidence,
+        "environment": {name: os.environ[name] for name in plugin.environment if name in os.environ},
+        **dataclasses.asdict(probe),
+    }
+
+
+def _choice(
+    backend: str | None, device: str | None, probes: dict[BasePlugin, Probe], timeout: float
+) -> Report:
+    from accel_plugins.detection.choice import choose
+
+    def probe(plugin: BasePlugin) -> Probe:
+        return probes[plugin] if plugin in probes else probe_isolated(plugin, timeout)
+
+    try:
+        _, detection = choose(backend, device, probe)
+    except SetupError as error:
+        return {"backend": None, "device_type": None, "passed_over": [], "warnings": [], "error": str(error)}
+    passed_over = [
+        {"name": name, "device_type": device_type, "reason": reason}
+        for (name, device_type), reason in detection.passed_over.items()
+    ]
+    return {**vars(detection), "passed_over": passed_over, "error": None}

@@ -1,0 +1,173 @@
+"""Makes sure that the ranks are making the same call, before any of its data moves."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import struct
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import Store
+
+from accel_plugins.communicator import implements
+from accel_plugins.engine.call import Call, dtype_name
+from accel_plugins.engine.execution.interpreter import Program, interpret
+from accel_plugins.engine.execution.route import Route
+from accel_plugins.engine.planning.forms import plan_own_all_gather
+from accel_plugins.engine.supervision.health import Mismatch
+from accel_plugins.engine.transport.transport import Transport
+
+# A digest of what the calls share; whether an all-to-all has splits; its balance; and the call's `Origin`.
+_HEADER = struct.Struct("<6s?5s3s?")
+_BALANCE_MODULUS = 1 << 40
+#: A mismatch shows this many of a call's first tensors or sizes, and of those before the difference.
+_SHOWN_ITEMS = 16
+
+RACE = (
+    "so their order depends on timing. Start them all from the program, or all from the callbacks of one "
+    "group, or wait for a callback's future before the next call"
+)
+
+
+class Origin(NamedTuple):
+    """Where a call was made, as far as the ranks can compare that.
+
+    :param key: Stands for the operation whose callback made it. It is empty for the program.
+    :param overtakes: A callback that was attached earlier has not ended, and on another rank it may have.
+    """
+
+    key: bytes = b""
+    overtakes: bool = False
+    description: str = "the program"
+
+
+class CollectiveCheck:
+    """Exchanges a short header before each collective, and the calls in full only if the headers differ."""
+
+    def __init__(self, transport: Transport, fallback: Transport | None) -> None:
+        self._transport, self._fallback = transport, fallback
+        self._rank, self._global_ranks = transport.declaration.rank, transport.declaration.global_ranks
+        self._programs: dict[int, Program] = {}
+        self._exchange_headers: Callable[[bytes], Sequence[bytes]] = self._all_gather
+        if implements(type(transport.communicator), "all_gather_bytes"):
+            self._exchange_headers = transport.communicator.all_gather_bytes
+
+    def guard(
+        self, call: Call, route: Route | None, program: Program, uneven: Callable[[], Program]
+    ) -> Program:
+        """Return the program, preceded by the check. It takes an ``Origin`` after the tensors.
+
+        :param route: ``None`` for a sparse call.
+        :param uneven: For an all-to-all in equal parts, gives what to run if another rank has splits.
+        """
+        shared = (
+            call.name,
+            call.reduction and call.reduction.op,
+            call.root,
+            route.shared if route else str(call),
+        )
+        fields = digest(repr(shared), 6), call.splits is not None, self._balance(route and route.counts)
+        plain = _HEADER.pack(*fields, b"", False)
+        exchange, size = self._exchange_headers, len(self._global_ranks)
+        has_counts = bool(route and route.counts)
+
+        @functools.lru_cache(maxsize=1)
+        def program_for(origin: Origin | None, *headers: bytes) -> Program:
+            digests, have_splits, balances, keys, overtake = zip(*map(_HEADER.unpack, headers), strict=True)
+            if any(overtake) and len(set(keys)) > 1:
+                calls = self._listing(f"{call}, from {(origin or Origin()).description}")
+                raise ValueError(f"the ranks started this collective from different places:{calls}\n{RACE}")
+            total = sum(int.from_bytes(balance, "little") for balance in balances)
+            if digests.count(fields[0]) != size or total % _BALANCE_MODULUS:
+                raise Mismatch(self._listing(str(call)))
+            return uneven() if any(have_splits) and call.splits is None else program
+
+        def checked(tensors: Sequence[Tensor], origin: Origin | None = None) -> None:
+            header = plain if origin is None else _HEADER.pack(*fields, origin.key, origin.overtakes)
+            headers = exchange(header)
+            if not has_counts and headers.count(header) == size:
+                program(tensors)
+            else:
+                program_for(origin, *map(bytes, headers))(tensors)
+
+        return checked
+
+    def _balance(self, counts: tuple[Sequence[int], Sequence[int]] | None) -> bytes:
+        """Return a number such that the ranks' add up to zero if each expects what it is sent."""
+        expected, sent = counts or ((), ())
+        outgoing = sum(_edge(self._rank, peer, count) for peer, count in enumerate(sent))
+        incoming = sum(_edge(peer, self._rank, count) for peer, count in enumerate(expected))
+        return ((outgoing - incoming) % _BALANCE_MODULUS).to_bytes(5, "little")
+
+    def _listing(self, mine: str) -> str:
+        """Return a line with each rank's text."""
+        longest = max(map(int, self._all_gather(b"%16d" % len(mine.encode()))))
+        texts = [each.decode().rstrip() for each in self._all_gather(mine.encode().ljust(longest))]
+        lines = zip(self._global_ranks, _shortened(texts), strict=True)
+        return "".join(f"\n  rank {rank}: {text}" for rank, text in lines)
+
+    def _all_gather(self, data: bytes) -> list[bytes]:
+        carrier = (self._fallback or self._transport).declaration
+        if len(data) not in self._programs:
+            route = plan_own_all_gather(len(data), carrier, on_fallback=self._fallback is not None)
+            self._programs[len(data)] = interpret(route, self._transport, self._fallback)
+        mine = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(carrier.device)
+        self._programs[len(data)]([gathered := mine.new_empty(len(data) * carrier.size), mine])
+        joined = gathered.cpu().numpy().tobytes()
+        return [joined[start : start + len(data)] for start in range(0, len(joined), len(data))]
+
+
+def digest(text: str, nbytes: int) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=nbytes).digest()
+
+
+def _edge(source: int, target: int, count: int) -> int:
+    return int.from_bytes(digest(f"{source} {target} {count}", 5), "little")
+
+
+def _shortened(texts: Sequence[str]) -> list[str]:
+    """Cut long calls down to their first items, and those round the place where each departs from another."""
+    lists = [text.split(", ") for text in texts]
+    shortened = []
+    for items in lists:
+        other = next((each for each in lists if each != items), items)
+        pairs = enumerate(itertools.zip_longest(items, other))
+        place = next((index for index, (ours, theirs) in pairs if ours != theirs), 0)
+        start, stop = max(place - _SHOWN_ITEMS, _SHOWN_ITEMS), place + 2 * _SHOWN_ITEMS
+        shown = [
+            *items[:_SHOWN_ITEMS],
+            *_gap(start - _SHOWN_ITEMS),
+            *items[start:stop],
+            *_gap(len(items) - stop),
+        ]
+        shortened.append(", ".join(shown))
+    return shortened
+
+
+def _gap(items: int) -> list[str]:
+    return [f"({items} more)"] if items > 0 else []
+
+
+class MessageCheck:
+    """Compares each send with its receive through the store. Whichever comes second finds the difference."""
+
+    def __init__(self, store: Store, rank: int, global_ranks: Sequence[int]) -> None:
+        self._store, self._rank, self._global_ranks = store, rank, global_ranks
+        self._seen: Counter[tuple[int, int, int]] = Counter()
+
+    def compare(self, tensor: Tensor, peer: int, tag: int, receiving: bool) -> None:
+        edge = (peer, self._rank, tag) if receiving else (self._rank, peer, tag)
+        self._seen[edge] += 1
+        key = f"message/{edge}/{self._seen[edge]}"
+        contents = f"{dtype_name(tensor.dtype)}[{tensor.numel()}]"
+        mine = f"rank {self._global_ranks[self._rank]} {'expects' if receiving else 'sends'} {contents}"
+        first = self._store.compare_set(key, "", mine).decode()
+        if first != mine:
+            self._store.delete_key(key)
+            if first.rpartition(" ")[2] != contents:
+                raise ValueError(f"the size or dtype of a send and its receive mismatch: {first}, but {mine}")

@@ -1,0 +1,144 @@
+"""What a group's two channels have in common: checks of tensors, streams, and their end."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import DistBackendError
+
+from accel_plugins.engine import switches
+from accel_plugins.engine.execution.callbacks import Callbacks
+from accel_plugins.engine.execution.executor import Executor
+from accel_plugins.engine.execution.operation import Operation
+from accel_plugins.engine.execution.streams import Streams
+from accel_plugins.engine.supervision.recorder import Record, Recorder
+from accel_plugins.engine.threads import call_with_timeout
+from accel_plugins.engine.transport import devices
+from accel_plugins.engine.transport.transport import Transport
+
+#: How many distinct calls a channel remembers. Sizes that depend on data never repeat.
+MAX_PLANS = 1024
+#: How long an aborted call gets to return. One that nothing can abort gets the second.
+GRACE_SECONDS, _HOPELESS_SECONDS = 5.0, 0.2
+_warned_of_host: set[str] = set()
+
+
+class Channel:
+    """One kind of a group's calls, with its own Communicator, so that it never waits for the other kind.
+
+    :param transports: The one that it mainly uses comes first.
+    """
+
+    def __init__(
+        self,
+        transports: list[Transport],
+        executor: Executor,
+        recorder: Recorder,
+        callbacks: Callbacks,
+        timeout: float,
+    ) -> None:
+        self.transports, self.executor, self.health = transports, executor, executor.health
+        self.recorder, self.callbacks, self.timeout = recorder, callbacks, timeout
+        self._capabilities, self._device = transports[0].capabilities, transports[0].device
+        self._plans: dict[tuple[Any, ...], Any] = {}
+        self._streams: dict[tuple[torch.device, bool], Streams | None] = {}
+        for transport in transports:
+            transport.current = lambda: executor.current
+
+    def running(self) -> list[Record]:
+        """Return the operations whose time is running."""
+        return [
+            *filter(None, (streams.oldest() for streams in self._all_streams())),
+            *self.executor.running(),
+        ]
+
+    def is_blocked(self) -> bool:
+        """Say whether a call has not returned, or a stream waits for one."""
+        return self.executor.is_blocked() or any(streams.oldest() for streams in self._all_streams())
+
+    def fail_pending(self) -> None:
+        self.executor.fail_pending()
+
+    def wait_for(self, operations: Iterable[Operation], patience: float) -> None:
+        """Block the host until these operations and all that is on the device have ended, or have failed."""
+        deadline = time.monotonic() + patience
+        with contextlib.suppress(RuntimeError):  # a signal handler can't wait for the call beneath it
+            for operation in operations:
+                operation.join(deadline)
+        if self.health.failure is None:
+            _wait_for_device([streams.drain for streams in self._all_streams()], min(patience, self.timeout))
+
+    def stop(self) -> list[Transport]:
+        """End the threads of a group that has stopped. Return the transports that no call is still using."""
+        patience = GRACE_SECONDS if self._capabilities.abort else _HOPELESS_SECONDS
+        is_free = self.executor.stop(patience if self.is_blocked() else GRACE_SECONDS)
+        # Until an aborted call has left its stream it may use its tensors, and its Communicator.
+        _wait_for_device([streams.retire for streams in self._all_streams()], patience)
+        is_free &= all(streams.is_idle_within(patience) for streams in self._all_streams())
+        transports, self.transports, self._plans = self.transports, [], {}
+        return transports if is_free else []
+
+    def streams(self, device: torch.device, to_self: bool = False) -> Streams | None:
+        """Messages to self have a stream of their own, where no peer can hold them up."""
+        if (key := (device, to_self)) not in self._streams:
+            is_ordered = to_self or (self._capabilities.stream_ordered and device == self._device)
+            self._streams[key] = (
+                Streams(device, is_ordered, self.health) if devices.has_streams(device) else None
+            )
+        return self._streams[key]
+
+    def _all_streams(self) -> list[Streams]:
+        return [streams for streams in list(self._streams.values()) if streams is not None]
+
+    def _remember(self, key: tuple[Any, ...], plan: Any) -> None:
+        if len(self._plans) >= MAX_PLANS:
+            self._plans.clear()
+        self._plans[key] = plan
+
+    def _refusal(self, name: str, error: Exception) -> Exception:
+        return type(error)(f"{self.health.label}: {name}: {error}.")
+
+    def _check_memory(self, name: str, tensor: Tensor, is_written: bool) -> None:
+        """Check a tensor that isn't plainly dense and inside its storage."""
+        steps = list(zip(tensor.stride(), tensor.shape, strict=True))
+        last = int(tensor.storage_offset()) + sum(stride * (length - 1) for stride, length in steps)
+        if tensor.numel() and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
+            problem = (
+                "the tensor's storage has been freed or shrunk, as by resize_(0). Allocate it again first"
+            )
+            raise self._refusal(name, ValueError(problem))
+        if is_written and any(stride == 0 and length > 1 for stride, length in steps):
+            problem = "the output tensor is expanded, so its elements share memory. Pass a clone() of it"
+            raise self._refusal(name, ValueError(problem))
+
+    def _permit_derived(self, what: str, through_host: bool) -> None:
+        if switches.forbids_deriving():
+            raise DistBackendError(
+                f"{what} is not native to this backend, and ACCEL_PLUGINS_NATIVE_ONLY forbids deriving it. "
+                "Implement and declare it, or unset the variable."
+            )
+        if through_host and (backend := self.recorder.backend) not in _warned_of_host:
+            _warned_of_host.add(backend)
+            warnings.warn(
+                f"backend {backend!r} can't do {what} itself, so that and anything else that it lacks goes "
+                "through host memory, which is slow.",
+                stacklevel=2,
+            )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Say quickly whether a tensor is dense, and lies inside its storage."""
+    end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+    return tensor.is_contiguous() and end <= tensor.untyped_storage().nbytes()
+
+
+def _wait_for_device(waits: Iterable[Callable[[], None]], patience: float) -> None:
+    for wait in waits:
+        with contextlib.suppress(Exception):  # the watchdog reports what went wrong
+            call_with_timeout("drain", wait, patience)

@@ -1,0 +1,223 @@
+"""Plans each distinct collective call once, and then records and runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_plugins.engine import switches
+from accel_plugins.engine.call import Call, Reduction, Spec, Splits
+from accel_plugins.engine.dispatch import agreement, sparse
+from accel_plugins.engine.dispatch.channel import Channel, is_plain
+from accel_plugins.engine.execution import callbacks
+from accel_plugins.engine.execution.executor import MAX_BACKLOG
+from accel_plugins.engine.execution.interpreter import Program, interpret
+from accel_plugins.engine.execution.operation import Operation, stamps
+from accel_plugins.engine.execution.pins import pinned
+from accel_plugins.engine.execution.route import Route
+from accel_plugins.engine.execution.sequential import SequentialExecutor
+from accel_plugins.engine.execution.streams import Flight, Streams
+from accel_plugins.engine.planning import arguments, forms
+from accel_plugins.engine.supervision import tracing
+from accel_plugins.engine.supervision.recorder import Record
+from accel_plugins.engine.threads import first
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """A call that has been checked, and its route made ready to run.
+
+    :param route: The route's summary, for the recorder.
+    :param writes: The slots of the tensors that it changes.
+    :param is_checked: ``run`` first compares the ranks' calls, and takes an ``Origin`` after the tensors.
+    :param only_queues: ``run`` only queues work on a stream, so an async call can make it on its own thread.
+    """
+
+    call: Call
+    route: str
+    run: Callable[..., None]
+    writes: range
+    streams: Streams | None
+    is_checked: bool
+    only_queues: bool
+
+
+class CollectiveChannel(Channel):
+    """A group's collectives, which run in the order of their calls."""
+
+    executor: SequentialExecutor
+    #: The stamp of the last call that the program made while some callback had not ended.
+    _last_overtaking_call = 0
+
+    def call(
+        self,
+        name: str,
+        outputs: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        is_async: bool,
+        timeout: float | None,
+        reduction: Reduction | None,
+        root: int | None,
+        splits: Splits | None,
+    ) -> Operation | None:
+        """Make a collective call. Return ``None`` if nothing is left to wait for."""
+        executor = self.executor
+        if self.health.failure is not None:
+            raise self.health.error()
+        if len(outputs) == 1 and not inputs:  # the commonest call, spelt out because it is a tenth quicker
+            tensors, tensor = outputs, outputs[0]
+            spec = (tensor.shape, tensor.dtype, tensor.device, tensor.layout)
+            key: tuple[Any, ...] = (name, reduction, root, splits, 1, spec)
+        else:
+            tensors = (*outputs, *inputs)
+            specs = [(tensor.shape, tensor.dtype, tensor.device, tensor.layout) for tensor in tensors]
+            key = (name, reduction, root, splits, len(outputs), *specs)
+        plan: Plan = self._plans.get(key) or self._plan(key)
+        run, aliases = plan.run, []
+        for tensor in tensors:
+            if plan.route is sparse.SUMMARY:
+                aliases.append(tensor)  # its entries are replaced, which an alias would keep to itself
+            else:
+                if not is_plain(tensor):
+                    self._check_memory(name, tensor, len(aliases) in plan.writes)
+                # `.data` is an alias outside autograd: changing it doesn't count against the caller's tensor.
+                aliases.append(tensor.data)
+            if tensor.is_inference() and run is plan.run:
+                run = torch.inference_mode()(run)
+        if executor.thread_inside is not None:
+            executor.refuse_reentry(plan.call)
+        if callbacks.unfinished and (origin := self._origin(plan)):
+            run = functools.partial(run, origin=origin)
+        if len(executor.pending) >= MAX_BACKLOG and (oldest := first(executor.pending)):
+            oldest.join()
+        record = self.recorder.add_collective(plan.call, plan.route, timeout or self.timeout)
+        is_traced = tracing.is_active()
+        if not (is_async or is_traced or executor.pending or plan.streams) and self._capabilities.abort:
+            executor.run(record, run, aliases)
+            record.finished = time.monotonic()
+            return None
+        with tracing.operation(self.recorder, record, is_async) if is_traced else contextlib.nullcontext():
+            if not is_async and executor.can_run_here():
+                self._run_here(plan, record, functools.partial(run, aliases))
+                return None
+            operation = Operation(executor, [record], outputs)
+            try:
+                if is_async and plan.route is not sparse.SUMMARY:
+                    aliases = [
+                        pinned(each, operation, slot in plan.writes) for slot, each in enumerate(tensors)
+                    ]
+                self._submit(plan, operation, functools.partial(run, aliases))
+                del aliases
+                if is_async:
+                    return operation
+                operation.wait()
+            except BaseException:
+                if not operation.done:  # a signal's exception. The call must not run behind its caller's back
+                    self.health.interrupt(record)
+                    operation.finish(self.health.error(record))
+                raise
+        return None
+
+    def _run_here(self, plan: Plan, record: Record, job: Callable[[], None]) -> None:
+        self.executor.run(record, plan.streams.on_caller_stream([record])(job) if plan.streams else job)
+        if not plan.only_queues:
+            record.finished = time.monotonic()
+
+    def _submit(self, plan: Plan, operation: Operation, job: Callable[[], None]) -> None:
+        if plan.streams is not None:
+            operation.flight = Flight(plan.streams, operation.records, operation.release)
+            operation.is_queued_at_once = self._capabilities.stream_ordered and plan.call.name != "barrier"
+            job = plan.streams.on_side_stream(operation.flight)(job)
+        operation.job = job
+        self.executor.submit(operation, may_start_here=plan.only_queues)
+        if self.health.failure is not None:
+            self.fail_pending()
+
+    def _origin(self, plan: Plan) -> agreement.Origin | None:
+        """Keep a call that races with callbacks from meeting a different call on another rank."""
+        declaration, caller = self.transports[0].declaration, callbacks.current()
+        if caller is None:
+            # DDP's next bucket waits for the last one's callbacks, so that any hook keeps one order.
+            while (ahead := callbacks.this_thread.hook_callback) is not None and not ahead.done:
+                ahead.pause()
+            self._last_overtaking_call = next(stamps)
+        if not plan.is_checked:
+            if caller and caller.seen < self._last_overtaking_call and declaration.size > 1:
+                what = f"a future's callback started {plan.call} after a later call of the program"
+                self.health.fail(f"{what}, {agreement.RACE}", None)
+                raise self.health.error()
+            return None
+        if caller is None or not caller.operations:
+            return agreement.Origin(overtakes=callbacks.has_earlier_unfinished(caller))
+        record, source = caller.operations[0].records[0], caller.turns.recorder
+        # The ranks can compare a group's name only if all of them are in it, and a message's number never.
+        name = source.name if set(declaration.global_ranks) <= set(source.global_ranks) else ""
+        key = agreement.digest(f"{name} {0 if record.call.is_p2p else record.seq}", 3)
+        return agreement.Origin(key, callbacks.has_earlier_unfinished(caller), f"a callback of {record}")
+
+    @functools.cached_property
+    def _check(self) -> agreement.CollectiveCheck:
+        return agreement.CollectiveCheck(self.transports[0], next(iter(self.transports[1:]), None))
+
+    def stop(self) -> list[Any]:
+        vars(self).pop("_check", None)
+        return super().stop()
+
+    def _plan(self, key: tuple[Any, ...]) -> Plan:
+        name, reduction, root, splits, number_of_outputs, *fields = key
+        specs = tuple(Spec(*each) for each in fields)
+        call = Call(name, specs[:number_of_outputs], specs[number_of_outputs:], reduction, root, splits)
+        declaration, route = self.transports[0].declaration, None
+        try:
+            arguments.check_call(call, declaration.size, declaration.device, declaration.plugin.any_device)
+            if arguments.is_sparse_sum(call):
+                run: Program = functools.partial(sparse.sparse_sum, self._all_gather, declaration.size)
+            else:
+                route, run = self._route(call)
+        except (TypeError, ValueError) as error:
+            raise self._refusal(name, error) from None
+        streams = self.streams(specs[0].device if specs else declaration.device)
+        may_use_fallback = route is None or route.uses_fallback
+        carriers = self.transports if may_use_fallback else self.transports[:1]
+        is_checked = declaration.size > 1 and (
+            switches.checks_calls() or any(each.capabilities.always_check for each in carriers)
+        )
+        if name == "barrier" and streams is not None:
+            run = _then_drain(run, streams.device)
+        if is_checked:
+            # Empty splits are equal ones, which take the route that the ranks with splits take.
+            uneven = functools.cache(lambda: self._route(replace(call, splits=((), ())))[1])
+            run = self._check.guard(call, route, run, uneven)
+        only_queues = bool(streams and self._capabilities.stream_ordered and route)
+        only_queues = only_queues and not (is_checked or (route and route.blocks_host))
+        summary, writes = (route.summary(), route.writes) if route else (sparse.SUMMARY, range(1))
+        self._remember(key, plan := Plan(call, summary, run, writes, streams, is_checked, only_queues))
+        return plan
+
+    def _route(self, call: Call) -> tuple[Route, Program]:
+        transport, fallback = self.transports[0], next(iter(self.transports[1:]), None)
+        route = forms.plan(call, transport.declaration, fallback and fallback.declaration)
+        if route.derived:
+            self._permit_derived(route.derived, route.uses_fallback)
+        return route, interpret(route, transport, fallback)
+
+    def _all_gather(self, output: Tensor, input: Tensor) -> None:
+        """For use inside another operation."""
+        self._route(Call("all_gather_into_tensor", (Spec.of(output),), (Spec.of(input),)))[1]([output, input])
+
+
+def _then_drain(program: Program, device: torch.device) -> Program:
+    """A barrier holds back the host, not only the stream."""
+
+    def run(tensors: Sequence[Tensor]) -> None:
+        program(tensors)
+        torch.accelerator.current_stream(device).synchronize()
+
+    return run

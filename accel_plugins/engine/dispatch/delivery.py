@@ -1,0 +1,109 @@
+"""Carries the tensors of one batch of sends and receives to the vendor and back."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from accel_plugins.communicator import Handle, Message
+from accel_plugins.engine.dispatch.agreement import MessageCheck
+from accel_plugins.engine.execution.operation import Operation
+from accel_plugins.engine.transport.fit import Epilogue, run_all
+from accel_plugins.engine.transport.tensors import DeviceLimits, flat_view
+from accel_plugins.engine.transport.transport import Transport, poll
+
+
+class Delivery:
+    """``start`` is an operation's job, and returns this object as its handle.
+
+    :param messages: One for each of the operation's records, with the caller's tensor.
+    :param limits: Those of the tensors' device, which need not be the transport's.
+    """
+
+    def __init__(
+        self,
+        operation: Operation,
+        messages: Sequence[Message],
+        transport: Transport,
+        limits: DeviceLimits,
+        check: MessageCheck | None,
+    ) -> None:
+        self._operation, self._messages = operation, messages
+        self._transport, self._limits, self._check = transport, limits, check
+        #: Makes the operation's stream current, where its executor leaves that to this object.
+        self.on_stream: Callable[[], AbstractContextManager[None]] | None = None
+        self._needs_inference_mode = False
+        self._handle: Handle | None = None
+        self._last_receive: Message | None = None
+        self._epilogue: Epilogue = []
+
+    def run(self) -> None:
+        """Start the batch and see it to its end."""
+        self._transport.finish(self.start())
+
+    def start(self) -> Handle:
+        for message in self._messages:
+            self._needs_inference_mode |= message.tensor.is_inference()
+        self._in_its_modes(self._start)
+        return self
+
+    def wait(self, timeout: float) -> bool:
+        if self._handle is not None:
+            # A handle may write its receive buffers when it is polled.
+            if not (torch.inference_mode()(poll) if self._needs_inference_mode else poll)(
+                self._handle, timeout
+            ):
+                return False
+            self._handle = None
+        if self._epilogue or self.on_stream:
+            self._in_its_modes(functools.partial(run_all, self._epilogue))
+        if self._last_receive is not None:
+            self._operation.source = self._last_receive.peer
+        return True
+
+    def _in_its_modes(self, function: Callable[[], None]) -> None:
+        if self._needs_inference_mode:
+            function = torch.inference_mode()(function)
+        with self.on_stream() if self.on_stream else _AS_IT_IS:
+            function()
+
+    def _start(self) -> None:
+        sends: list[Message] = []
+        recvs: list[Message] = []
+        afterwards: Epilogue = []
+        for message, record in zip(self._messages, self._operation.records, strict=True):
+            receiving = bool(record.call.outputs)
+            if self._check is not None:
+                compare = functools.partial(_compare, self._check, message.tensor, message, receiving)
+                compare() if message.peer >= 0 else afterwards.append(compare)
+            message.tensor = self._dense(message.tensor, receiving, afterwards)
+            (recvs if receiving else sends).append(message)
+        self._last_receive = recvs[-1] if recvs else None
+        self._handle = self._transport.start_exchange(sends, recvs, self._epilogue)
+        self._epilogue += afterwards
+
+    def _dense(self, tensor: Tensor, receiving: bool, afterwards: Epilogue) -> Tensor:
+        device = self._transport.device
+        if not (self._transport.capabilities.checks_messages or tensor.numel()):
+            # An empty message still has to arrive, in its turn.
+            return torch.empty(1, dtype=torch.uint8, device=device)
+        through_host = not tensor.is_cpu and device.type == "cpu"
+        if not through_host and (view := flat_view(tensor)) is not None:
+            return view
+        if not receiving:
+            return self._limits.read(tensor).to(device)
+        buffer = torch.empty(tensor.numel(), dtype=tensor.dtype, device=device)
+        afterwards.append(functools.partial(self._limits.write, tensor, buffer))
+        return buffer
+
+
+_AS_IT_IS = contextlib.nullcontext()
+
+
+def _compare(check: MessageCheck, tensor: Tensor, message: Message, receiving: bool) -> None:
+    check.compare(tensor, message.peer, message.tag, receiving)

@@ -1,0 +1,177 @@
+"""Checks, records and starts the user's sends and receives."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.distributed import DistBackendError, PrefixStore, Store
+
+from accel_plugins.communicator import Message
+from accel_plugins.engine import switches
+from accel_plugins.engine.call import Call, Spec
+from accel_plugins.engine.dispatch.agreement import MessageCheck
+from accel_plugins.engine.dispatch.channel import Channel, is_plain
+from accel_plugins.engine.dispatch.delivery import Delivery
+from accel_plugins.engine.dispatch.loopback import Loopback
+from accel_plugins.engine.execution.executor import MAX_BACKLOG
+from accel_plugins.engine.execution.operation import Operation
+from accel_plugins.engine.execution.pins import pinned
+from accel_plugins.engine.execution.streams import Flight
+from accel_plugins.engine.planning import arguments
+from accel_plugins.engine.supervision import tracing
+from accel_plugins.engine.supervision.recorder import Record
+from accel_plugins.engine.threads import first
+from accel_plugins.engine.transport.declaration import Declaration
+
+
+class MessageChannel(Channel):
+    """A group's sends and receives.
+
+    :param declaration: The group's own. The transport is another backend's if that has no ``transfer``.
+    """
+
+    def __init__(self, declaration: Declaration, store: Store, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._declaration, self._loopback = declaration, Loopback(declaration.limits)
+        carrier = self.transports[0].declaration
+        self._through_host = carrier is not declaration
+        self._route = f"transfer of {carrier.plugin.name}{', through the host' * self._through_host}."
+        self._check: MessageCheck | None = None
+        if not carrier.capabilities.checks_messages and (
+            carrier.capabilities.always_check or switches.checks_calls()
+        ):
+            self._check = MessageCheck(PrefixStore("check", store), carrier.rank, carrier.global_ranks)
+        self.checks_through_store = self._check is not None
+        self.runs_in_order = not carrier.capabilities.independent_p2p
+
+    def running(self) -> list[Record]:
+        oldest = first(self._loopback.pending)
+        return [*super().running(), *(oldest.records if oldest else ())]
+
+    def fail_pending(self) -> None:
+        super().fail_pending()
+        self._loopback.fail_pending()
+
+    def pending_sends(self) -> list[Operation]:
+        return [
+            each for each in list(self.executor.pending) if any(record.call.inputs for record in each.records)
+        ]
+
+    def stop(self) -> list[Any]:
+        self._check = None
+        return super().stop()
+
+    def describe(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Call:
+        """Check a ``send`` or a ``recv``. A ``peer`` of ``None`` is any source."""
+        key = (name, peer, tag, tensor.shape, tensor.dtype, tensor.device, tensor.layout)
+        call = self._plans.get(key) or self._plan(key)
+        if not is_plain(tensor):
+            self._check_memory(name, tensor, is_written=name == "recv")
+        return call
+
+    def start(self, calls: Sequence[tuple[Call, Tensor]], is_batch: bool) -> list[Operation]:
+        """Start calls together."""
+        self._check_start(calls)
+        operations: list[Operation] = []
+        records, tensors = [], []
+        batch = self.recorder.messages + 1 if is_batch else None
+        try:
+            for call, tensor in calls:
+                is_to_self = call.peer == self._declaration.rank
+                record = self.recorder.add_message(call, "copy." if is_to_self else self._route, self.timeout)
+                record.started = record.created
+                if tracing.is_active():
+                    alone = tracing.UNBATCHED if self._capabilities.supports_coalescing else None
+                    tracing.note(self.recorder, record, batch or alone)
+                if is_to_self:
+                    operations.append(Operation(self.executor, [record], [tensor.data]))
+                    self._post_to_self(operations[-1], tensor)
+                else:
+                    records.append(record)
+                    tensors.append(tensor)
+            if records:
+                received = [
+                    tensor for record, tensor in zip(records, tensors, strict=True) if record.call.outputs
+                ]
+                operations.append(Operation(self.executor, records, received))
+                self._submit(operations[-1], tensors)
+        except BaseException:  # after a signal's exception, no message may go behind its caller's back
+            self.health.interrupt(operations[-1].records[0] if operations else None)
+            for operation in operations:
+                operation.finish(self.health.error(operation.records[0]))
+            raise
+        if self.health.failure is not None:
+            self.fail_pending()
+        return operations
+
+    def _check_start(self, calls: Sequence[tuple[Call, Tensor]]) -> None:
+        if self.health.failure is not None:
+            raise self.health.error()
+        if self.executor.thread_inside is not None:
+            self.executor.refuse_reentry(calls[0][0])
+        if len(calls) > 1 and len({tensor.device for _, tensor in calls}) > 1:
+            raise self._refusal("batch_isend_irecv", ValueError("its tensors must all be on one device"))
+        if len(self.executor.pending) + len(self._loopback.pending) >= MAX_BACKLOG:
+            raise DistBackendError(
+                f"{self.health.label}: {calls[0][0]} was not started, since {MAX_BACKLOG:,} sends, "
+                "receives and batches are pending, which is the limit. Wait for some of them first."
+            )
+
+    def _post_to_self(self, operation: Operation, tensor: Tensor) -> None:
+        alias = pinned(tensor, operation, writes=bool(operation.records[0].call.outputs))
+        if streams := self.streams(tensor.device, to_self=True):
+            operation.flight = Flight(streams, operation.records, operation.release)
+        self._loopback.post(operation, alias)
+
+    def _submit(self, operation: Operation, tensors: Sequence[Tensor]) -> None:
+        messages = [
+            Message(pinned(tensor, operation, bool(record.call.outputs)), record.call.peer, record.call.tag)  # type: ignore[arg-type]
+            for record, tensor in zip(operation.records, tensors, strict=True)
+        ]
+        limits = self._declaration.limits
+        delivery = Delivery(operation, messages, self.transports[0], limits, self._check)
+        if tensors[0].is_cpu or (streams := self.streams(tensors[0].device)) is None:
+            operation.job = delivery.start
+            self.executor.submit(operation, may_start_here=not self.runs_in_order)
+            return
+        flight = operation.flight = Flight(streams, operation.records, operation.release)
+        if self.runs_in_order:
+            operation.job = streams.on_side_stream(flight)(delivery.run)
+            operation.is_queued_at_once = self._capabilities.stream_ordered and self._capabilities.abort
+            operation.is_queued_at_once &= not self._check and all(
+                limits.computes(each.dtype) for each in tensors
+            )
+        else:
+            operation.job, delivery.on_stream = (
+                delivery.start,
+                functools.partial(streams.on_side_stream, flight),
+            )
+        operation.is_queued_at_once &= not self.executor.pending
+        self.executor.submit(operation, may_start_here=operation.is_queued_at_once)
+
+    def _plan(self, key: tuple[Any, ...]) -> Call:
+        name, peer, tag, *fields = key
+        declaration, specs = self._declaration, (Spec(*fields),)
+        outputs, inputs = (specs, ()) if name == "recv" else ((), specs)
+        call, size = Call(name, outputs, inputs, peer=-1 if peer is None else peer, tag=tag), declaration.size
+        try:
+            arguments.check_call(call, size, declaration.device, declaration.plugin.any_device)
+            if peer is None and not (self._capabilities.any_source and size > 1):
+                raise ValueError("a receive from any source is not supported on this group. Pass `src`")
+            if peer is not None and not 0 <= peer < size:
+                raise ValueError(
+                    f"the peer (src or dst) is {peer}, but the group has the ranks 0 to {size - 1}"
+                )
+            if tag and not self._capabilities.tags:
+                raise ValueError(
+                    f"`tag` is {tag}, but tags are not supported: messages match in order. Leave it out"
+                )
+        except (TypeError, ValueError) as error:
+            raise self._refusal(name, error) from None
+        if self._through_host and peer != declaration.rank:
+            self._permit_derived(name, through_host=True)
+        self._remember(key, call)
+        return call

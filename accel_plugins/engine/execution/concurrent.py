@@ -1,0 +1,134 @@
+"""Keeps many batches of messages going at once, for a Communicator with ``independent_p2p``."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import time
+from collections import OrderedDict, deque
+
+from accel_plugins.engine.execution.executor import Executor
+from accel_plugins.engine.execution.operation import Operation
+from accel_plugins.engine.supervision.health import Health
+from accel_plugins.engine.supervision.recorder import Record
+from accel_plugins.engine.threads import first
+from accel_plugins.engine.transport.transport import Transport, poll
+
+#: How long a thread stays inside one handle before it lets new batches start.
+_SLICE_SECONDS = 0.001
+#: The worker naps this many times after the last batch before it sleeps: waking it costs more than a send.
+_IDLE_NAPS = 100
+#: How many handles that nobody is waiting for are polled in one slice.
+_POLLS_PER_SLICE = 16
+
+
+class ConcurrentExecutor(Executor):
+    """Starts batches in order and polls their handles. A waiting caller does this itself, else a worker."""
+
+    def __init__(self, name: str, transport: Transport, health: Health) -> None:
+        super().__init__(name, transport, health)
+        # Where ranks share cores, a thread that wakes for nothing takes one from a rank with work to do.
+        ranks_on_host = 1 if transport.capabilities.multi_host else transport.declaration.size
+        ranks_per_core = ranks_on_host / len(os.sched_getaffinity(0))
+        self._nap_seconds = _SLICE_SECONDS * (min(2.5 * ranks_per_core, 10) if ranks_per_core > 1 else 1)
+        self._is_interruptible = transport.capabilities.abort
+        self._unstarted: deque[Operation] = deque()
+        #: In the order in which they are next polled.
+        self._started: OrderedDict[Operation, None] = OrderedDict()
+        self._awaited: list[Operation] = []
+        self._is_worker_awake = False
+        self._newest_timeout = 0.0
+
+    def submit(self, operation: Operation, may_start_here: bool) -> None:
+        self.pending[operation], self._newest_timeout = None, operation.records[0].timeout
+        self._unstarted.append(operation)
+        if may_start_here and self._is_interruptible:
+            self._advance(operation, 0)
+        if not (operation.done or self._is_worker_awake):
+            self._wake_worker()
+
+    def running(self) -> list[Record]:
+        """The oldest times out first, unless the group's timeout has been changed since."""
+        if (oldest := first(self.pending)) is None:
+            return []
+        is_first = oldest.records[0].timeout == self._newest_timeout
+        return [each.records[0] for each in ([oldest] if is_first else list(self.pending))]
+
+    def help(self, operation: Operation, may_block: bool) -> None:
+        super().help(operation, may_block)
+        if not (may_block and self._is_interruptible):
+            return
+        try:
+            self._awaited.append(operation)
+            while not operation.done:
+                if not self._advance(operation, self._nap_seconds):
+                    operation.pause(_SLICE_SECONDS / 5)
+        finally:
+            self._awaited.remove(operation)
+
+    def stop(self, timeout: float) -> bool:
+        is_free = super().stop(timeout)
+        self._unstarted.clear()
+        self._started.clear()
+        return is_free
+
+    def _wake_worker(self) -> None:
+        self._is_worker_awake = True
+        self._worker.submit(self._work)
+
+    def _work(self) -> None:
+        idle_naps = 0
+        while self.health.failure is None and idle_naps < _IDLE_NAPS:
+            idle_naps = 0 if self.pending else idle_naps + 1
+            if not self.pending or self._awaited or not self._advance(None, _SLICE_SECONDS):
+                time.sleep(self._nap_seconds)
+        self._is_worker_awake = False
+        if self.pending and self.health.failure is None:
+            self._wake_worker()
+
+    def _advance(self, awaited: Operation | None, patience: float) -> bool:
+        """Start what is queued and poll what is running. Return False if another thread is doing that."""
+        if self.thread_inside is not None:
+            return False
+        with self._turn:
+            try:
+                self.thread_inside = threading.get_ident()
+                while self._unstarted and self.health.failure is None:
+                    self._start(self._unstarted.popleft())
+                self._poll(self._due(awaited, patience), patience)
+            except BaseException as error:
+                if self.health.fail_with(error, self.current) is error:
+                    raise
+            finally:
+                self.thread_inside = self.current = None
+        if self.health.failure is not None:
+            self.fail_pending()
+        return True
+
+    def _start(self, operation: Operation) -> None:
+        self.current, self._started[operation] = operation.records[0], None
+        operation.handle = operation.job() if operation.job else None
+
+    def _poll(self, due: list[Operation], patience: float) -> None:
+        for operation in due:
+            self.current, handle = operation.records[0], operation.handle
+            if self.health.failure is not None:
+                return
+            # Only the last is waited for, and only if none has ended, so that no caller is kept waiting.
+            has_ended = handle is None or poll(handle, patience if operation is due[-1] else 0)
+            if has_ended and self.health.failure is None:  # an aborted handle may end as if all were well
+                del handle, self._started[operation]
+                operation.finish()
+                self.pending.pop(operation, None)
+                patience = 0
+
+    def _due(self, awaited: Operation | None, patience: float) -> list[Operation]:
+        """Return the batches to poll now, with this thread's own last. The others take turns."""
+        if len(self._started) == 1:
+            return [*self._started]
+        others = [*itertools.islice(self._started, _POLLS_PER_SLICE)] if patience else []
+        for operation in others:
+            self._started.move_to_end(operation)
+        due = [each for each in dict.fromkeys(others and others + self._awaited) if each is not awaited]
+        return [each for each in (*due, awaited) if each is not None and each in self._started]

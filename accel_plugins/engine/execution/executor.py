@@ -1,0 +1,70 @@
+"""What runs a channel's operations, and makes sure that one thread at a time is inside its Communicator."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import OrderedDict
+
+from accel_plugins.engine.execution.operation import Operation
+from accel_plugins.engine.supervision.health import Health
+from accel_plugins.engine.supervision.recorder import Record
+from accel_plugins.engine.threads import Worker
+from accel_plugins.engine.transport import devices
+from accel_plugins.engine.transport.transport import Transport
+
+#: The most unfinished operations that one executor holds. Each takes about 2 KiB.
+MAX_BACKLOG = 250_000
+
+
+class Executor:
+    """Holds the operations that have not ended. A subclass says when each runs, and on which thread."""
+
+    def __init__(self, name: str, transport: Transport, health: Health) -> None:
+        self.health, self._transport = health, transport
+        #: The operation that is inside the Communicator, and the thread that it is on.
+        self.current: Record | None = None
+        self.thread_inside: int | None = None
+        #: Oldest first. An operation leaves once it is done.
+        self.pending: OrderedDict[Operation, None] = OrderedDict()
+        self._turn = threading.RLock()
+        self._worker = Worker(name, functools.partial(devices.make_current, transport.device))
+
+    def submit(self, operation: Operation, may_start_here: bool) -> None:
+        """Have an operation's job run, without waiting for any peer."""
+        raise NotImplementedError
+
+    def running(self) -> list[Record]:
+        """Return the operations whose time will run out first."""
+        raise NotImplementedError
+
+    def is_blocked(self) -> bool:
+        """Say whether a call has not returned. A mere handle doesn't count."""
+        return False
+
+    def help(self, operation: Operation, may_block: bool) -> None:
+        """Called by a thread that is about to wait for an operation, and could do its work meanwhile."""
+        self.refuse_reentry("a wait")
+
+    def refuse_reentry(self, what: object) -> None:
+        """A signal handler can't wait for the call that it has interrupted."""
+        if self.thread_inside == threading.get_ident():
+            raise RuntimeError(
+                f"{self.health.label}: {what} was called from inside {self.current or 'another call'}, as "
+                "by a signal handler. Set a flag there, and make the call once the first has returned."
+            )
+
+    def fail_pending(self) -> None:
+        for operation in list(self.pending):
+            operation.finish(self.health.error(operation.records[0]))
+            self.pending.pop(operation, None)
+
+    def stop(self, timeout: float) -> bool:
+        """End the worker of a group that has stopped. Return whether no call is still running."""
+        self.fail_pending()
+        if self.thread_inside == threading.get_ident():
+            timeout = 0  # a signal handler is above the call, which can't end before the handler does
+        self._worker.stop(timeout)
+        if is_free := self._turn.acquire(timeout=timeout):
+            self._turn.release()
+        return is_free and self.thread_inside is None

@@ -1,0 +1,126 @@
+"""Turns a route into a function of the caller's tensors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_plugins.communicator import Message
+from accel_plugins.engine.execution import arithmetic
+from accel_plugins.engine.execution.route import (
+    Allocate,
+    Copy,
+    Divide,
+    Exchange,
+    Native,
+    Reduce,
+    Route,
+    Scale,
+    Span,
+    Step,
+)
+from accel_plugins.engine.transport.tensors import flat_view, overlap
+from accel_plugins.engine.transport.transport import Transport
+
+#: Carries out a call on its outputs and then its inputs, which may have any layout.
+Program = Callable[[Sequence[Tensor]], None]
+#: The tensor in each slot.
+Buffers = list[Any]
+
+
+def interpret(route: Route, transport: Transport, fallback: Transport | None) -> Program:
+    actions = [_action(step, transport, fallback) for step in route.steps]
+    scratch = [None] * len({step.buffer.slot for step in route.steps if isinstance(step, Allocate)})
+    limits = transport.declaration.limits
+
+    def run(tensors: Sequence[Tensor]) -> None:
+        buffers: Buffers = [*map(flat_view, tensors), *scratch]
+        staged = []
+        for outputs, inputs in route.apart:
+            _separate(buffers, outputs, inputs)
+        for slot, tensor in enumerate(tensors):
+            if buffers[slot] is None:
+                buffers[slot] = (
+                    limits.copy(tensor) if slot in route.reads else tensor.new_empty(tensor.numel())
+                )
+                staged.append(slot)
+        for action in actions:
+            action(buffers)
+        for slot in staged:
+            if slot in route.writes:
+                limits.write(tensors[slot], buffers[slot])
+
+    match route.steps:
+        case [Native(op, [Span(view=None), *options], fit)] if not (route.apart or _any_span(options)):
+            collective = transport.collective(op, fit)
+
+            def run_in_place(tensors: Sequence[Tensor]) -> None:
+                """The commonest call needs none of the above."""
+                if len(tensors) == 1 and (view := flat_view(tensors[0])) is not None:
+                    collective(view, *options)
+                else:
+                    run(tensors)
+
+            return run_in_place
+    return run
+
+
+def _separate(buffers: Buffers, outputs: Sequence[int], inputs: Sequence[int]) -> None:
+    """Where an output and an input share memory, as in the in-place forms, have the smaller one staged."""
+    for output in outputs:
+        for input in inputs:
+            target, source = buffers[output], buffers[input]
+            if target is not None and source is not None and overlap(target, source):
+                buffers[input if source.nbytes <= target.nbytes else output] = None
+
+
+def _action(step: Step, transport: Transport, fallback: Transport | None) -> Callable[[Buffers], object]:
+    limits = transport.declaration.limits
+    match step:
+        case Allocate((slot, _, length, dtype, device)):
+            return lambda buffers: buffers.__setitem__(slot, torch.empty(length, dtype=dtype, device=device))
+        case Copy():
+            target, source = _getter(step.target), _getter(step.source)
+            return lambda buffers: target(buffers).copy_(source(buffers))
+        case Reduce(op=op):
+            target, parts = _getter(step.target), [_getter(part) for part in step.parts]
+            return lambda buffers: arithmetic.reduce_on_device(
+                target(buffers), [part(buffers) for part in parts], op, limits
+            )
+        case Scale(factor=factor):
+            target, source = _getter(step.target), _getter(step.source)
+            return lambda buffers: arithmetic.scale_into(target(buffers), source(buffers), factor, limits)
+        case Divide(divisor=divisor):
+            target = _getter(step.target)
+            return lambda buffers: target(buffers).div_(divisor)
+        case Exchange():
+            exchange = (fallback if step.on_fallback and fallback else transport).exchange
+            sends, recvs = ([(_getter(span), peer) for span, peer in side] for side in step[:2])
+            return lambda buffers: exchange(
+                [Message(tensor(buffers), peer) for tensor, peer in sends],
+                [Message(tensor(buffers), peer) for tensor, peer in recvs],
+            )
+        case Native(op, arguments, fit):
+            collective, getters = transport.collective(op, fit), [_getter(each) for each in arguments]
+            return lambda buffers: collective(*[get(buffers) for get in getters])
+    raise AssertionError(f"{step} is no step")
+
+
+def _getter(argument: Any) -> Callable[[Buffers], Any]:
+    """Return a function that finds a span's tensor. Any other argument stands for itself."""
+    if not isinstance(argument, Span):
+        return lambda buffers: argument
+    slot, part = argument.buffer.slot, slice(argument.start, argument.start + argument.length)
+    if argument.view is not None:
+        return lambda buffers: buffers[slot][part].view(argument.view)
+    if argument.length == argument.buffer.length:
+        return operator.itemgetter(slot)
+    return lambda buffers: buffers[slot][part]
+
+
+def _any_span(arguments: Sequence[Any]) -> bool:
+    return any(isinstance(each, Span) for each in arguments)

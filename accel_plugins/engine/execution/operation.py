@@ -1,0 +1,159 @@
+"""An operation that was started and that its caller may wait for later."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from torch import Tensor
+from torch.distributed import DistBackendError
+
+from accel_plugins.communicator import Handle
+from accel_plugins.engine.execution.pins import Pin
+from accel_plugins.engine.execution.streams import Flight
+from accel_plugins.engine.supervision.health import Health, unraised
+from accel_plugins.engine.supervision.recorder import Record
+from accel_plugins.engine.threads import Abandoned, Latch, call_with_timeout
+
+#: Starts an operation's work, and returns a handle unless that has ended. It holds the tensors.
+Job = Callable[[], Handle | None]
+#: Numbers the process's operations and callbacks in the order in which they were started or attached.
+stamps = itertools.count(1)
+
+
+class Owner(Protocol):
+    """What an operation needs of its executor."""
+
+    health: Health
+
+    def help(self, operation: Operation, may_block: bool) -> None: ...
+
+
+class Operation(Latch):
+    """It is ``done`` when the host's part is over. On a device with streams it may then still be running."""
+
+    __slots__ = (
+        "_listeners",
+        "_outcomes",
+        "flight",
+        "handle",
+        "has_lost_output",
+        "is_queued_at_once",
+        "job",
+        "outputs",
+        "owner",
+        "pins",
+        "records",
+        "source",
+        "stamp",
+    )
+
+    def __init__(self, owner: Owner, records: Sequence[Record], outputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.owner, self.records, self.outputs, self.stamp = owner, records, outputs, next(stamps)
+        self.job: Job | None = None
+        self.handle: Handle | None = None
+        self.flight: Flight | None = None
+        self.pins: list[Pin] = []
+        self.has_lost_output = False
+        #: A stream-ordered library only queues it, so its callbacks need not wait for the data.
+        self.is_queued_at_once = False
+        #: For a receive, the rank that it came from.
+        self.source: int | None = None
+        self._outcomes: list[BaseException | None] = []
+        self._listeners: list[Callable[[], None]] = []
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """Wake the waiters and tell the listeners. The first outcome counts.
+
+        It takes no lock, and a second call does whatever a Ctrl-C kept the first from doing.
+        """
+        is_on_stream = self.flight is not None and self.flight.end is not None
+        if not is_on_stream:
+            self.release()
+        if error is None and self.has_lost_output:
+            error = DistBackendError(
+                f"{self.owner.health.label}: the result of {self.records[0]} is lost, since its output's "
+                "storage was resized while it ran. Wait for an operation before you resize its output."
+            )
+        self._outcomes.append(None if error is None else unraised(error))
+        if self._outcomes[0] is not None:
+            self.outputs = ()
+        elif not is_on_stream:
+            for record in self.records:
+                record.finished = time.monotonic()
+        self.open()
+        if self._listeners:
+            self._tell_listeners()
+
+    def release(self) -> None:
+        """Let go of the inputs, and of every storage."""
+        self.job = self.handle = None
+        for pin in self.pins:
+            pin.release(self)
+        self.pins = []
+        if self.flight is not None:
+            self.flight.release = None
+
+    def error(self) -> BaseException | None:
+        """Return a new exception if the operation has failed."""
+        return unraised(error) if self.done and (error := self._outcomes[0]) is not None else None
+
+    def when_done(self, listener: Callable[[], None]) -> None:
+        """Have a function called by whichever thread finishes the operation. It must not block."""
+        self._listeners.append(listener)
+        if self.done:
+            self._tell_listeners()
+
+    def is_completed(self) -> bool:
+        return self.done and (self._outcomes[0] is not None or self.flight is None or self.flight.has_ended())
+
+    def join(self, deadline: float | None = None) -> None:
+        """Block until the operation is done, however it ends, or until the deadline."""
+        try:
+            if not self.done:
+                self.owner.help(self, may_block=deadline is None)
+            while not self.done and (deadline is None or time.monotonic() < deadline):
+                self.pause(1.0 if deadline is None else min(deadline - time.monotonic(), 1.0))
+        except BaseException:
+            # torch's blocking send and recv are a start and a wait, and must not happen after a Ctrl-C.
+            if not self.done and self.records[0].call.is_p2p:
+                self.owner.health.interrupt(self.records[0])
+            raise
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Return when the result can be used on the current stream, or raise the operation's error.
+
+        Running out of ``timeout`` raises too, but leaves the operation running and the group usable.
+        """
+        deadline = None if timeout is None else time.monotonic() + timeout
+        if not self.done:
+            self.join(deadline)
+        if not self.done:
+            raise self._expired(timeout)
+        if self._outcomes[0] is not None:
+            raise unraised(self._outcomes[0])
+        if (flight := self.flight) is not None and flight.end is not None:
+            if deadline is not None and not flight.has_ended():
+                with contextlib.suppress(Abandoned):
+                    call_with_timeout("wait", flight.end.synchronize, max(deadline - time.monotonic(), 0))
+                if not flight.has_ended():
+                    raise self._expired(timeout)
+            if self.owner.health.failure is not None and not self.records[0].finished:
+                raise self.owner.health.error(self.records[0])
+            flight.order_caller()
+
+    def _tell_listeners(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._listeners.pop(0)()
+
+    def _expired(self, timeout: float | None) -> DistBackendError:
+        record, health = self.records[0], self.owner.health
+        return DistBackendError(
+            f"{health.label}: wait() timed out after {timeout:g} s on {record}."
+            f"{health.absentees(record)} It is still running, and may be waited for again."
+        )

@@ -1,0 +1,105 @@
+"""Keeps a tensor's memory in place while an operation uses it, though its storage is resized, as by FSDP."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from accel_plugins import torch_internals
+
+_borrow = torch_internals.find("_C._construct_storage_from_data_pointer")
+_swap = torch_internals.find("UntypedStorage._swap_data_ptr_")
+_lock = threading.RLock()
+
+
+class User(Protocol):
+    """What a pin needs of an operation."""
+
+    pins: list[Pin]
+    has_lost_output: bool
+
+    def wait(self) -> None: ...
+
+
+class Pin:
+    """Stands in for one storage's ``resize_`` method for as long as any operation uses that storage.
+
+    On the CPU it also takes over the memory, and leaves the storage a pointer that C++ refuses to resize.
+    ``resize_`` then gives the storage new memory at once. On a device it first waits for the operations.
+    """
+
+    __slots__ = ("memory", "storage", "users")
+
+    def __init__(self, storage: UntypedStorage, is_cpu: bool) -> None:
+        self.storage: Any = storage
+        #: Says of each operation whether it writes.
+        self.users: dict[User, bool] = {}
+        self.memory: Any = None
+        if is_cpu and _borrow and _swap:
+            self.memory = _borrow(storage.data_ptr(), storage.device, storage.nbytes())
+            # In this order. The first storage's size is 0 for an instant, which another thread could see.
+            _swap(self.memory, storage)
+        self.storage.resize_ = self
+
+    def __call__(self, nbytes: int) -> UntypedStorage:
+        for user in list(self.users) if self.memory is None else ():
+            with contextlib.suppress(RuntimeError):  # its own wait reports that
+                user.wait()
+        with _lock:
+            if self.memory is None or not self.users or nbytes == self.storage.nbytes():
+                return UntypedStorage.resize_(self.storage, nbytes)
+            fresh, kept = UntypedStorage(nbytes), min(nbytes, self.memory.nbytes())
+            fresh[:kept].copy_(self.memory[:kept])
+            _swap(fresh, self.storage)
+            self._detach()
+        return self.storage
+
+    def release(self, user: User) -> None:
+        with _lock:
+            if self.memory is not None and self.users and self.storage.data_ptr() != self.memory.data_ptr():
+                self._detach()  # as after share_memory_()
+            if self.users.pop(user, None) is None or self.users:
+                return
+            del self.storage.resize_
+            if self.memory is not None:
+                _swap(self.memory, self.storage)
+                self.memory.owner = self.storage  # a call that was abandoned may still be using it
+
+    def _detach(self) -> None:
+        """The storage has other memory now. The operations' own tensors keep the old one alive."""
+        for user, writes in self.users.items():
+            user.has_lost_output |= writes
+        self.users.clear()
+        del self.storage.resize_
+
+
+def pinned(tensor: Tensor, user: User, writes: bool) -> Tensor:
+    """Return an alias of the tensor, outside autograd, that is safe until the user releases its pins."""
+    storage = tensor.untyped_storage()
+    with _lock:
+        pin: Callable[..., Any] = storage.resize_
+        if not isinstance(pin, Pin):
+            if not storage.resizable() or not tensor.numel():
+                return tensor.data
+            pin = Pin(storage, tensor.is_cpu)
+        pin.users[user] = writes or pin.users.get(user, False)
+        user.pins.append(pin)
+    if pin.memory is None:
+        return tensor.data
+    alias = tensor.new_empty(0).set_(pin.memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+    alias = alias.conj() if tensor.is_conj() else alias
+    return torch._neg_view(alias) if tensor.is_neg() else alias
+
+
+def _unlock_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)

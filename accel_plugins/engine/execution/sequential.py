@@ -1,0 +1,74 @@
+"""Runs operations one after another: on the caller's thread when it can, else on a worker."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from accel_plugins.communicator import Handle
+from accel_plugins.engine.execution.executor import Executor
+from accel_plugins.engine.execution.operation import Operation
+from accel_plugins.engine.supervision.health import Mismatch
+from accel_plugins.engine.supervision.recorder import Record
+from accel_plugins.engine.threads import first
+
+
+class SequentialExecutor(Executor):
+    """For collectives, and for messages of a Communicator that lacks ``independent_p2p``."""
+
+    def can_run_here(self) -> bool:
+        """A call that nothing could interrupt must not run on the caller's thread."""
+        return self._transport.capabilities.abort and not self.pending
+
+    def run(self, record: Record, job: Callable[..., Handle | None], *arguments: Any) -> None:
+        """Run an operation to its end on this thread."""
+        health = self.health
+        with self._turn:
+            try:
+                record.started = time.monotonic()
+                self.thread_inside, self.current = threading.get_ident(), record
+                if health.failure is None and (handle := job(*arguments)) is not None:
+                    self._transport.finish(handle)
+            except Mismatch as mismatch:
+                raise health.mismatch_error(record, mismatch) from None
+            except BaseException as error:
+                raise health.fail_with(error, record)  # noqa: B904 (the cause is the group's first)
+            finally:
+                self.thread_inside = self.current = None
+        # An aborted Communicator may return as if all were well.
+        if health.failure is not None:
+            raise health.error(record)
+
+    def submit(self, operation: Operation, may_start_here: bool) -> None:
+        if may_start_here and self.can_run_here():
+            try:
+                self.run(operation.records[0], operation.job)  # type: ignore[arg-type]
+            except Exception as error:
+                operation.finish(error)
+                raise
+            operation.finish()
+            return
+        self.pending[operation] = None
+        self._worker.submit(self._run_next)
+
+    def running(self) -> list[Record]:
+        return [record] if (record := self.current) else []
+
+    def is_blocked(self) -> bool:
+        return bool(self.current or self.pending)
+
+    def _run_next(self) -> None:
+        if (operation := first(self.pending)) is None:
+            return
+        outcome = None
+        try:
+            self.run(operation.records[0], lambda: operation.job and operation.job())
+        except Exception as error:
+            outcome = error.with_traceback(None)
+        except BaseException:  # such as a vendor's sys.exit()
+            outcome = self.health.error(operation.records[0])
+        # First, so that a caller that wakes finds nothing queued, and can run its next call itself.
+        self.pending.pop(operation, None)
+        operation.finish(outcome)

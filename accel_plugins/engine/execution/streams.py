@@ -1,0 +1,151 @@
+"""Stream order and tensor lifetime, on torch's device-neutral stream and event API."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from accel_plugins.engine.supervision.health import Health
+from accel_plugins.engine.supervision.recorder import Record
+
+
+class Flight:
+    """An operation's passage through the device: the event that it follows, and the one that ends it.
+
+    :param release: Lets go of its tensors.
+    """
+
+    __slots__ = ("end", "origin", "ready", "records", "release", "streams")
+
+    def __init__(
+        self, streams: Streams, records: Sequence[Record], release: Callable[[], None] | None
+    ) -> None:
+        self.streams, self.records, self.release = streams, records, release
+        self.origin = torch.accelerator.current_stream(streams.device)
+        self.ready = self.origin.record_event()
+        #: Set once the operation is queued. It stays ``None`` if the host saw the operation to its end.
+        self.end: torch.Event | None = None
+
+    def has_ended(self) -> bool:
+        return self.end is None or self.end.query()
+
+    def order_caller(self) -> None:
+        """Make the caller's current stream wait for the operation."""
+        if self.end is not None:
+            stream = torch.accelerator.current_stream(self.streams.device)
+            stream.wait_event(self.end)
+            if stream == self.origin:
+                self.land()  # whatever reuses the tensors' memory is now queued behind the operation
+
+    def land(self) -> None:
+        release, self.release = self.release, None
+        if release is not None:
+            release()
+
+
+class Streams:
+    """One channel's side stream on one device, and the operations that the device has yet to finish."""
+
+    def __init__(self, device: torch.device, stream_ordered: bool, health: Health) -> None:
+        self.device, self._stream_ordered, self._health = device, stream_ordered, health
+        self._side = torch.Stream(device)
+        self._last: torch.Event | None = None
+        self._flights: deque[Flight] = deque()
+        self._kept: deque[tuple[torch.Event, object]] = deque()
+        self._sweeping = threading.RLock()
+
+    @contextlib.contextmanager
+    def on_caller_stream(self, records: Sequence[Record]) -> Iterator[None]:
+        """Run a blocking call where it was made, behind the channel's earlier calls."""
+        if not self._stream_ordered:
+            yield
+            return
+        flight = Flight(self, records, None)
+        if self._last is not None:
+            flight.origin.wait_event(self._last)
+        yield
+        self._queued(flight, flight.origin)
+
+    @contextlib.contextmanager
+    def on_side_stream(self, flight: Flight) -> Iterator[None]:
+        """Run a call behind whatever its caller had queued, and behind the channel's earlier calls."""
+        with _current(self._side):
+            self._side.wait_event(flight.ready)
+            if self._last is not None:
+                self._side.wait_event(self._last)
+            yield
+            if self._stream_ordered:
+                self._queued(flight, self._side)
+            else:
+                self._side.synchronize()
+
+    def behind(self, flights: Sequence[Flight]) -> contextlib.AbstractContextManager[None]:
+        """Make a stream current that waits for these operations, and for no later one."""
+        ends = [flight.end for flight in flights if flight.end is not None]
+        stream = self._side if all(end is self._last for end in ends) else torch.Stream(self.device)
+        for end in ends:
+            stream.wait_event(end)
+        return _current(stream)
+
+    def keep(self, objects: object) -> None:
+        """Keep these alive until the current stream has run all that is queued on it."""
+        self._kept.append((torch.accelerator.current_stream(self.device).record_event(), objects))
+
+    def oldest(self) -> Record | None:
+        """Forget the operations that have ended, and return the first that has not."""
+        with self._sweeping:
+            while self._kept and self._kept[0][0].query():
+                self._kept.popleft()
+            while self._flights and self._flights[0].has_ended():
+                ended = self._flights.popleft()
+                ended.land()
+                # An aborted kernel leaves its stream just as a successful one does.
+                if self._health.failure is None:
+                    for record in ended.records:
+                        record.finished = time.monotonic()
+            return self._flights[0].records[0] if self._flights else None
+
+    def drain(self) -> None:
+        """Block the host until every queued operation has ended."""
+        if self._last is not None:
+            self._last.synchronize()
+        self.oldest()
+
+    def retire(self) -> None:
+        """Wait for the side stream, so that no failure is left on it for an unrelated call to find."""
+        self._side.synchronize()
+        for event, _ in self._kept.copy():
+            event.synchronize()
+        self.oldest()
+
+    def is_idle_within(self, seconds: float) -> bool:
+        """Only polls, so that a failure on a caller's stream is left for that caller to find."""
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(Exception):  # a device in an error state may still be running the call
+            while self.oldest() and time.monotonic() < deadline:
+                time.sleep(0.001)
+            return self.oldest() is None
+        return False
+
+    def _queued(self, flight: Flight, stream: torch.Stream) -> None:
+        self._last = flight.end = stream.record_event()
+        self.oldest()
+        self._flights.append(flight)
+
+
+@contextlib.contextmanager
+def _current(stream: torch.Stream) -> Iterator[None]:
+    device_index = torch.accelerator.current_device_index()
+    previous = torch.accelerator.current_stream(stream.device)
+    torch.accelerator.set_stream(stream)
+    try:
+        yield
+    finally:
+        torch.accelerator.set_stream(previous)
+        if device_index != stream.device.index:
+            torch.accelerator.set_device_index(device_index)

@@ -1,0 +1,187 @@
+"""Whether a group still works, and the explanation when it doesn't."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Literal, TypeVar
+
+from torch.distributed import DistBackendError, Store
+
+from accel_plugins.engine.supervision.dump import dump
+from accel_plugins.engine.supervision.recorder import Record
+from accel_plugins.engine.threads import call_with_timeout, start_daemon
+
+Result = TypeVar("Result")
+#: The names of torch's ``ErrorType``.
+Kind = Literal["SUCCESS", "TIMEOUT", "COMM_ERROR", "REMOTE_ERROR"]
+# The store may have died with a peer, and an error is wanted more than its explanation.
+_STORE_PATIENCE = 0.5
+_START_AFRESH = "Destroy this group and make a new one."
+
+log = logging.getLogger("accel_plugins")
+
+
+class Mismatch(Exception):
+    """The ranks' calls differ. All of them know, and nothing else was sent, so the group is still in step."""
+
+
+def presence_key(rank: int) -> str:
+    """Return the key that holds the last collective that a rank is known to have reached."""
+    return f"here/{rank}"
+
+
+class Health:
+    """The first failure is final: it stops the group, and every later call reports it.
+
+    Whoever finds a failure tells this object, which calls ``on_failure``. Nothing else stops a group.
+    """
+
+    def __init__(self, label: str, store: Store, rank: int, global_ranks: tuple[int, ...]) -> None:
+        self.label = label
+        self.failure: str | None = None
+        self.kind: Kind = "SUCCESS"
+        self.on_failure: Callable[[], None] | None = None
+        #: The user's functions to call before a timeout or an error stops the group.
+        self.abort_hooks: dict[int, Callable[[], None]] = {}
+        self._cause: BaseException | None = None
+        self._store: Store | None = store
+        self._rank, self._global_ranks = rank, global_ranks
+        self._failing = threading.RLock()
+        self._announced: Record | None = None
+
+    def error(self, record: Record | None = None) -> DistBackendError:
+        """Return a new exception for the failure, as seen by the operation of ``record``."""
+        text = self.failure or ""
+        if record is not None and str(record) not in text:
+            text = f"{record} failed: {text}"
+        error = DistBackendError(f"{self.label}: {text}")
+        error.__cause__ = self._cause
+        return error
+
+    def fail(
+        self, what: str, record: Record | None, kind: Kind = "COMM_ERROR", cause: BaseException | None = None
+    ) -> None:
+        """Stop the group because of ``what``, which happened during the operation of ``record``."""
+        with self._failing:
+            if self.kind != "SUCCESS" or self.failure is not None:
+                return
+            text = f"{record} {what}" if record else what
+            details = "" if isinstance(cause, ValueError) else self.absentees(record)
+            details += self._share(text) + _where_to_look(" ")
+            self.kind = kind
+            try:
+                for hook in list(self.abort_hooks.values()):
+                    _call_hook(hook)
+            finally:
+                self.stop(f"{text}.{details} {_START_AFRESH}", kind, cause)
+
+    def fail_with(self, error: BaseException, record: Record | None) -> BaseException:
+        """Stop the group because an operation raised ``error``. Return what its caller should see."""
+        if not isinstance(error, Exception):
+            self.interrupt(record)
+            return error
+        what = f"failed with {type(error).__name__}: {str(error).rstrip('.')}"
+        kind: Kind = "REMOTE_ERROR" if isinstance(error, ConnectionError) else "COMM_ERROR"
+        self.fail(what if record else f"the transport {what}", record, kind, _without_frames(error))
+        return self.error(record)
+
+    def interrupt(self, record: Record | None) -> None:
+        """Stop the group because a signal's exception has left a call that is neither undone nor over."""
+        self.stop(f"{record or 'a call'} was interrupted half way. {_START_AFRESH}", "COMM_ERROR")
+
+    def stop(self, failure: str, kind: Kind, cause: BaseException | None = None) -> None:
+        """Stop the group without looking for an explanation."""
+        with self._failing:
+            if self.failure is None:
+                self._cause, self.kind, self.failure = cause, kind, failure
+                if self.on_failure is not None:
+                    self.on_failure()
+
+    def release(self) -> None:
+        """Let go of the store, since a file store is removed only with its last user."""
+        if self._cause is not None:
+            _without_frames(self._cause)  # a Communicator may have raised it again since
+        self._store = self.on_failure = None
+        self.abort_hooks = {}
+
+    def mismatch_error(self, record: Record, mismatch: Mismatch) -> DistBackendError:
+        return DistBackendError(
+            f"{self.label}: mismatch in the collective with sequence number {record.seq}. "
+            f"Nothing was sent. Make these calls agree:{mismatch}" + _where_to_look("\n")
+        )
+
+    def announce_wait(self, record: Record) -> None:
+        """Tell the store, once, that this rank has long been inside a collective."""
+        if record is not self._announced and self._has_waited(record, 1):
+            self._announced = record
+            key, seq = presence_key(self._rank), str(record.seq)
+            start_daemon("report", lambda: self._ask_store(lambda store: store.set(key, seq)))
+
+    def absentees(self, record: Record | None) -> str:
+        """Return a sentence on the ranks that an operation has been waiting for, if they can be told."""
+        if record is not None and (peer := record.call.peer) is not None and peer >= 0:
+            return f" It was waiting for rank {self._global_ranks[peer]}."
+        if record is None or not self._has_waited(record, 2):
+            return ""
+        keys = [presence_key(rank) for rank in range(len(self._global_ranks))]
+        if (reached := self._ask_store(lambda store: store.multi_get(keys))) is None:
+            return " The store is gone, so the missing ranks are unknown."
+        late = [rank for rank, seq in enumerate(reached) if int(seq) < record.seq and rank != self._rank]
+        absent = [self._global_ranks[rank] for rank in late]
+        return f" Ranks that never arrived: {absent}." if absent else " Every rank had arrived."
+
+    def peer_failure(self) -> str | None:
+        """Return the failure that another rank has published, if any."""
+        found = self._ask_store(lambda store: store.check(["failure"]) and store.get("failure").decode())
+        return found or None
+
+    def _has_waited(self, record: Record, periods: int) -> bool:
+        # Large groups wait longer before they speak, so that one straggler doesn't flood the store.
+        period = min(record.timeout / 4, 0.2 + len(self._global_ranks) / 100)
+        is_running = bool(record.started) and not record.call.is_p2p
+        return is_running and time.monotonic() - record.started > periods * period
+
+    def _share(self, text: str) -> str:
+        """Publish this failure unless another rank was first: theirs is then likely the cause."""
+        mine = f"rank {self._global_ranks[self._rank]}: {text}"
+        first = self._ask_store(lambda store: store.compare_set("failure", "", mine).decode())
+        return f" The first to fail was {first}." if first and first != mine and first not in text else ""
+
+    def _ask_store(self, question: Callable[[Store], Result]) -> Result | None:
+        if (store := self._store) is not None:
+            with contextlib.suppress(Exception):
+                return call_with_timeout("store", lambda: question(store), _STORE_PATIENCE)
+        return None
+
+
+def unraised(error: BaseException) -> BaseException:
+    """Return a copy of one of the engine's errors. One that has been raised holds its callers' frames."""
+    copy = type(error)(*error.args)
+    copy.__cause__ = error.__cause__
+    return copy
+
+
+def _without_frames(error: BaseException) -> BaseException:
+    """Keep the traceback of an exception, and of those that led to it, only as text."""
+    if error.__traceback__ is not None:
+        stack, error.__traceback__ = "".join(traceback.format_tb(error.__traceback__)), None
+        vars(error).setdefault("__notes__", []).append(f"It was raised here:\n{stack}")
+        for earlier in filter(None, (error.__cause__, error.__context__)):
+            _without_frames(earlier)
+    return error
+
+
+def _where_to_look(separator: str) -> str:
+    return f"{separator}Recent operations are in {path}." if (path := dump()) else ""
+
+
+def _call_hook(hook: Callable[[], None]) -> None:
+    try:
+        hook()
+    except Exception:
+        log.exception("an abort hook raised")

@@ -1,0 +1,179 @@
+"""The threads that look at every group for an expired deadline, a failed transport or a failed peer."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import re
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from accel_plugins.engine.supervision.dump import dump
+from accel_plugins.engine.supervision.health import Health, log
+from accel_plugins.engine.supervision.recorder import Record
+from accel_plugins.engine.threads import start_daemon
+
+_TICK_SECONDS = 0.05
+_DUMP_SIGNAL = signal.SIGUSR2
+_DEADLINES = "deadlines"
+
+Look = Callable[[], None]
+
+
+class Watch:
+    """Watches one group until it is stopped.
+
+    :param running: Returns the operations whose time runs out first. It must run no vendor's code.
+    :param checks: Each transport's backend, and its ``check``. Every backend has a thread for these, so one
+        that blocks hides nothing from another.
+    :param asks_store: A peer may fail in a way that only the store tells.
+    :param logs_failure: A failed call may have returned already, with no later one to raise the error.
+    """
+
+    def __init__(
+        self,
+        health: Health,
+        running: Callable[[], list[Record]],
+        checks: Sequence[tuple[str, Callable[[], None]]],
+        asks_store: bool,
+        logs_failure: bool,
+    ) -> None:
+        self._health, self._find_running, self._logs_failure = health, running, logs_failure
+        self._is_investigating = False
+        self._next_inquiry = 0.0 if asks_store else float("inf")
+        self._looks = [(f"checks of {backend}", self._reporting(check)) for backend, check in checks]
+        self._looks.append((_DEADLINES, self._reporting(self._check_deadlines)))
+        for thread, look in self._looks:
+            _watchdog.add(thread, look)
+
+    def stop(self) -> None:
+        while self._looks:
+            _watchdog.remove(*self._looks.pop())
+
+    def _reporting(self, look: Look) -> Look:
+        def report() -> None:
+            try:
+                if self._health.failure is None and not self._is_investigating:
+                    look()
+            except Exception as error:  # from a vendor's check, or from a device whose event was queried
+                record = next(iter(self._running(or_none=True)), None)
+                self._investigate(lambda cause=error: self._health.fail_with(cause, record))  # type: ignore[misc]
+
+        return report
+
+    def _check_deadlines(self) -> None:
+        running, now = self._running(), time.monotonic()
+        if late := next((record for record in running if now - record.started > record.timeout), None):
+            what = f"timed out after {late.timeout:g} s (raise the timeout if it only needs longer)"
+            self._investigate(lambda: self._health.fail(what, late, "TIMEOUT"))
+            return
+        for record in running:
+            self._health.announce_wait(record)
+        if running and now > max(self._next_inquiry, running[0].started + 1):
+            self._next_inquiry = now + 1
+            start_daemon("inquiry", lambda: self._fail_if_a_peer_has(running[0]))
+
+    def _running(self, or_none: bool = False) -> list[Record]:
+        """Return the operations under way, collectives and the oldest first."""
+        with contextlib.suppress(*[Exception] if or_none else []):
+            return sorted(self._find_running(), key=lambda record: (record.call.is_p2p, record.started))
+        return []
+
+    def _fail_if_a_peer_has(self, record: Record) -> None:
+        if failure := self._health.peer_failure():
+            what = f"was abandoned by {failure}"
+            self._investigate(lambda: self._health.fail(what, record, "REMOTE_ERROR"))
+
+    def _investigate(self, fail: Callable[[], object]) -> None:
+        """Explaining a failure takes the store's time, which other groups' deadlines must not wait for."""
+
+        def run() -> None:
+            fail()
+            if self._logs_failure:
+                log.error("%s The results of unfinished operations are undefined.", self._health.error())
+
+        start_daemon("failure", run)
+        self._is_investigating = True
+
+
+class _Watchdog:
+    """Has threads by name, each of which calls its functions at every tick for as long as it has any."""
+
+    def __init__(self, owns_signal: bool = False) -> None:
+        self.owns_signal = owns_signal
+        self.threads: dict[str, threading.Thread] = {}
+        self._looks: dict[str, list[Look]] = {}
+        self._lock = threading.RLock()
+        self._signals: int | None = None
+
+    def add(self, thread: str, look: Look) -> None:
+        with self._lock:
+            if self._signals is None:
+                self._listen_for_signal()
+            self._looks.setdefault(thread, []).append(look)
+            if thread not in self.threads:
+                self.threads[thread] = start_daemon(thread, lambda: self._run(thread))
+
+    def remove(self, thread: str, look: Look) -> None:
+        with self._lock:
+            self._looks[thread].remove(look)
+
+    def _run(self, thread: str) -> None:
+        while self._look_at_all(thread):
+            self._pause_or_dump() if thread == _DEADLINES else time.sleep(_TICK_SECONDS)
+
+    def _look_at_all(self, thread: str) -> bool:
+        with self._lock:
+            if not (looks := list(self._looks[thread])):
+                self.threads.pop(thread, None)
+        for look in looks:
+            with contextlib.suppress(RuntimeError):  # no thread can start: try again at the next tick
+                look()
+        return bool(looks)
+
+    def _listen_for_signal(self) -> None:
+        self._signals, write_end = os.pipe()
+        os.set_blocking(write_end, False)
+        # A Python handler would wait for the main thread, which may be stuck in C. This one doesn't.
+        if signal.getsignal(_DUMP_SIGNAL) is signal.SIG_DFL and (self.owns_signal or not _is_handled_in_c()):
+            faulthandler.register(_DUMP_SIGNAL, file=write_end, all_threads=False)
+            self.owns_signal = True
+
+    def _pause_or_dump(self) -> None:
+        assert self._signals is not None
+        poller = select.poll()
+        poller.register(self._signals, select.POLLIN)
+        if poller.poll(_TICK_SECONDS * 1000):
+            stack = os.read(self._signals, 1 << 16).decode(errors="replace")
+            print(f"{stack}accel-plugins: recent operations are in {dump()}", file=sys.stderr)
+
+
+_watchdog = _Watchdog()
+
+
+def join_threads(timeout: float) -> None:
+    """Wait for the threads to end, as they do once no group is left."""
+    for thread in list(_watchdog.threads.values()):
+        thread.join(timeout)
+
+
+def _is_handled_in_c() -> bool:
+    """``signal.getsignal`` knows only of Python's handlers."""
+    with contextlib.suppress(OSError):
+        if caught := re.search(r"SigCgt:\s*(\w+)", Path("/proc/self/status").read_text()):
+            return bool(int(caught[1], 16) >> (_DUMP_SIGNAL - 1) & 1)
+    return False
+
+
+def _start_afresh_in_child() -> None:
+    global _watchdog
+    _watchdog = _Watchdog(_watchdog.owns_signal)
+
+
+os.register_at_fork(after_in_child=_start_afresh_in_child)

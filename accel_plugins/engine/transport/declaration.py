@@ -1,0 +1,89 @@
+"""What a plugin's declaration means for one rank of one group."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from accel_plugins import validation
+from accel_plugins.capabilities import Support
+from accel_plugins.communicator import implements
+from accel_plugins.engine.call import dtype_name
+from accel_plugins.engine.transport.fit import Fit
+from accel_plugins.engine.transport.tensors import DeviceLimits
+from accel_plugins.errors import SetupError
+from accel_plugins.plugin import Plugin
+from accel_plugins.registry import registry
+
+_BYTES_ONLY = Support(dtypes=["uint8"])
+
+
+class Declaration:
+    """Says which calls a Communicator accepts on a group. It needs no Communicator, and no other rank."""
+
+    def __init__(
+        self, plugin: Plugin, rank: int, global_ranks: tuple[int, ...], world_size: int, device: torch.device
+    ) -> None:
+        self.plugin, self.capabilities = plugin, plugin.capabilities
+        self.communicator_class = validation.communicator_class(plugin)
+        self.rank, self.size, self.device = rank, len(global_ranks), device
+        self.global_ranks, self.world_size = global_ranks, world_size
+        self.limits = DeviceLimits(self.capabilities)
+
+    def supports(self, op: str) -> list[Support]:
+        """Return what is declared for ``op`` on this group."""
+        if op == "transfer" and op not in self.capabilities.ops:
+            return [_BYTES_ONLY] if implements(self.communicator_class, op) else []
+        declared = self.capabilities.supports(op)
+        return [
+            each for each in declared if not each.groups or each.groups(self.global_ranks, self.world_size)
+        ]
+
+    def fallback(self) -> Declaration | None:
+        """Return the backend that carries messages through the host, if this one has no ``transfer``."""
+        if self.supports("transfer"):
+            return None
+        for other in registry.plugins():
+            if (
+                isinstance(other, Plugin)
+                and other.any_device
+                and other is not self.plugin
+                and other.installed()
+            ):
+                return Declaration(other, self.rank, self.global_ranks, self.world_size, torch.device("cpu"))
+        raise SetupError(
+            f"backend {self.plugin.name!r} has no `transfer` for this group, and no installed plugin can "
+            "carry its messages through the host. Write `transfer`, or reinstall accel-plugins."
+        )
+
+    def fit(self, op: str, dtype: torch.dtype, reduce_op: str | None = None) -> Fit | None:
+        """Return how the vendor's ``op`` can take this dtype. Any declared one can carry what only moves."""
+        supports = self.supports(op)
+        for support in supports:
+            if dtype_name(dtype) in support.dtypes and (reduce_op is None or reduce_op in support.reduce_ops):
+                return self._fit(support, dtype, dtype)
+        carriers = [
+            (support, carrier)
+            for support in (supports if reduce_op is None else ())
+            for name in support.dtypes
+            if name != "bool" and (carrier := getattr(torch, name, None)) and self.limits.stores(carrier)
+        ]
+        if not carriers:
+            return None
+        support, carrier = min(carriers, key=lambda option: _unfitness_to_carry(option[1]))
+        return self._fit(support, dtype, carrier)
+
+    def _fit(self, support: Support, dtype: torch.dtype, carrier: torch.dtype) -> Fit:
+        unit = dtype.itemsize if carrier is dtype else 1
+        alignment = math.lcm(support.multiple_of, carrier.itemsize)
+        limit = support.byte_limit(self.size)
+        if limit is not None and limit < alignment:
+            raise ValueError(f"the plugin's max_bytes ({limit}) is less than one aligned piece ({alignment})")
+        longest = None if limit is None else limit // alignment * alignment // unit
+        return Fit(dtype, carrier, alignment // unit, longest, not self.limits.stores(dtype))
+
+
+def _unfitness_to_carry(dtype: torch.dtype) -> tuple[bool, int, str]:
+    """Integers come first, since a device may rewrite a float's NaN."""
+    return dtype.is_floating_point or dtype.is_complex, dtype.itemsize, str(dtype)

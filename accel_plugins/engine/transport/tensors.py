@@ -1,0 +1,61 @@
+"""Copies and views that respect what the device can store and compute."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from accel_plugins.capabilities import Capabilities
+from accel_plugins.engine.call import dtype_name
+
+
+class DeviceLimits:
+    """A device's declared limits. Where it has no kernel for a dtype, only dense copies are asked of it."""
+
+    def __init__(self, capabilities: Capabilities) -> None:
+        self._stores = capabilities.device_stores
+        self._computes = capabilities.device_computes
+
+    def stores(self, dtype: torch.dtype) -> bool:
+        return self._stores is None or dtype_name(dtype) in self._stores
+
+    def computes(self, dtype: torch.dtype) -> bool:
+        return self.stores(dtype) and (self._computes is None or dtype_name(dtype) in self._computes)
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """Return the tensor's values in one dense dimension: a view if possible, else a copy."""
+        if (view := flat_view(tensor)) is not None:
+            return view
+        return self.copy(tensor)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """Return the tensor's values in one dense dimension of new memory."""
+        dense = tensor.new_empty(tensor.shape)
+        is_plain_copy = tensor.is_contiguous() or self.computes(tensor.dtype)
+        return dense.copy_(tensor if is_plain_copy else tensor.cpu().contiguous()).view(-1)
+
+    def write(self, tensor: Tensor, values: Tensor) -> None:
+        """Store dense ``values`` in a tensor of any layout."""
+        if not (tensor.is_contiguous() or self.computes(tensor.dtype)):
+            values = values.cpu()
+        tensor.copy_(values.view(tensor.shape))
+
+
+def flat_view(tensor: Tensor) -> Tensor | None:
+    """Return a one-dimensional view if the tensor's memory holds exactly its values, in order."""
+    if tensor.is_neg() or tensor.is_conj():
+        return None
+    if tensor.stride() == (1,):
+        return tensor
+    if not tensor.is_contiguous():
+        return None
+    # Not view(-1): that keeps the odd stride of a single element, which no change of dtype accepts.
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """Say whether two dense tensors share memory."""
+    if not first.is_cpu and first.untyped_storage() is not second.untyped_storage():
+        return False  # a device's pointers may be handles, which can't be compared
+    start, other_start = first.data_ptr(), second.data_ptr()
+    return start < other_start + second.nbytes and other_start < start + first.nbytes

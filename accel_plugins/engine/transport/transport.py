@@ -1,0 +1,191 @@
+"""The engine's hold on one Communicator."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_plugins.communicator import CallInfo, GroupInfo, Handle, Message, wants_call
+from accel_plugins.engine.supervision.health import Health
+from accel_plugins.engine.supervision.recorder import Record
+from accel_plugins.engine.threads import Abandoned, call_with_timeout, start_daemon
+from accel_plugins.engine.transport import devices
+from accel_plugins.engine.transport.declaration import Declaration
+from accel_plugins.engine.transport.fit import Epilogue, Fit, Role, roles, run_all
+
+_POLL_SECONDS = 0.05
+_CLOSE_SECONDS = 10
+_SENT, _RECEIVED = Role(1, True, False), Role(1, False, True)
+
+
+class Transport:
+    """Makes a Communicator, calls it with tensors that it accepts, waits for its handles, and ends it."""
+
+    def __init__(self, declaration: Declaration, info: GroupInfo, health: Health) -> None:
+        self.declaration, self.capabilities = declaration, declaration.capabilities
+        self.device, self._health = declaration.device, health
+        #: Returns the operation that the Communicator is being called for. Its channel sets this.
+        self.current: Callable[[], Record | None] = lambda: None
+        self.communicator = declaration.communicator_class(info)
+        self._drains_stream = devices.has_streams(self.device) and not self.capabilities.stream_ordered
+        self._wants_call: dict[str, bool] = {}
+        self._transfer = self._starter("transfer") if declaration.supports("transfer") else None
+        #: For ``transfer``, by dtype. It is ``None`` where a tensor goes as it is.
+        self._fits: dict[torch.dtype, Fit | None] = {}
+        self._checking = threading.Lock()
+        self._aborting: threading.Thread | None = None
+
+    def collective(self, op: str, fit: Fit | None) -> Callable[..., None]:
+        """Return a function that takes what the Communicator's ``op`` takes, and runs it to its end."""
+        start = self._starter(op)
+
+        def run(*arguments: Any) -> None:
+            if (handle := start(*arguments)) is not None:
+                self.finish(handle)
+
+        if fit is None or fit.is_direct:
+            return run
+        return _with_counts_in_bytes(run, fit) if op == "all_to_all_v" else self._in_pieces(op, run, fit)
+
+    def exchange(self, sends: Sequence[Message], recvs: Sequence[Message]) -> None:
+        """Carry out one batch of sends and receives."""
+        epilogue: Epilogue = []
+        if (handle := self.start_exchange(sends, recvs, epilogue)) is not None:
+            self.finish(handle)
+        run_all(epilogue)
+
+    def start_exchange(
+        self, sends: Sequence[Message], recvs: Sequence[Message], epilogue: Epilogue
+    ) -> Handle | None:
+        """Start one batch. The caller keeps ``epilogue`` until the batch has ended, and then runs it."""
+        assert self._transfer is not None
+        sends, recvs = self._fitted(sends, _SENT, epilogue), self._fitted(recvs, _RECEIVED, epilogue)
+        if not self.capabilities.blocking_only:
+            return self._transfer(sends, recvs)
+        # Every rank follows one order of the group's edges, so no two wait for each other.
+        rank, last = self.declaration.rank, self.declaration.size
+        turns: list[tuple[tuple[int, int, int], list[Message], list[Message]]]
+        turns = [((rank, each.peer, each.tag), [each], []) for each in sends]
+        turns += [((last if each.peer < 0 else each.peer, rank, each.tag), [], [each]) for each in recvs]
+        for _, send, recv in sorted(turns, key=lambda turn: turn[0]):
+            if (handle := self._transfer(send, recv)) is not None:
+                self.finish(handle)
+        return None
+
+    def finish(self, handle: Handle) -> None:
+        while not poll(handle, _POLL_SECONDS):
+            if self._health.failure is not None:
+                raise self._health.error()
+
+    def check(self) -> None:
+        with self._checking:
+            if self._health.failure is None:  # otherwise it may be closed
+                self.communicator.check()
+
+    def abort(self) -> None:
+        """Have the Communicator free its blocked calls, if it can."""
+        if self.capabilities.abort:
+            self._aborting = start_daemon("abort", self.communicator.abort)
+
+    def close(self, patience: float) -> None:
+        """Close the Communicator. One that is stuck in ``abort``, ``check`` or ``close`` is left behind."""
+
+        def close_on_device() -> None:
+            devices.make_current(self.device)
+            self.communicator.close()
+
+        if self._aborting is not None:
+            self._aborting.join(patience)
+        if not (self._aborting and self._aborting.is_alive()) and self._checking.acquire(timeout=1):
+            self._checking.release()
+            with contextlib.suppress(Abandoned):
+                call_with_timeout("close", close_on_device, _CLOSE_SECONDS)
+
+    def _starter(self, op: str) -> Callable[..., Handle | None]:
+        """Return the Communicator's method, safe to call on tensors that a stream is still writing."""
+        method = getattr(self.communicator, op)
+        if op not in self._wants_call:
+            self._wants_call[op] = wants_call(method)
+        if not (self._drains_stream or self._wants_call[op]):
+            return method
+
+        def start(*arguments: Any) -> Handle | None:
+            if self._drains_stream:
+                torch.accelerator.current_stream(self.device).synchronize()
+            if not self._wants_call[op]:
+                return method(*arguments)
+            record = self.current()
+            assert record is not None
+            call = CallInfo(name=record.call.name, sequence_number=record.seq, timeout=record.timeout)
+            return method(*arguments, call=call)
+
+        return start
+
+    def _in_pieces(self, op: str, run: Callable[..., None], fit: Fit) -> Callable[..., None]:
+        def run_in_pieces(*arguments: Any) -> None:
+            fitted = list(arguments)
+            conversions: Epilogue = []
+            tensors = {
+                index: (fit.convert(arguments[index], role.writes, conversions), role)
+                for index, role in enumerate(
+                    roles(op, self.declaration.rank, self.declaration.size, arguments)
+                )
+                if arguments[index] is not None
+            }
+            for cut in fit.cuts(min(tensor.numel() // role.rows for tensor, role in tensors.values())):
+                copies: Epilogue = []
+                for index, (tensor, role) in tensors.items():
+                    fitted[index] = fit.piece(tensor, role, cut, copies)
+                run(*fitted)
+                run_all(copies)
+            run_all(conversions)
+
+        return run_in_pieces
+
+    def _fitted(self, messages: Sequence[Message], role: Role, epilogue: Epilogue) -> list[Message]:
+        fitted = []
+        for message in messages:
+            if (dtype := message.tensor.dtype) not in self._fits:
+                if (found := self.declaration.fit("transfer", dtype)) is None:
+                    raise TypeError(f"the plugin's `transfer` declares no dtype that can carry {dtype}")
+                self._fits[dtype] = None if found.is_direct else found
+            if (fit := self._fits[dtype]) is None:
+                fitted.append(message)
+                continue
+            conversions: Epilogue = []
+            tensor = fit.convert(message.tensor, role.writes, conversions)
+            cuts = fit.cuts(tensor.numel())
+            if message.peer < 0 and len(cuts) > 1:
+                raise ValueError("a receive from any source can't be larger than the backend's max_bytes")
+            for cut in cuts:
+                fitted.append(
+                    piece := Message(fit.piece(tensor, role, cut, epilogue), message.peer, message.tag)
+                )
+                # Tells the caller the source, and keeps a staged piece alive until the batch has ended.
+                epilogue.append(lambda ours=message, theirs=piece: setattr(ours, "peer", theirs.peer))  # type: ignore[misc]
+            epilogue += conversions
+        return fitted
+
+
+def _with_counts_in_bytes(run: Callable[..., None], fit: Fit) -> Callable[..., None]:
+    """For ``all_to_all_v``. No rank knows the others' counts, so nothing can be padded or cut."""
+
+    def run_as_bytes(output: Tensor, input: Tensor, *counts: Sequence[int]) -> None:
+        epilogue: Epilogue = []
+        tensors = fit.convert(output, True, epilogue), fit.convert(input, False, epilogue)
+        carried = [tensor.view(fit.carrier) for tensor in tensors]
+        run(*carried, *([count * fit.dtype.itemsize for count in side] for side in counts))
+        run_all(epilogue)
+
+    return run_as_bytes
+
+
+def poll(handle: Handle, timeout: float) -> bool:
+    if (ended := handle.wait(timeout)) is None:
+        raise TypeError(f"{type(handle).__name__}.wait returned None. It must say whether the call has ended")
+    return ended
