@@ -6,13 +6,10 @@ import functools
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from accel_plugins.capabilities import DTYPES, RARE_DTYPES, REDUCE_OPS
-from accel_plugins.errors import PluginError
-
-if TYPE_CHECKING:
-    from accel_plugins.ccl.library import Library
+from accel_plugins.ccl.library import Library, find_library
+from accel_plugins.errors import PluginError, SetupError
 
 #: Each call by its name in nccl.h, without the prefix, and its arguments in NCCL's order.
 CALLS = {
@@ -103,9 +100,23 @@ class CclTable:
 
         :raises SetupError: If it, or a call that must be there, is missing.
         """
-        from accel_plugins.ccl.library import Library
-
-        return Library(self)
+        library = Library(
+            find_library(self.libraries, self.prefix, self.path_variable),
+            symbols={call: self.symbol(call) for call in CALLS},
+            success=self.success,
+            id_bytes=self.id_bytes,
+            id_by_pointer=self.id_by_pointer,
+        )
+        wanted = [call for call in CALLS if call not in self.lacks]
+        for call in wanted:
+            library.bind(call, self.arguments.get(call, CALLS[call]))
+        required = [call for call in wanted if call not in self.optional]
+        if missing := ", ".join(self.symbol(call) for call in required if not library.has(call)):
+            raise SetupError(
+                f"{library.path} does not export {missing}. Install a release that does, or correct "
+                "the table: `prefix` and `symbols` spell the names, and `lacks` lists calls to do without."
+            )
+        return library
 
     def symbol(self, call: str) -> str:
         """Return the name under which the library exports a call."""

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from accel_sim import runtime, settings
+from accel_sim import driver, settings
 
 Device = torch.device | str | int | None
 
@@ -19,7 +19,7 @@ Event = torch.Event
 
 def schedules() -> tuple[str, ...]:
     """Return the orders in which the device can run its streams."""
-    return () if runtime.is_minimal else settings.SCHEDULES
+    return () if driver.is_minimal else settings.SCHEDULES
 
 
 @contextlib.contextmanager
@@ -29,11 +29,11 @@ def schedule(name: str) -> Iterator[None]:
         raise ValueError(
             f"this sim device has no schedule {name!r}. It has: {', '.join(schedules()) or 'none'}."
         )
-    previous = runtime.exchange_schedule(name)
+    previous = driver.exchange_schedule(name)
     try:
         yield
     finally:
-        runtime.exchange_schedule(previous)
+        driver.exchange_schedule(previous)
 
 
 def launch(kernel: Callable[..., object], *tensors: torch.Tensor) -> None:
@@ -49,10 +49,10 @@ def launch(kernel: Callable[..., object], *tensors: torch.Tensor) -> None:
         )
     with torch.no_grad():
         call = functools.partial(kernel, *map(torch.ops.accel_sim.host_view, tensors))
-    if runtime.is_minimal:
+    if driver.is_minimal:
         call()
     else:
-        runtime.launch(call, _index(devices.pop() if devices else None))
+        driver.launch(call, _index(devices.pop() if devices else None))
 
 
 def memory_allocated(device: Device = None) -> int:
@@ -69,7 +69,7 @@ def is_initialized() -> bool:
 
 
 def device_count() -> int:
-    return runtime.device_count
+    return driver.device_count
 
 
 def current_device() -> int:
@@ -116,7 +116,7 @@ def manual_seed(seed: int) -> None:
 
 
 def manual_seed_all(seed: int) -> None:
-    for index in range(runtime.device_count):
+    for index in range(driver.device_count):
         _generator(index).manual_seed(seed)
 
 
@@ -166,6 +166,4 @@ def _generator(device: Device) -> torch.Generator:
 def _default_generators() -> list[torch.Generator]:
     # torch.compile reads the RNG state under modes that would trace this operator.
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        return [
-            torch.ops.accel_sim.default_generator(_device(index)) for index in range(runtime.device_count)
-        ]
+        return [torch.ops.accel_sim.default_generator(_device(index)) for index in range(driver.device_count)]

@@ -1,0 +1,63 @@
+"""Calls into the device's C++ part, and queues Python functions on its streams."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import functools
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+
+from accel_plugins import build_extension
+from accel_sim import settings
+
+_SOURCE = Path(__file__).parent / "csrc" / "sim_device.cpp"
+
+#: What the variables said when the device was started.
+device_count = 0
+is_minimal = False
+
+_host_functions: dict[int, Callable[[], object]] = {}
+_numbers = itertools.count()
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    """Compile and load the C++ part. This leaves torch as it is."""
+    library = ctypes.CDLL(str(build_extension(_SOURCE, alternative=f"unset {settings.COUNT}")))
+    library.sim_install.restype = ctypes.c_bool
+    return library
+
+
+def start() -> bool:
+    """Give torch the device's allocator, streams and kernels. Returns false if it has another's."""
+    global device_count, is_minimal
+    device_count, is_minimal = settings.device_count(), settings.is_minimal()
+    if not load().sim_install(device_count, is_minimal, _call_host_function):
+        return False
+    if not is_minimal:
+        exchange_schedule(settings.schedule())
+    atexit.register(load().sim_stop)
+    return True
+
+
+def exchange_schedule(name: str) -> str:
+    """Switch to a schedule, and return the one that was in force."""
+    return settings.SCHEDULES[load().sim_exchange_schedule(settings.SCHEDULES.index(name))]
+
+
+def launch(function: Callable[[], object], index: int) -> None:
+    """Queue ``function`` on the current stream of a device that has streams."""
+    number = next(_numbers)
+    _host_functions[number] = function
+    load().sim_launch(index, ctypes.c_int64(number))
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int64)
+def _call_host_function(number: int) -> None:
+    try:
+        _host_functions.pop(number)()
+    except BaseException as error:
+        message = f"work queued on a sim stream failed: {type(error).__name__}: {error}"
+        load().sim_fail(message.encode(errors="replace"))
