@@ -16,7 +16,10 @@ from accel_plugins.launcher_variables import LOCAL_RANK, LOCAL_WORLD_SIZE, RANK,
 
 @dataclass(frozen=True)
 class Placement:
-    """:param ranks_here: How many ranks this host is known to have."""
+    """Where one process stands in its job.
+
+    :param ranks_here: How many ranks this host is known to have.
+    """
 
     rank: int
     world_size: int

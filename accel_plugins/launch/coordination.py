@@ -44,6 +44,8 @@ class Rendezvous:
 
 
 class Coordinator(Protocol):
+    """Tells ``Ranks`` which ranks this process starts, and keeps it in step with whoever starts the rest."""
+
     def environments(self) -> dict[int, dict[str, str]]:
         """Return the launcher variables of each rank that this process starts."""
 

@@ -17,6 +17,8 @@ _MOVED = Support(dtypes=(*_REAL, *_COMPLEX))
 
 
 class Gloo(NativePlugin):
+    """The backend for CPU tensors that comes with torch."""
+
     name = "gloo"
     device_type = "cpu"
     evidence = "cpu library"

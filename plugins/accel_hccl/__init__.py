@@ -29,6 +29,8 @@ _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 
 
 class Gaudi(NativePlugin):
+    """The ``hccl`` backend that habana-torch-plugin registers."""
+
     name = "hccl"
     device_type = "hpu"
     requires = ("habana_frameworks",)
@@ -97,6 +99,8 @@ class Gaudi(NativePlugin):
 
 
 class Ascend(NativePlugin):
+    """The ``hccl`` backend that torch-npu registers."""
+
     name = "hccl"
     device_type = "npu"
     requires = ("torch_npu",)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class GaudiCommunicator(CclCommunicator):
+    """Drives HCCL on Gaudi's compute stream."""
+
     # From HabanaAI/HCL 1.21: hcl/include/hccl.h, hccl_types.h, and the checks in hcl/src/hccl.
     table = CclTable(
         libraries=["libSynapse.so", "/usr/lib/habanalabs/libSynapse.so"],
@@ -50,6 +52,8 @@ class GaudiCommunicator(CclCommunicator):
 
 @register
 class PyHccl(CclPlugin):
+    """HCCL's C API under the SDK's engine, on the cards that ``Gaudi`` finds."""
+
     name = "pyhccl"
     device_type = "hpu"
     communicator = GaudiCommunicator

@@ -30,6 +30,8 @@ _PRIORITY = -20
 
 
 class Nccl(NativePlugin):
+    """The backend in torch's CUDA and ROCm builds."""
+
     name = "nccl"
     device_type = "cuda"
     priority = _PRIORITY
@@ -69,6 +71,8 @@ class Nccl(NativePlugin):
 
 
 class PyNccl(CclPlugin):
+    """NCCL's C API under the SDK's engine."""
+
     name = "pynccl"
     device_type = "cuda"
     communicator = "accel_nccl.pynccl:NcclCommunicator"

@@ -16,6 +16,8 @@ def _wheel_libraries() -> list[Path]:
 
 
 class NcclCommunicator(CclCommunicator):
+    """Drives NCCL on torch's current CUDA stream."""
+
     # The table's defaults are NCCL's. They leave out ncclAvg, which rounds each input before it sums them.
     table = CclTable(
         libraries=[*_wheel_libraries(), "libnccl.so.2"],

@@ -15,6 +15,8 @@ _RECIPE = (
 
 
 class OneCcl(CclPlugin):
+    """oneCCL's CPU build, from Intel's wheels."""
+
     name = "oneccl"
     device_type = "cpu"
     communicator = "accel_oneccl.communicator:OneCclCommunicator"

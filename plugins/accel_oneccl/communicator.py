@@ -29,6 +29,8 @@ def _wheel_libraries() -> list[Path]:
 
 
 class OneCclCommunicator(CclCommunicator):
+    """Drives oneCCL with no MPI launcher behind it."""
+
     table = CclTable(
         libraries=_wheel_libraries() or ["libccl.so.2"],
         prefix="oneccl",

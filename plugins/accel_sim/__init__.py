@@ -20,6 +20,8 @@ _MINIMAL_DTYPES = tuple(name for name in DTYPES if name != "int64")
 
 
 class Simccl(Plugin):
+    """The simulator's backend. What it declares depends on the simulator's variables."""
+
     name = "simccl"
     device_type = "sim"
     # Nobody has this device by accident.

@@ -32,6 +32,8 @@ _ARITHMETIC = ("sum", "product", "min", "max")
 
 
 class Xccl(NativePlugin):
+    """The backend in torch's XPU builds."""
+
     name = "xccl"
     device_type = "xpu"
     priority = _PRIORITY
@@ -71,6 +73,8 @@ class Xccl(NativePlugin):
 
 
 class Ccl(NativePlugin):
+    """The backend of oneCCL's bindings for PyTorch, which ended with torch 2.8."""
+
     name = "ccl"
     device_type = "xpu"
     requires = ("intel_extension_for_pytorch", "oneccl_bindings_for_pytorch")
