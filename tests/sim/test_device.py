@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from accel_plugins import DTYPES
-from sim_ranks import MINIMAL, in_sim_process
+from sim_ranks import MINIMAL, in_sim_process, run_on_sim
 
 
 @in_sim_process
@@ -147,3 +147,37 @@ def test_the_minimal_device_only_allocates_and_copies():
         torch.Stream()
     with pytest.raises(NotImplementedError, match="no streams"):
         torch.Event().record()
+
+
+@in_sim_process
+def test_moving_a_module_keeps_its_parameters_and_so_its_tied_weights():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+    weight = model[1].weight = model[0].weight
+    values = weight.tolist()
+    for device in ("sim:0", "sim:1", "cpu"):
+        model.to(device)
+        assert model[0].weight is model[1].weight is weight
+        assert (str(weight.device), weight.tolist()) == (device, values)
+
+
+@in_sim_process
+def test_a_sparse_tensor_cannot_become_the_data_of_a_sim_tensor():
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        torch.ones(2, device="sim").data = torch.ones(2).to_sparse()
+
+
+@pytest.mark.slow
+def test_fsdp1_trains_a_model_that_it_moves_to_the_device():
+    def train(rank, size):
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        torch.manual_seed(0)
+        plain, batches = torch.nn.Linear(3, 5), torch.randn(size, 2, 3)
+        device = torch.device("sim", rank)
+        sharded = FullyShardedDataParallel(copy.deepcopy(plain), device_id=device, use_orig_params=True)
+        for model, batch in ((plain, batches), (sharded, batches[rank].to(device))):
+            model(batch).square().mean().backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+        torch.testing.assert_close(sharded(batches.to(device)).cpu(), plain(batches))
+
+    run_on_sim(train, 2, "simccl")

@@ -254,6 +254,14 @@ inline void record_stream(at::Tensor& self, at::Stream stream) {
   heap.record_stream(self.storage().data(), stream);
 }
 
+// Module.to() and FSDP keep a Parameter and swap its data. torch allows that only between devices it knows.
+inline bool can_swap_data(const at::Tensor& self, const at::Tensor& from) {
+  auto is_dense = [](const at::Tensor& tensor) {
+    return (tensor.is_cpu() || is_sim(tensor)) && tensor.key_set().has(c10::DispatchKey::Dense);
+  };
+  return is_dense(self) && is_dense(from);
+}
+
 inline void register_kernels() {
   using c10::DispatchKey;
   using torch::CppFunction;
@@ -278,6 +286,10 @@ inline void register_kernels() {
     aten.impl(name, CppFunction::makeFromBoxedFunction<&fallback>());
   }
   library("_", DispatchKey::PrivateUse1).fallback(CppFunction::makeFromBoxedFunction<&fallback>());
+  // At the autograd key too, so that, as on CUDA, a tensor subclass is never asked.
+  for (DispatchKey key : {DispatchKey::PrivateUse1, DispatchKey::AutogradPrivateUse1}) {
+    library("aten", key).impl("_has_compatible_shallow_copy_type", TORCH_FN(can_swap_data));
+  }
   // Resolving these bits is itself a copy, and would never end.
   for (DispatchKey key : {DispatchKey::Conjugate, DispatchKey::Negative}) {
     library("aten", key).impl("_copy_from", CppFunction::makeFallthrough());
