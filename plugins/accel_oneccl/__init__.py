@@ -22,7 +22,14 @@ class OneCcl(CclPlugin):
     communicator = "accel_oneccl.communicator:OneCclCommunicator"
     default_for_device = False
     evidence = "cpu library"
-    environment = ("CCL_KVS_IFACE", "CCL_ATL_SHM", "CCL_WORKER_OFFLOAD", "FI_PROVIDER", "FI_TCP_IFACE")
+    environment = (
+        "CCL_KVS_IFACE",
+        "CCL_ATL_SHM",
+        "CCL_WORKER_AFFINITY",
+        "CCL_WORKER_OFFLOAD",
+        "FI_PROVIDER",
+        "FI_TCP_IFACE",
+    )
 
     def installed(self) -> bool:
         return _is_installed("oneccl-cpu")

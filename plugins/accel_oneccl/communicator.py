@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from accel_plugins import CclCommunicator, CclTable, GroupInfo, Message
+from accel_plugins import CclCommunicator, CclTable, GroupInfo
 
 # What oneCCL needs without mpirun.
 _SETTINGS = {
@@ -35,12 +33,18 @@ class OneCclCommunicator(CclCommunicator):
         libraries=_wheel_libraries() or ["libccl.so.2"],
         prefix="oneccl",
         symbols={"AlltoAll": "onecclAllToAll"},
-        lacks=("CommAbort", "CommGetAsyncError", "Gather"),
+        # A group rewrites tables of the whole process with no lock, so two at once can crash it. It also
+        # logs an error for each message, and may swap two of one peer.
+        lacks=("CommAbort", "CommGetAsyncError", "Gather", "GroupStart", "GroupEnd"),
         id_bytes=4096,
+        # On most CPUs it truncates bfloat16 results, which biases sums toward zero.
+        reduce_dtypes=("int8", "uint8", "int32", "int64", "float16", "float32", "float64"),
     )
 
     def __init__(self, group: GroupInfo) -> None:
-        settings = dict(_SETTINGS)
+        # Without this list from Intel's mpirun, oneCCL pins its worker to one of the host's last cores, even
+        # outside a cpuset. CCL_WORKER_AFFINITY, which overrides it, would need the cores of all local ranks.
+        settings = {**_SETTINGS, "I_MPI_PIN_INFO": _own_cores(group.global_ranks[group.rank])}
         # Unless told otherwise, use the network interface that was chosen for torch's own CPU backend.
         if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
             settings.update(CCL_KVS_IFACE=interface, FI_PROVIDER="tcp", FI_TCP_IFACE=interface)
@@ -48,15 +52,9 @@ class OneCclCommunicator(CclCommunicator):
             os.environ.setdefault(variable, value)
         super().__init__(group)
 
-    def transfer(self, sends: Sequence[Message], recvs: Sequence[Message]) -> None:
-        # Within one group oneCCL may swap two messages of the same peer, so each group gets only one.
-        for some_sends, some_recvs in itertools.zip_longest(_rounds(sends), _rounds(recvs), fillvalue=()):
-            super().transfer(some_sends, some_recvs)
 
-
-def _rounds(messages: Sequence[Message]) -> list[Sequence[Message]]:
-    """Return each peer's first message, then each peer's second, and so on."""
-    by_peer: dict[int, list[Message]] = {}
-    for message in messages:
-        by_peer.setdefault(message.peer, []).append(message)
-    return [[*filter(None, messages)] for messages in itertools.zip_longest(*by_peer.values())]
+def _own_cores(rank: int) -> str:
+    """List the cores that this process may use. oneCCL takes the last, so each rank's list ends elsewhere."""
+    cores = sorted(os.sched_getaffinity(0))
+    end = -rank % len(cores)
+    return ",".join(map(str, cores[end:] + cores[:end]))

@@ -37,6 +37,69 @@ def test_a_dead_peer_hangs_the_library_but_the_caller_gets_its_timeout():
 
 
 @needs_oneccl
+def test_messages_that_arrive_log_no_error(tmp_path):
+    def job(rank, size):
+        with open(tmp_path / f"log{rank}", "w") as log:
+            for descriptor in (1, 2):
+                os.dup2(log.fileno(), descriptor)
+        received = torch.zeros(2, 5)
+        batch = [dist.P2POp(dist.isend, torch.ones(5), 1 - rank) for _ in received]
+        for work in dist.batch_isend_irecv(
+            batch + [dist.P2POp(dist.irecv, row, 1 - rank) for row in received]
+        ):
+            work.wait()
+        return received.sum().item()
+
+    assert run_ranks(job, 2, "oneccl") == [10, 10]
+    assert not any("ERROR" in (tmp_path / f"log{rank}").read_text() for rank in range(2))
+
+
+@needs_oneccl
+def test_sums_of_16_bit_floats_are_rounded_as_torch_rounds_them():
+    def job(rank, size):
+        for dtype in (torch.bfloat16, torch.float16):
+            parts = torch.rand(size, 1000, generator=torch.Generator().manual_seed(0)).to(dtype)
+            dist.all_reduce(total := parts[rank].clone())
+            assert torch.equal(total, parts[0] + parts[1]), dtype
+
+    # This is oneCCL's choice on a CPU without AVX-512.
+    run_ranks(job, 2, "oneccl", env={"CCL_BF16": "scalar"})
+
+
+@needs_oneccl
+def test_every_thread_stays_on_the_cores_that_the_rank_was_given():
+    def job(rank, size):
+        def threads():
+            return set(map(int, os.listdir("/proc/self/task")))
+
+        # oneCCL's own choice is the last core.
+        os.sched_setaffinity(0, given := {min(os.sched_getaffinity(0))})
+        older = threads()
+        dist.init_process_group("oneccl", os.environ["INIT_METHOD"], rank=rank, world_size=size)
+        dist.all_reduce(torch.ones(1))
+        assert set().union(*map(os.sched_getaffinity, threads() - older)) == given
+
+    run_ranks(job, 2)
+
+
+@needs_oneccl
+@pytest.mark.slow
+def test_messages_in_several_groups_at_once_all_arrive():
+    def job(rank, size):
+        groups = [dist.group.WORLD, *(dist.new_group() for _ in range(3))]
+        start = dist.irecv if rank else dist.isend
+        for step in range(100):
+            sent = torch.arange(20.0 * len(groups)).reshape(20, -1, 1) + step
+            mine = torch.zeros_like(sent) if rank else sent
+            works = [start(row[i], 1 - rank, group) for row in mine for i, group in enumerate(groups)]
+            for work in works:
+                work.wait()
+            assert torch.equal(mine, sent)
+
+    run_ranks(job, 2, "oneccl")
+
+
+@needs_oneccl
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_oneccl_passes_the_suite_on_three_ranks():
