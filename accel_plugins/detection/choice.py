@@ -84,8 +84,10 @@ def choose(
     if not device and ":" in os.environ.get(DEVICE_VARIABLE, ""):
         raise SetupError(f"{DEVICE_VARIABLE} takes a type such as 'cuda'. Give the index in LOCAL_RANK.")
     device_type = _device_type(device or os.environ.get(DEVICE_VARIABLE))
+    backend_source = f" (from {BACKEND_VARIABLE})" if name and not backend else ""
+    device_source = f" (from {DEVICE_VARIABLE})" if device_type and not device else ""
     if ":" in name:
-        device_type, name = _main_backend(split_backend_list(name), device_type)
+        device_type, name = _main_backend(split_backend_list(name), device_type, device_source)
     if name:
         candidates = candidates_named(name, device_type)
     else:
@@ -101,11 +103,8 @@ def choose(
     if name and not reasons:
         reasons = [explain(_no_such_backend(name, device_type))]
     wishes = [
-        f"{kind} {value!r}" + ("" if argument else f" (from {variable})")
-        for kind, value, argument, variable in (
-            ("backend", name, backend, BACKEND_VARIABLE),
-            ("device", device_type, device, DEVICE_VARIABLE),
-        )
+        f"{kind} {value!r}{source}"
+        for kind, value, source in (("backend", name, backend_source), ("device", device_type, device_source))
         if value
     ]
     headline = f"{' on '.join(wishes)} can't be used here." if wishes else "no backend can be used here."
@@ -114,16 +113,18 @@ def choose(
 
 def split_backend_list(backends: str) -> dict[str, str]:
     """Turn ``"cpu:gloo,cuda:nccl"`` into the backend of each device type."""
-    pairs = [item.strip().lower().split(":") for item in backends.split(",")]
+    pairs = [[word.strip() for word in item.lower().split(":")] for item in backends.split(",")]
     if any(len(pair) != 2 or not all(pair) for pair in pairs) or len(dict(pairs)) != len(pairs):
         raise SetupError(f"{backends!r} is no list of backends. Name each device once: 'cpu:gloo,cuda:nccl'.")
     return dict(pairs)
 
 
-def _main_backend(backends: dict[str, str], device_type: str | None) -> tuple[str, str]:
+def _main_backend(backends: dict[str, str], device_type: str | None, source: str) -> tuple[str, str]:
     device_type = device_type or min(backends, key=lambda device: device == "cpu")
     if device_type not in backends:
-        raise SetupError(f"the list of backends has none for {device_type}. Add '{device_type}:NAME' to it.")
+        raise SetupError(
+            f"the list of backends has none for {device_type}{source}. Add '{device_type}:NAME' to it."
+        )
     return device_type, backends[device_type]
 
 
