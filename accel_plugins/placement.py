@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
-import torch.distributed as dist
-
+from accel_plugins import launcher_variables
 from accel_plugins.errors import SetupError
-from accel_plugins.launcher_variables import LOCAL_RANK, LOCAL_WORLD_SIZE, RANK, WORLD_SIZE, first_set
+from accel_plugins.launcher_variables import TORCHRUN, number
 
 
 @dataclass(frozen=True)
@@ -19,37 +18,55 @@ class Placement:
     """Where one process stands in its job.
 
     :param ranks_here: How many ranks this host is known to have.
+    :param owns_lone_device: If it sees just one device, that one is its own, whatever its local rank.
     """
 
     rank: int
     world_size: int
     local_rank: int
     ranks_here: int
+    owns_lone_device: bool = False
 
 
 def find_placement(rank: int, world_size: int, local_rank: int | None, init_method: str | None) -> Placement:
-    """Fill in whatever the caller left out. As in torch, a rank or a world size of -1 is left out."""
+    """Fill in whatever the caller left out. As in torch, a value of -1 is left out."""
     query = dict(parse_qsl(urlparse(init_method or "").query))
-    found_rank = _first_known(rank, int(query.get("rank", -1)), RANK)
-    found_size = _first_known(world_size, int(query.get("world_size", -1)), WORLD_SIZE)
-    if found_size is None and (found_rank or rank == 0):
+    rank = int(query.get("rank", -1)) if rank == -1 else rank
+    world_size = int(query.get("world_size", -1)) if world_size == -1 else world_size
+    variable = launcher_variables.rank_variable() if rank == -1 else ""
+    found_rank = number(variable) if rank == -1 else rank
+    found_size = launcher_variables.world_size() if world_size == -1 else world_size
+    if found_size is None and variable:
+        raise SetupError(
+            f"{variable} says that this is rank {found_rank}, but of how many? Set WORLD_SIZE to the number "
+            f"of ranks, or unset {variable} to run alone."
+        )
+    if found_size is None and found_rank is not None:
         raise SetupError(f"this is rank {found_rank}, but of how many? Pass world_size= or set WORLD_SIZE.")
     world_size = 1 if found_size is None else found_size
     if found_rank is None and world_size > 1:
         raise SetupError(f"the world has {world_size} ranks, but which is this? Pass rank= or set RANK.")
     rank = found_rank or 0
     if not 0 <= rank < world_size:
-        raise SetupError(f"there is no rank {rank} in a world of {world_size}. Ranks count from 0.")
+        source = f" {variable} is {rank}." if variable else ""
+        raise SetupError(f"there is no rank {rank} in a world of {world_size}.{source} Ranks count from 0.")
 
-    if local_rank is not None:
+    if local_rank is not None and local_rank != -1:
         if local_rank < 0:
-            raise SetupError(f"local_rank is {local_rank}. Local ranks count from 0.")
+            raise SetupError(f"local_rank is {local_rank}. Local ranks count from 0, and -1 means none.")
         return Placement(rank, world_size, local_rank, local_rank + 1)
-    return Placement(rank, world_size, *(_launcher_local_rank(world_size) or (rank, world_size)))
+    hidden = launcher_variables.hides_devices()
+    if local := _launcher_local_rank(rank, world_size):
+        return Placement(rank, world_size, *local, owns_lone_device=hidden or local[0] == 0)
+    # Spawned ranks share a host. Any others may have one each, as pods do.
+    spawned = not variable and multiprocessing.parent_process() is not None
+    return Placement(rank, world_size, rank, world_size, owns_lone_device=hidden or not spawned)
 
 
 def rendezvous_arguments(place: Placement) -> dict[str, Any]:
     """Return torch's arguments for meeting the other ranks, when the caller gave none."""
+    import torch.distributed as dist  # The commands read their place without loading torch.
+
     if place.world_size == 1:
         return {"store": dist.HashStore()}
     address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
@@ -64,24 +81,14 @@ def rendezvous_arguments(place: Placement) -> dict[str, Any]:
     )
 
 
-def _first_known(argument: int, in_address: int, variables: tuple[str, ...]) -> int | None:
-    for value in (argument, in_address):
-        if value != -1:
-            return value
-    return first_set(variables)
-
-
-def _launcher_local_rank(world_size: int) -> tuple[int, int] | None:
-    for rank_variable, size_variable, local_size_variable in zip(
-        LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, strict=True
-    ):
-        local_rank = first_set((rank_variable,))
-        if local_rank is None:
+def _launcher_local_rank(rank: int, world_size: int) -> tuple[int, int] | None:
+    for launcher in launcher_variables.launchers():
+        if (local_rank := number(launcher.local_rank)) is None:
             continue
-        # LOCAL_RANK may be set alone, by hand. Other launchers always say how many ranks they started.
-        started = first_set((size_variable,)) or (world_size if rank_variable == "LOCAL_RANK" else 1)
+        started = number(launcher.world_size)
+        if not started:  # LOCAL_RANK may be set alone, by hand, and PALS has no variable for the size.
+            started = world_size if launcher is TORCHRUN or number(launcher.rank) == rank else 1
         # With more ranks than that, they were spawned by one task and have all inherited its local rank.
         if world_size <= started:
-            ranks_here = first_set((local_size_variable,)) if local_size_variable else None
-            return local_rank, max(ranks_here or 0, local_rank + 1)
+            return local_rank, max(number(launcher.local_size) or 0, local_rank + 1)
     return None

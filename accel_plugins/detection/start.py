@@ -56,11 +56,11 @@ def init_process_group(
     plugin, detection = choose(backend, device_type, probe_here)
     for warning in detection.warnings:
         warnings.warn(warning, stacklevel=2)
-    _check_room(place, plugin.device_type, detection.device_count)
+    index = _check_room(place, index, plugin.device_type, detection.device_count)
     plugins = _with_companions(plugin, backend or os.environ.get(BACKEND_VARIABLE, ""), cpu_backend)
 
     # Some vendors' packages take a card when they are imported, so binding comes first.
-    bound = plugin.bind(place.local_rank)
+    bound = plugin.bind(index)
     for each in plugins:
         if isinstance(each, NativePlugin):
             registration.load_native(each)
@@ -86,9 +86,11 @@ def prepare_on_first_use(plugin: NativePlugin) -> None:
 def _requested_device(
     device: str | torch.device | None, device_id: torch.device | int | None, local_rank: int | None
 ) -> tuple[str | None, int | None]:
-    types, indices = set(), {local_rank}
+    types, indices = set(), {None if local_rank == -1 else local_rank}
     for request in (device, device_id):
         if isinstance(request, int):
+            if request < 0:
+                raise SetupError(f"{request} is not a device. Devices count from 0.")
             indices.add(request)
         elif request:
             device_type, colon, index = str(request).lower().partition(":")
@@ -98,17 +100,28 @@ def _requested_device(
             indices.add(int(index) if colon else None)
     indices.discard(None)
     if len(types) > 1 or len(indices) > 1:
-        raise SetupError(f"{device=}, {device_id=} and {local_rank=} disagree. Pass only one of them.")
+        arguments = {"device": device, "device_id": device_id, "local_rank": local_rank}
+        given = [f"{name}={value!r}" for name, value in arguments.items() if value not in (None, -1)]
+        raise SetupError(f"{' and '.join(given)} disagree. Pass only one of them.")
     return next(iter(types), None), next(iter(indices), None)
 
 
-def _check_room(place: Placement, device_type: str, device_count: int) -> None:
-    if device_type != "cpu" and place.ranks_here > device_count:
+def _check_room(place: Placement, requested: int | None, device_type: str, device_count: int) -> int:
+    """Return the index of this rank's device, or raise if the host has too few."""
+    if device_type == "cpu" or place.ranks_here <= device_count:
+        return place.local_rank
+    if device_count == 1 and place.owns_lone_device:
+        return 0
+    if requested is not None:
         raise SetupError(
-            f"{place.ranks_here} ranks on this host need a {device_type} device each, but {device_count} "
-            "can be used. Start fewer ranks. If they are really on several hosts, or each sees only its own "
-            "device, pass local_rank= or set LOCAL_RANK."
+            f"{device_type}:{requested} was asked for, but only {device_count} {device_type} device(s) "
+            "can be used. Ask for a lower index."
         )
+    raise SetupError(
+        f"{place.ranks_here} ranks on this host need a {device_type} device each, but {device_count} "
+        "can be used. Start fewer ranks. If they are really on several hosts, or each sees only its own "
+        "device, pass local_rank= or set LOCAL_RANK to the index of this rank's device."
+    )
 
 
 def _with_companions(plugin: BasePlugin, requested: str, cpu_backend: str | None) -> list[BasePlugin]:

@@ -102,7 +102,7 @@ class Launched:
         self._place = place
         if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
             raise SetupError("set MASTER_ADDR to the host of rank 0, and MASTER_PORT to a free port on it.")
-        self._server = (os.environ["MASTER_ADDR"], launcher_variables.first_set(("MASTER_PORT",)) or 0)
+        self._server = (os.environ["MASTER_ADDR"], launcher_variables.number("MASTER_PORT") or 0)
         try:
             store, *_ = next(dist.rendezvous("env://", place.rank, place.world_size, timeout=_STORE_TIMEOUT))
         except RuntimeError as error:

@@ -135,7 +135,7 @@ def survey_all(device_type: str | None, imports: tuple[str, ...]) -> list[tuple[
     if not os.environ.get(choice.BACKEND_VARIABLE):
         for plugin in candidates.all_candidates(device_type):
             probe = probing.probe_isolated(plugin)
-            if probe and _spans_hosts() and not plugin.capabilities.multi_host:
+            if probe and launcher_variables.spans_hosts() and not plugin.capabilities.multi_host:
                 continue
             if probe or probe.problem == "probe failed":
                 found.append((plugin.name, plugin.device_type, "" if probe else choice.explain(probe)))
@@ -143,13 +143,6 @@ def survey_all(device_type: str | None, imports: tuple[str, ...]) -> list[tuple[
         chosen = choice.detect(None, device_type)  # raises with every reason
         found.append((chosen.backend, chosen.device_type, ""))
     return found
-
-
-def _spans_hosts() -> bool:
-    place = Placement.from_launcher()
-    here = launcher_variables.first_set(tuple(filter(None, launcher_variables.LOCAL_WORLD_SIZE)))
-    hosts = launcher_variables.first_set(("SLURM_STEP_NUM_NODES",)) or 1
-    return place is not None and (here < place.world_size if here else hosts > 1)
 
 
 def require_usable(probe: Probe, backend: str, device_type: str) -> None:
@@ -182,8 +175,10 @@ def require_known_to_torch(backend: str) -> None:
 
 
 def _check_device_count(target: Target) -> None:
-    needed = target.placement.local_rank + 1 if target.placement else target.world_size
-    if target.device_type != "cpu" and not target.share_devices and needed > target.devices:
+    needed = 1 + target.device_index(
+        target.placement.local_rank if target.placement else target.world_size - 1
+    )
+    if target.device_type != "cpu" and needed > target.devices:
         raise SetupError(
             f"{needed} ranks on this host need {needed} {target.device_type} devices, but only "
             f"{target.devices} can be seen. Start fewer ranks, or let them share with --share-devices."

@@ -8,28 +8,29 @@ from dataclasses import dataclass, field
 
 from accel_plugins import launcher_variables
 from accel_plugins.errors import SetupError
+from accel_plugins.placement import find_placement
 from accel_plugins.plugin import BasePlugin
 from accel_plugins.registry import registry
 
 
 @dataclass(frozen=True)
 class Placement:
-    """The place that torchrun, srun or mpirun gave this process."""
+    """The place that torchrun, srun or mpirun gave this process.
+
+    :param owns_lone_device: If it sees just one device, that one is its own, whatever its local rank.
+    """
 
     rank: int
     local_rank: int
     world_size: int
+    owns_lone_device: bool = False
 
     @classmethod
     def from_launcher(cls) -> Placement | None:
-        rank = launcher_variables.first_set(launcher_variables.RANK)
-        world_size = launcher_variables.first_set(launcher_variables.WORLD_SIZE)
-        if rank is None or world_size is None:
+        if not launcher_variables.rank_variable():
             return None
-        if rank >= world_size:
-            raise SetupError(f"the launcher's variables give rank {rank} in a world of {world_size}.")
-        local_rank = launcher_variables.first_set(launcher_variables.LOCAL_RANK)
-        return cls(rank, rank if local_rank is None else local_rank, world_size)
+        place = find_placement(-1, -1, None, None)
+        return cls(place.rank, place.local_rank, place.world_size, place.owns_lone_device)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,13 @@ class Target:
     def reports(self) -> bool:
         """Whether this process is the one that prints and writes the results."""
         return self.placement is None or self.placement.rank == 0
+
+    def device_index(self, local_rank: int) -> int:
+        """Return which of the visible devices a rank takes. It may lie beyond them."""
+        if self.share_devices:
+            return local_rank % self.devices
+        is_lone = self.device_type != "cpu" and self.devices == 1
+        return 0 if is_lone and self.placement and self.placement.owns_lone_device else local_rank
 
     def __str__(self) -> str:
         return f"{self.backend} on {self.device_type}, {self.world_size} rank{'s' * (self.world_size > 1)}"

@@ -95,7 +95,7 @@ def join(target: Target, rendezvous: Rendezvous) -> None:
     plugin = backend_plugin(target.backend, target.device_type)
     if plugin is not None and plugin.device_type == target.device_type:
         require_usable(probe_here(plugin), target.backend, target.device_type)
-    index = place.local_rank % target.devices if target.share_devices else place.local_rank
+    index = target.device_index(place.local_rank)
     host = device_plugin(target.device_type, plugin)
     device = host.bind(index) if host else bind_device(target.device_type, index)
     # Some vendors' packages take a card when they are imported, so binding comes first.

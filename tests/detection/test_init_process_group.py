@@ -140,7 +140,9 @@ def test_the_fall_back_to_relay_warns():
         ({"device": "cuda"}, "no GPU is visible"),
         ({"device_id": torch.device("cuda", 0)}, "no GPU is visible"),
         ({"device": "cuda:first"}, "is not a device"),
-        ({"device": "cuda:0", "local_rank": 1}, "disagree"),
+        ({"device": "cuda:0", "local_rank": 1}, "^device='cuda:0' and local_rank=1 disagree"),
+        ({"device_id": -1}, "^-1 is not a device"),
+        ({"backend": "cpu: shm, cuda: nccl"}, "^backend 'nccl' on device 'cuda' can't be used"),
         ({"device": "cpu", "device_id": torch.device("cuda", 0)}, "disagree"),
     ],
 )
@@ -152,6 +154,30 @@ def test_a_refused_request_starts_nothing(arguments, message):
         return dist.is_initialized()
 
     assert run_ranks(start, 1) == [False]
+
+
+@pytest.mark.parametrize(
+    ("variables", "arguments", "outcome"),
+    [
+        ("LOCAL_RANK={rank} LOCAL_WORLD_SIZE=2 ZE_AFFINITY_MASK={rank}", {}, "xpu:0"),
+        ("LOCAL_RANK=0 LOCAL_WORLD_SIZE=2", {}, "xpu:0"),
+        ("LOCAL_RANK=", {}, "xpu:0"),
+        ("LOCAL_RANK=-1", {"device": "xpu:0", "local_rank": -1}, "xpu:0"),
+        ("LOCAL_RANK=1 LOCAL_WORLD_SIZE=2", {}, "2 ranks on this host need a xpu device each, but 1"),
+        ("ZE_AFFINITY_MASK={rank}", {"device": "xpu:1"}, "xpu:1 was asked for, but only 1"),
+    ],
+)
+def test_ranks_that_each_see_one_device(variables, arguments, outcome):
+    def start(rank, size):
+        os.environ.update(item.split("=") for item in variables.format(rank=rank).split())
+        pretend_gpus("xpu", 1)
+        torch.accelerator.device_count = torch.xpu.device_count
+        try:
+            return str(accel_plugins.init_process_group("relay", os.environ["INIT_METHOD"], **arguments))
+        except SetupError as error:
+            return str(error)
+
+    assert [seen[: len(outcome)] for seen in run_ranks(start, 2)] == [outcome] * 2
 
 
 class Native(accel_plugins.NativePlugin):

@@ -151,11 +151,24 @@ def test_a_gaudi_rank_with_no_card_is_refused_and_not_sent_to_the_cpu(tmp_path):
     def start(rank, size):
         use_site(site)
         with pytest.raises(
-            accel_plugins.SetupError, match="2 ranks on this host need a hpu device each, but 1"
+            accel_plugins.SetupError, match="3 ranks on this host need a hpu device each, but 2"
         ):
             accel_plugins.init_process_group(init_method=os.environ["INIT_METHOD"])
 
-    run_ranks(start, 2, env={"STAND_IN_DEVICES": "8", "HABANA_VISIBLE_MODULES": "5", "LOCAL_WORLD_SIZE": "2"})
+    env = {"STAND_IN_DEVICES": "8", "HABANA_VISIBLE_MODULES": "5,6", "LOCAL_WORLD_SIZE": "3"}
+    run_ranks(start, 3, env=env)
+
+
+def test_a_gaudi_rank_that_is_shown_one_card_takes_it(tmp_path):
+    site = install_stand_in("gaudi", tmp_path)
+
+    def start(rank, size):
+        use_site(site)
+        os.environ["HABANA_VISIBLE_MODULES"] = str(5 + rank)
+        accel_plugins.init_process_group(init_method=os.environ["INIT_METHOD"])
+        return torch.hpu.acquired_card, sum_of_ranks("hpu")
+
+    assert run_ranks(start, 2, env={"STAND_IN_DEVICES": "8"}) == [("5", 3), ("6", 3)]
 
 
 def test_ascend_ranks_get_hccl_on_npu(tmp_path):

@@ -59,6 +59,19 @@ def test_a_wrong_request_says_why(arguments, expected):
         resolve_target(**arguments)
 
 
+def test_a_shell_from_srun_may_start_its_own_ranks(monkeypatch):
+    for name, value in {"PROCID": "0", "LOCALID": "0", "STEP_NUM_TASKS": "1", "PTY_PORT": "1"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    target = resolve_target("gloo", world_size=4)
+    assert (target.world_size, target.placement) == (4, None)
+
+
+def test_a_rank_with_no_world_size_does_not_run_the_command_alone(monkeypatch):
+    monkeypatch.setenv("PALS_RANKID", "0")
+    with pytest.raises(SetupError, match="Set WORLD_SIZE"):
+        resolve_target("gloo")
+
+
 def script(function, argument):
     return (
         "from accel_plugins.launch import *;"
