@@ -85,7 +85,7 @@ def find_library(candidates: Sequence[str | os.PathLike[str]], prefix: str, path
     """Return the first candidate that loads. A file that ``path_variable`` names is the only candidate."""
     chosen = os.environ.get(path_variable)
     failures = []
-    for path in [chosen] if chosen else map(os.fspath, candidates):
+    for path in [chosen] if chosen else [os.fspath(candidate) for candidate in candidates]:
         try:
             ctypes.CDLL(path)
             return path
