@@ -52,8 +52,12 @@ class Estimator:
         sizes = self._sizes(node.graph)
         moved = sizes.bytes(_tensors(reads)) + (sizes.bytes(outputs) if writes else 0)
         flops = 0
-        if count_flops := flop_registry.get(getattr(target, "overloadpacket", None)):
+        if count_flops := flop_registry.get(getattr(target, "overloadpacket", target)):
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+            if isinstance(
+                target, torch._ops.HigherOrderOperator
+            ):  # flex_attention's sparsity is noted there.
+                kwargs = {**kwargs, "_node_meta": node.meta}
             flops = sizes.value(count_flops(*args, **kwargs, out_val=node.meta["val"]))
         return 1e3 * self.model.compute_seconds(moved, flops, str(outputs[0].dtype).removeprefix("torch."))
 

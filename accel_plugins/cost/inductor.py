@@ -6,7 +6,9 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,8 +20,22 @@ from accel_plugins.errors import SetupError
 _PASSES = "torch._inductor.fx_passes"
 _SCHEDULING = f"{_PASSES}.overlap_scheduling"
 _ALIGN = "_align_compute_nodes_runtime_estimations_across_all_distributed_ranks"
+_PROFILE = "profile_guided_estimations_profile_path"
+
+_Hook = Callable[[Node, int | None], float | None]
 
 _installed: Estimator
+
+
+@dataclass(frozen=True)
+class _UsersFirst:
+    """Holds the user's estimator beside ours in Inductor's config, so that both are in its cache key."""
+
+    users: _Hook
+    ours: Estimator
+
+    def __call__(self, node: Node, size: int | None = None) -> float | None:
+        return _estimate(self.users, node, size)
 
 
 def has_hooks() -> bool:
@@ -41,11 +57,48 @@ def install(estimator: Estimator) -> None:
     global _installed
     _installed = estimator
     _patch_scheduler()
-    options: Any = importlib.import_module("torch._inductor.config").aten_distributed_optimizations
-    options.custom_runtime_estimation = estimator
+    config = _config()
+    options = config.aten_distributed_optimizations
+    users = _users_hook(options.custom_runtime_estimation)
+    options.custom_runtime_estimation = estimator if users is None else _UsersFirst(users, estimator)
     options.enable_overlap_scheduling = True
     if options.collective_bucketing is None:
         options.collective_bucketing = True
+    if (users is not None or getattr(options, _PROFILE, None)) and not estimator.align_ranks:
+        warnings.warn(
+            "Inductor will ask your own estimator or profile before the cost model. Unless that gives the "
+            "same figures on every rank, pass align_ranks=True: ranks that order their collectives "
+            "differently hang.",
+            stacklevel=3,
+        )
+    if config.reorder_for_compute_comm_overlap and config.estimate_op_runtime == "default":
+        warnings.warn(
+            "reorder_for_compute_comm_overlap is on, and prices collectives with NCCL's formula, not with "
+            "the cost model. Turn it off to keep the order that the model chose.",
+            stacklevel=3,
+        )
+
+
+def _config() -> Any:
+    return importlib.import_module("torch._inductor.config")
+
+
+def _users_hook(hook: _Hook | None) -> _Hook | None:
+    """Return what is the user's in a hook that an ``install`` may have set."""
+    if isinstance(hook, _UsersFirst):
+        return hook.users
+    return None if isinstance(hook, Estimator) else hook
+
+
+def _first_to_ask(hook: _Hook | None, profile: str | None) -> _Hook | None:
+    """Return the user's estimator or else, as Inductor would without ours, one made from their profile."""
+    if (users := _users_hook(hook)) is not None:
+        return users
+    if hook is not None:  # Inductor withholds the config's profile when the config has an estimator.
+        profile = profile or getattr(_config().aten_distributed_optimizations, _PROFILE, None)
+    if not profile:
+        return None
+    return importlib.import_module(f"{_PASSES}.profile_guided_estimation").ProfileGuidedEstimator(profile)
 
 
 @functools.cache
@@ -61,7 +114,7 @@ def _patch_scheduler() -> None:
     @functools.wraps(original)
     def initialize(*args: Any, **kwargs: Any) -> None:
         bound = inspect.signature(original).bind(*args, **kwargs)
-        given = bound.arguments.get("custom_runtime_estimation")
+        given = _first_to_ask(*map(bound.arguments.get, ("custom_runtime_estimation", "pge_profile_path")))
         bound.arguments["custom_runtime_estimation"] = functools.partial(_estimate, given)
         if not prices_up_front and "enable_fusion_regions" in bound.arguments:
             bound.arguments["enable_fusion_regions"] = False  # There, regions bypass the hook.
@@ -82,7 +135,7 @@ def _patch_scheduler() -> None:
         fsdp.compute_pre_bucket_cap_mb = _bucket_megabytes
 
 
-def _estimate(given: Callable[..., float | None] | None, node: Node, size: int | None) -> float | None:
+def _estimate(given: _Hook | None, node: Node, size: int | None) -> float | None:
     estimate = None if given is None or given == _installed else given(node, size)
     return _installed(node, size) if estimate is None else estimate
 
@@ -104,8 +157,15 @@ def _estimate_graph(
 
 
 def _bucket_megabytes(group_size: int, bucket_cap_mb_override: float | None = None) -> float:
+    """Follow Inductor's rule, with the measured size in place of its figure for NCCL."""
+    if bucket_cap_mb_override is not None:
+        return bucket_cap_mb_override
+    scale, floor, ceiling = (
+        getattr(_config().aten_distributed_optimizations, f"pre_bucketing_fsdp_collectives_{name}")
+        for name in ("saturation_calibration_multiplier", "min_bucket_cap_mb", "max_bucket_cap_mb")
+    )
     measured = _installed.model.saturating_bytes("all_gather_into_tensor", group_size) / 2**20
-    return measured if bucket_cap_mb_override is None else bucket_cap_mb_override
+    return max(floor, min(ceiling, scale * measured))
 
 
 def nccl_formula_seconds(op: str, size: int, group_size: int) -> float | None:

@@ -52,7 +52,7 @@ def time_device(rank: Rank) -> tuple[float, dict[str, float]]:
     bandwidth = 3 * vector.nbytes / statistics.median(_time(add, rank.device, 9))
     flops = {}
     stores = rank.plugin.capabilities.device_computes if rank.plugin else None
-    for dtype in ("float32", "bfloat16"):
+    for dtype in ("float32", "bfloat16", "float16"):
         if dtype == "float32" or stores is None or dtype in stores:
             matrix = torch.ones(side, side, dtype=getattr(torch, dtype)).to(rank.device)
             seconds = _time(partial(torch.mm, matrix, matrix), rank.device, 5)

@@ -60,7 +60,12 @@ class CostModel:
         return single + surcharge * (tensors - 1) / (COALESCED_TENSORS - 1)
 
     def compute_seconds(self, moved_bytes: int, flops: int = 0, dtype: str = "float32") -> float:
-        rate = self.flops_per_second.get(dtype, self.flops_per_second["float32"])
+        rates = self.flops_per_second
+        if (
+            dtype == "float16" and dtype not in rates
+        ):  # Accelerators run both 16-bit dtypes on the same units.
+            dtype = "bfloat16"
+        rate = rates.get(dtype, rates["float32"])
         return max(moved_bytes / self.memory_bytes_per_second, flops / rate)
 
     def saturating_bytes(self, op: str, group_size: int) -> int:

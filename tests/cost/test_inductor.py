@@ -1,8 +1,11 @@
 """The estimator in Inductor's pass, on real ranks. Inductor is slow to import, so one job gathers facts."""
 
+import json
 import os
 import runpy
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +20,9 @@ MODELS = Path(__file__).resolve().parents[2] / "benchmarks" / "overlap_schedulin
 functional = torch.ops._c10d_functional
 has_pass = torch.__version__ >= "2.11"
 needs_pass = pytest.mark.skipif(not has_pass, reason="this torch has no overlap scheduler with a hook")
+needs_2_13 = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="this torch lacks the setting or the formula"
+)
 
 
 def refusal(*arguments, **options):
@@ -85,6 +91,69 @@ def products_then_reduction(x, weight, gradient):
     return x @ collectives.wait_tensor(functional.all_reduce(gradient, "sum", "0"))
 
 
+def flex_attention_ms(estimator):
+    graph = torch.fx.Graph()
+    query = graph.placeholder("query")
+    attention = graph.call_function(torch.ops.higher_order.flex_attention, (query, query, query))
+    query.meta["val"] = attention.meta["val"] = torch.empty(1, 1, 1000, 10)
+    return estimator(attention)
+
+
+def free_collectives(node, size):
+    return 0.0 if "all_reduce" in str(node.target) else None
+
+
+def with_the_users_settings(model, folder):
+    """Run the pass as Inductor does, from its config, and return what it took the operators to cost."""
+    from torch._inductor import config
+    from torch._inductor.fx_passes import fsdp, overlap_scheduling
+
+    def costs():
+        def schedule(graph):
+            with mock.patch.object(overlap_scheduling.OverlapScheduler, "run", autospec=True) as run:
+                overlap_scheduling.schedule_overlap_bucketing_from_inductor_configs(graph)
+            found.update((str(n.target), ms) for n, ms in run.call_args.args[0].node_estimations.items())
+
+        found = {}
+        through_aot_eager(products_then_reduction, [torch.eye(100) for _ in range(3)], schedule)
+        return found["_c10d_functional.all_reduce.default"], found["aten.mm.default"]
+
+    def settings(**values):
+        return config.patch({f"aten_distributed_optimizations.{key}": value for key, value in values.items()})
+
+    facts = {}
+    with settings(custom_runtime_estimation=free_collectives):
+        for _ in range(2):
+            with pytest.warns(UserWarning, match="same figures on every rank"):
+                accel_plugins.cost.install(model)
+        facts["estimator"] = costs()
+
+    product = {"Input Dims": [[100, 100]] * 2, "Input Strides": [[100, 1]] * 2, "Input type": ["float"] * 2}
+    events = [
+        {"cat": "cpu_op", "name": "aten::mm", "args": {"External id": 1, **product}},
+        {"cat": "kernel", "name": "gemm", "dur": 7000, "args": {"External id": 1}},
+    ]
+    folder.mkdir()
+    (folder / "profile.json").write_text(json.dumps({"traceEvents": events}))
+    with settings(profile_guided_estimations_profile_path=str(folder / "profile.json")):
+        facts["profile"] = costs()
+
+    facts["buckets"] = []
+    for scale, floor, ceiling in ((1, 0, 500), (2, 0, 500), (1, 50, 500), (1, 0, 3)):
+        values = {
+            "saturation_calibration_multiplier": scale,
+            "min_bucket_cap_mb": floor,
+            "max_bucket_cap_mb": ceiling,
+        }
+        with settings(**{f"pre_bucketing_fsdp_collectives_{key}": value for key, value in values.items()}):
+            facts["buckets"].append(fsdp.compute_pre_bucket_cap_mb(2))
+
+    with config.patch(reorder_for_compute_comm_overlap=True), warnings.catch_warnings(record=True) as caught:
+        accel_plugins.cost.install(model)
+    facts["warnings"] = [str(warning.message) for warning in caught]
+    return facts
+
+
 def gather_facts(rank, folder):
     facts = {
         "other backend": refusal(save(folder / f"a{rank}", backend="shm")),
@@ -118,6 +187,8 @@ def gather_facts(rank, folder):
         def price(graph):
             facts["aligned"] = list(overlap_scheduling.gather_node_runtime_estimations(graph).values())
 
+        facts["flex"] = flex_attention_ms(estimator)
+        facts["user's"] = with_the_users_settings(folder / f"d{rank}", folder / f"profile{rank}")
         accel_plugins.cost.install(folder / f"d{rank}", align_ranks=True)
         through_aot_eager(products_then_reduction, matrices(100 + 100 * rank), price)
     return facts
@@ -177,6 +248,29 @@ def test_the_costs_decide_the_order(facts):
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch can't exchange estimates")
 def test_ranks_with_different_static_shapes_can_align(facts):
     assert facts["aligned"][0] == pytest.approx(2)
+
+
+@needs_2_13
+def test_flex_attention_is_priced_by_its_flops(facts):
+    assert facts["flex"] == pytest.approx(2 * 2 * 1000 * 1000 * 10 / 1e6)
+
+
+@needs_2_13
+def test_the_users_estimator_or_profile_is_asked_first_and_the_model_prices_the_rest(facts):
+    assert facts["user's"]["estimator"] == pytest.approx((0, 2))
+    assert facts["user's"]["profile"] == pytest.approx((1.04, 7))
+
+
+@needs_2_13
+def test_the_users_multiplier_floor_and_ceiling_shape_the_buckets(facts):
+    measured = 8 * MB / 2**20
+    assert facts["user's"]["buckets"] == pytest.approx([measured, 2 * measured, 50, 3])
+
+
+@needs_2_13
+def test_the_older_reordering_pass_is_said_to_ignore_the_model(facts):
+    (warning,) = facts["user's"]["warnings"]
+    assert "reorder_for_compute_comm_overlap" in warning
 
 
 @pytest.mark.skipif(has_pass, reason="this torch has the pass")

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
@@ -59,12 +60,21 @@ def test_a_damaged_model_is_refused(tmp_path, damage, cause):
         CostModel.load(path)
 
 
+@pytest.mark.parametrize(
+    ("rates", "seconds"), [({"bfloat16": 4, "float16": 8}, 1), ({"bfloat16": 4}, 2), ({}, 8)]
+)
+def test_float16_products_have_their_own_rate_or_the_nearest(rates, seconds):
+    model = replace(made_up_model(), flops_per_second={"float32": 1, **rates})
+    assert model.compute_seconds(0, 8, "float16") == seconds
+
+
 def test_calibrate_measures_every_operation_and_tries_sizes_that_it_did_not_fit(tmp_path):
     path = tmp_path / "model.json"
     result = CliRunner().invoke(main, f"calibrate --backend gloo --max-bytes 1K --iterations 1 --json {path}")
     assert result.exit_code == 0, result.output
     model, content = CostModel.load(path), json.loads(path.read_text())
     assert (model.backend, model.device) == ("gloo", "cpu")
+    assert set(model.flops_per_second) == {"float32", "bfloat16", "float16"}
     for op in OPERATIONS:
         assert [size for size, _ in model.collectives[op][2]] == [256, 512, 1024]
     assert {(trial["op"], trial["bytes"]) for trial in content["left_out"]} == {
