@@ -26,6 +26,8 @@ _MOVING = (
     "barrier",
 )
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
+# Neither backend implements gather_single() or allgather_coalesced().
+_LACKING = ("gather_into_tensor", "coalesced_list_all_gather")
 
 
 class Gaudi(NativePlugin):
@@ -37,8 +39,9 @@ class Gaudi(NativePlugin):
     priority = _PRIORITY
     takes_device_id = False  # The card is named by HLS_MODULE_ID, and its creator is given no device.
     environment = ("HABANA_VISIBLE_MODULES", "HLS_MODULE_ID", "PT_HPU_LAZY_MODE")
-    # From HabanaAI/gaudi-pytorch-bridge 1.19.0, process_group_hccl_base.cpp. It has startCoalescing() and
-    # endCoalescing(). It passes other dtypes than these through float32, and HCCL itself has no product.
+    # From HabanaAI/gaudi-pytorch-bridge 1.19.0, process_group_hccl_base.cpp. It passes other dtypes than
+    # these through float32, and HCCL itself has no product. It has startCoalescing(), but does not override
+    # supportsCoalescing(), so torch starts a batch's sends and receives one by one.
     capabilities = Capabilities(
         ops={
             **dict.fromkeys(_MOVING, Support(dtypes=("bfloat16", "float32"))),
@@ -46,7 +49,8 @@ class Gaudi(NativePlugin):
                 _REDUCING, Support(dtypes=("bfloat16", "float32"), reduce_ops=("sum", "min", "max"))
             ),
         },
-        supports_coalescing=True,
+        refuses=(*_LACKING, "ragged_all_to_all"),
+        supports_coalescing=False,
     )
 
     def probe(self) -> Probe:
@@ -140,7 +144,7 @@ class Ascend(NativePlugin):
                 ),
             ),
         },
-        refuses=("strided",),
+        refuses=("strided", *_LACKING),
         supports_coalescing=True,
         stream_ordered=True,
     )

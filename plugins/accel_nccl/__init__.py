@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from accel_plugins import Capabilities, CclPlugin, NativePlugin, Probe, Support
 
-# From pytorch/pytorch, torch/csrc/distributed/c10d: dtypes in NCCLUtils.hpp, reduce ops in
+# From pytorch/pytorch, torch/csrc/distributed/c10d: dtypes in NCCLUtils.hpp, reduce ops and refusals in
 # ProcessGroupNCCL.cpp, supportsCoalescing() and supportsSplitting() in ProcessGroupNCCL.hpp.
 _INTEGERS = ("bool", "uint8", "int8", "int32", "int64")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -43,7 +43,7 @@ class Nccl(NativePlugin):
             **dict.fromkeys(("all_to_all", "all_to_all_v", "barrier"), _MOVED),
             **dict.fromkeys(("all_reduce", "reduce", "reduce_scatter"), _REDUCED),
         },
-        refuses=("strided",),
+        refuses=("strided", "coalesced_list_all_gather"),
         supports_coalescing=True,
         supports_splitting=True,
         abort=True,

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from importlib import import_module, metadata
 
-from accel_plugins import Capabilities, NativePlugin, Probe, Support
+from accel_plugins import Capabilities, KnownFault, NativePlugin, Probe, Support
 
 _EXTENSION = "intel-extension-for-pytorch"
 _BINDINGS = "oneccl-bind-pt"
@@ -29,6 +29,10 @@ _MOVING = (
 )
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 _ARITHMETIC = ("sum", "product", "min", "max")
+# Neither backend implements gather_single() or allgather_coalesced().
+_REFUSED = ("strided", "gather_into_tensor", "coalesced_list_all_gather")
+# The last release for which Intel built the extension and the bindings.
+_LAST_TORCH = "2.8"
 
 
 class Xccl(NativePlugin):
@@ -53,7 +57,7 @@ class Xccl(NativePlugin):
                 ),
             ),
         },
-        refuses=("strided",),
+        refuses=_REFUSED,
         supports_coalescing=True,
         stream_ordered=True,
     )
@@ -64,7 +68,9 @@ class Xccl(NativePlugin):
 
         gpus = _probe_gpus()
         if gpus and not dist.is_xccl_available():
-            remedy = f"install an XPU build that has it, or {_EXTENSION} and {_BINDINGS} for the ccl backend"
+            remedy = "install an XPU build that has it"
+            if _minor(torch.__version__) == _LAST_TORCH:
+                remedy += f", or {_EXTENSION} and {_BINDINGS} for the ccl backend"
             return Probe(0, "not built in", f"torch {torch.__version__} was built without XCCL", remedy)
         return gpus
 
@@ -90,9 +96,18 @@ class Ccl(NativePlugin):
                 _REDUCING, Support(dtypes=("int16", *_INTEGERS, *_FLOATS), reduce_ops=_ARITHMETIC)
             ),
         },
-        refuses=("strided", "coalesced"),
+        refuses=_REFUSED,
         supports_coalescing=False,
         stream_ordered=True,
+        known_faults=(
+            # From pointToPoint() in src/utils.h: a lone message first waits to make a communicator of two.
+            KnownFault(
+                cases="batch_isend_irecv and not "
+                "(alternating or self_send or two_ranks_only or supports_coalescing or bad_call)",
+                summary="A ring of three or more ranks that all send first, or all receive first, deadlocks "
+                "on its first use. This was read in the source, and not seen in a run.",
+            ),
+        ),
     )
 
     def probe(self) -> Probe:
@@ -100,12 +115,15 @@ class Ccl(NativePlugin):
 
         versions = self.versions()
         if _EXTENSION not in versions:
-            remedy = "it is needed only on torch 2.8 without XCCL"
+            remedy = f"it is needed only on torch {_LAST_TORCH} without XCCL"
             return Probe(0, "package missing", f"{_EXTENSION} is not installed", remedy)
         for package, version in versions.items():
             if (needed := _minor(version)) != _minor(torch.__version__):
                 reason = f"{package} {version} needs torch {needed}, but this is {torch.__version__}"
-                return Probe(0, "wrong torch", reason, f"install torch {needed}, or uninstall {package}")
+                remedy = (
+                    f"uninstall {package}, which ended with torch {_LAST_TORCH}, and use torch's own xccl"
+                )
+                return Probe(0, "wrong torch", reason, remedy)
         gpus = _probe_gpus()
         if not gpus:
             reason = f"{_EXTENSION} {versions[_EXTENSION]} is installed, but there is no XPU: {gpus.reason}"

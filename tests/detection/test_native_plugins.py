@@ -82,6 +82,16 @@ def test_gpu_probes_tell_the_obstacles_apart(backend, device_type, gpu_build, co
     assert alone(probe).problem == problem
 
 
+@pytest.mark.parametrize(("release", "advised"), [("2.8.0", True), ("2.9.0", False)])
+def test_the_discontinued_intel_packages_are_advised_only_on_their_last_torch(release, advised):
+    def remedy():
+        pretend_gpus("xpu", 1, backend_built=False)
+        torch.__version__ = release
+        return accel_plugins.probe_backend("xccl").remedy
+
+    assert ("oneccl-bind-pt" in alone(remedy)) == advised
+
+
 def test_a_rocm_build_gets_nccl():
     def detect():
         pretend_gpus("cuda", 8)
