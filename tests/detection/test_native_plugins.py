@@ -82,6 +82,16 @@ def test_gpu_probes_tell_the_obstacles_apart(backend, device_type, gpu_build, co
     assert alone(probe).problem == problem
 
 
+@pytest.mark.parametrize(("release", "advised"), [("2.8.0", True), ("2.9.0", False)])
+def test_the_discontinued_intel_packages_are_advised_only_on_their_last_torch(release, advised):
+    def remedy():
+        pretend_gpus("xpu", 1, backend_built=False)
+        torch.__version__ = release
+        return accel_plugins.probe_backend("xccl").remedy
+
+    assert ("oneccl-bind-pt" in alone(remedy)) == advised
+
+
 def test_a_rocm_build_gets_nccl():
     def detect():
         pretend_gpus("cuda", 8)
@@ -151,11 +161,24 @@ def test_a_gaudi_rank_with_no_card_is_refused_and_not_sent_to_the_cpu(tmp_path):
     def start(rank, size):
         use_site(site)
         with pytest.raises(
-            accel_plugins.SetupError, match="2 ranks on this host need a hpu device each, but 1"
+            accel_plugins.SetupError, match="3 ranks on this host need a hpu device each, but 2"
         ):
             accel_plugins.init_process_group(init_method=os.environ["INIT_METHOD"])
 
-    run_ranks(start, 2, env={"STAND_IN_DEVICES": "8", "HABANA_VISIBLE_MODULES": "5", "LOCAL_WORLD_SIZE": "2"})
+    env = {"STAND_IN_DEVICES": "8", "HABANA_VISIBLE_MODULES": "5,6", "LOCAL_WORLD_SIZE": "3"}
+    run_ranks(start, 3, env=env)
+
+
+def test_a_gaudi_rank_that_is_shown_one_card_takes_it(tmp_path):
+    site = install_stand_in("gaudi", tmp_path)
+
+    def start(rank, size):
+        use_site(site)
+        os.environ["HABANA_VISIBLE_MODULES"] = str(5 + rank)
+        accel_plugins.init_process_group(init_method=os.environ["INIT_METHOD"])
+        return torch.hpu.acquired_card, sum_of_ranks("hpu")
+
+    assert run_ranks(start, 2, env={"STAND_IN_DEVICES": "8"}) == [("5", 3), ("6", 3)]
 
 
 def test_ascend_ranks_get_hccl_on_npu(tmp_path):
