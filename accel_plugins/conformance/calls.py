@@ -50,7 +50,7 @@ _DECLARED_FORM = {
 
 
 @dataclass(frozen=True)
-class Call:
+class CallSpec:
     """One call as every rank of a group makes it.
 
     :param shape: That of one rank's part.

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accel_plugins.conformance.buffers import Buffer, Layout
-from accel_plugins.conformance.calls import Call
+from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.patterns import PREMUL_FACTOR, Pattern, pattern, window
 
@@ -35,7 +35,7 @@ class Operands:
     def __init__(
         self,
         context: Context,
-        call: Call,
+        call: CallSpec,
         step: int = 0,
         data: Pattern | None = None,
         requires_grad: bool = False,

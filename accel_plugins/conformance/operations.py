@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from accel_plugins.conformance.calls import Call
+from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operands import Operands
@@ -19,7 +19,7 @@ from accel_plugins.conformance.operands import Operands
 Start = Callable[..., Any]
 
 
-def case_for(call: Call, ranks: tuple[int, ...] | None = None, **members: Any) -> Case:
+def case_for(call: CallSpec, ranks: tuple[int, ...] | None = None, **members: Any) -> Case:
     """Return the case that makes the call and checks its tensors."""
     defaults = {
         "op": call.op,
@@ -30,12 +30,12 @@ def case_for(call: Call, ranks: tuple[int, ...] | None = None, **members: Any) -
     return Case(ranks=ranks, **{**defaults, **members})
 
 
-def special_case(word: str, run: Callable[..., object], call: Call, **members: Any) -> Case:
+def special_case(word: str, run: Callable[..., object], call: CallSpec, **members: Any) -> Case:
     """Return a case that has its own way, ``run(context, call)``, to make or check the call."""
     return case_for(call, variant=f"{call.variant}-{word}", run=partial(run, call=call), **members)
 
 
-def perform(context: Context, call: Call, step: int = 0) -> None:
+def perform(context: Context, call: CallSpec, step: int = 0) -> None:
     operands = Operands(context, call, step)
     wait_for(start(operands))
     operands.check()

@@ -10,7 +10,7 @@ from accel_plugins.conformance.case import Case, Outcome
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class SuitePlan:
     """What decides the list of cases.
 
     :param modules: The user's own modules of cases.

@@ -11,7 +11,7 @@ import pytest
 
 from accel_plugins.conformance import selection
 from accel_plugins.conformance.case import FAILURES, levels_named
-from accel_plugins.conformance.plan import Plan
+from accel_plugins.conformance.plan import SuitePlan
 from accel_plugins.conformance.results import CaseResult
 from accel_plugins.conformance.runner import review_known_faults
 from accel_plugins.conformance.session import DEFAULT_TIMEOUT, Session
@@ -39,7 +39,7 @@ def conformance_tests(
     """
     if isinstance(imports, str) or isinstance(cases, str):
         raise TypeError("`imports` and `cases` are lists of module names, not one string.")
-    plan = Plan(levels=levels_named(level), modules=tuple(cases))
+    plan = SuitePlan(levels=levels_named(level), modules=tuple(cases))
     target = resolve_target(backend, device, world_size, imports, share_devices=share_devices)
     with contextlib.ExitStack() as cleanup:
         ranks = cleanup.enter_context(Ranks(target))

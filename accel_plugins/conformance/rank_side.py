@@ -11,12 +11,12 @@ from dataclasses import replace
 from typing import Any
 
 from accel_plugins.conformance import catalogue
-from accel_plugins.conformance.calls import Call
+from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.case import Case, Outcome, Setting
 from accel_plugins.conformance.context import Context, Skipped
 from accel_plugins.conformance.inventory import has_streams
 from accel_plugins.conformance.operations import case_for
-from accel_plugins.conformance.plan import Listed, Plan, RankOutcome
+from accel_plugins.conformance.plan import Listed, RankOutcome, SuitePlan
 from accel_plugins.errors import SetupError
 from accel_plugins.launch import Rank
 from accel_plugins.launch.target import device_plugin
@@ -25,7 +25,7 @@ from accel_plugins.plugin import Plugin
 _SEVERITY = ("wrong", "error", "skipped", "pass")
 
 
-def list_cases(rank: Rank, plan: Plan) -> list[Listed]:
+def list_cases(rank: Rank, plan: SuitePlan) -> list[Listed]:
     """Only rank 0 answers."""
     if rank.rank != 0:
         return []
@@ -41,11 +41,11 @@ def list_cases(rank: Rank, plan: Plan) -> list[Listed]:
     return sorted(listed.values(), key=lambda item: (plan.levels.index(item.level), bool(item.case.drive)))
 
 
-def warm_up(rank: Rank, plan: Plan, module: str) -> None:
+def warm_up(rank: Rank, plan: SuitePlan, module: str) -> None:
     _cases_in(rank, plan, module)
 
 
-def run_case(rank: Rank, plan: Plan, module: str, case_id: str, serial: int) -> RankOutcome:
+def run_case(rank: Rank, plan: SuitePlan, module: str, case_id: str, serial: int) -> RankOutcome:
     case = _cases_in(rank, plan, module).get(case_id)
     if case is None:
         raise SetupError(
@@ -54,13 +54,15 @@ def run_case(rank: Rank, plan: Plan, module: str, case_id: str, serial: int) -> 
     return _run(rank, plan, case, serial)
 
 
-def good_call(rank: Rank, plan: Plan, op: str, ranks: tuple[int, ...] | None, serial: int) -> RankOutcome:
+def good_call(
+    rank: Rank, plan: SuitePlan, op: str, ranks: tuple[int, ...] | None, serial: int
+) -> RankOutcome:
     """Make a plain call, to see whether the group is still usable."""
-    call = Call(op, shape=(128,), form="ring" if op == "send" else "")
+    call = CallSpec(op, shape=(128,), form="ring" if op == "send" else "")
     return _run(rank, plan, case_for(call, ranks, variant=f"check{serial}"), serial)
 
 
-def _run(rank: Rank, plan: Plan, case: Case, serial: int) -> RankOutcome:
+def _run(rank: Rank, plan: SuitePlan, case: Case, serial: int) -> RankOutcome:
     assert case.run is not None
     world = Context.for_case(rank, _setting(rank, plan), case.id, serial)
     interruption = None
@@ -88,7 +90,7 @@ def _explain(error: Exception) -> tuple[str, str]:
     return f"{type(error).__name__}: {cause}", "".join(traceback.format_exception(error))
 
 
-def _setting(rank: Rank, plan: Plan) -> Setting:
+def _setting(rank: Rank, plan: SuitePlan) -> Setting:
     if "setting" not in rank.state:
         warnings.filterwarnings("ignore", category=FutureWarning)  # the suite calls old names on purpose
         rank.state["setting"] = Setting(
@@ -105,7 +107,7 @@ def _setting(rank: Rank, plan: Plan) -> Setting:
     return rank.state["setting"]
 
 
-def _cases_in(rank: Rank, plan: Plan, module: str) -> dict[str, Case]:
+def _cases_in(rank: Rank, plan: SuitePlan, module: str) -> dict[str, Case]:
     if module not in rank.state:
         rank.state[module] = catalogue.cases_in(module, _setting(rank, plan), list(_schedules(rank)))
     return rank.state[module]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from accel_plugins.conformance.baseline import Baseline
 from accel_plugins.conformance.case import FAILURES, LEVELS
-from accel_plugins.conformance.plan import Plan, RankFacts
+from accel_plugins.conformance.plan import RankFacts, SuitePlan
 from accel_plugins.conformance.results import CaseResult, FaultSighting, Run
 from accel_plugins.conformance.selection import require_some
 from accel_plugins.conformance.session import DEFAULT_TIMEOUT, Session
@@ -25,7 +25,7 @@ Progress = Callable[[CaseResult, int], None]
 class Request:
     """What the user asked of every target."""
 
-    plan: Plan = field(default_factory=Plan)
+    plan: SuitePlan = field(default_factory=SuitePlan)
     expression: str = ""
     timeout: float = DEFAULT_TIMEOUT
     repeat: int = 1

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from accel_plugins.conformance.case import FAILURES, Case, Outcome
-from accel_plugins.conformance.plan import BackendFacts, Listed, Plan, RankFacts
+from accel_plugins.conformance.plan import BackendFacts, Listed, RankFacts, SuitePlan
 from accel_plugins.conformance.results import CaseResult
 from accel_plugins.conformance.selection import select
 from accel_plugins.conformance.verdicts import judge
@@ -32,7 +32,7 @@ class Session:
     :raises RankFailure: If the backend can't make a group.
     """
 
-    def __init__(self, ranks: Ranks, plan: Plan, timeout: float = DEFAULT_TIMEOUT) -> None:
+    def __init__(self, ranks: Ranks, plan: SuitePlan, timeout: float = DEFAULT_TIMEOUT) -> None:
         self._ranks = ranks
         self._timeout = timeout
         self._serial = itertools.count()

@@ -5,12 +5,12 @@ import pytest
 
 from accel_plugins import SetupError
 from accel_plugins.conformance.baseline import Baseline
-from accel_plugins.conformance.plan import Plan
+from accel_plugins.conformance.plan import SuitePlan
 from accel_plugins.conformance.report import observed
 from accel_plugins.conformance.results import exit_status, to_json
 
 STAND_INS = ["conformance.stand_ins"]
-WITH_OWN_CASES = Plan(modules=("conformance.stand_ins",))
+WITH_OWN_CASES = SuitePlan(modules=("conformance.stand_ins",))
 INT16 = "all_reduce[int16-sum-n37]"
 FLOAT = "all_reduce[float32-sum-n37]"
 

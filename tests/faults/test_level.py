@@ -6,7 +6,7 @@ import pytest
 from accel_plugins.conformance.case import Setting
 from accel_plugins.conformance.cases.faults import dead_peers, interruptions, mismatches, timeouts
 from accel_plugins.conformance.faults.scenario import SOUND
-from accel_plugins.conformance.plan import Plan
+from accel_plugins.conformance.plan import SuitePlan
 from accel_plugins.conformance.runner import Request, run_suite
 from accel_plugins.launch import Ranks, resolve_target
 
@@ -23,7 +23,7 @@ THE_REST = (
 
 def run_faults(backend, expression, imports=()):
     with Ranks(resolve_target(backend, "cpu", 3, imports)) as ranks:
-        run = run_suite(ranks, Request(expression=expression, plan=Plan(levels=("faults",))))
+        run = run_suite(ranks, Request(expression=expression, plan=SuitePlan(levels=("faults",))))
     assert run.cases, run.setup_error
     return run
 

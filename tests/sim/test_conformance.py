@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from accel_plugins.conformance.case import FAILURES
-from accel_plugins.conformance.plan import Plan
+from accel_plugins.conformance.plan import SuitePlan
 from accel_plugins.conformance.runner import Request, run_suite
 from accel_plugins.launch import Ranks, resolve_target
 from sim_ranks import MINIMAL
@@ -26,7 +26,7 @@ def run():
                 replace(target, backend=backend, environment={**target.environment, **(env or {})})
             )
             result = run_suite(
-                ranks, Request(plan=Plan(levels=(level,)), expression=expression, timeout=timeout)
+                ranks, Request(plan=SuitePlan(levels=(level,)), expression=expression, timeout=timeout)
             )
             assert not result.setup_error
             return result

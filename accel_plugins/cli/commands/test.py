@@ -15,7 +15,7 @@ from accel_plugins.cli import options
 from accel_plugins.conformance import selection
 from accel_plugins.conformance.baseline import Baseline
 from accel_plugins.conformance.case import LEVELS, levels_named
-from accel_plugins.conformance.plan import Plan
+from accel_plugins.conformance.plan import SuitePlan
 from accel_plugins.conformance.report import html, markdown, observed, terminal
 from accel_plugins.conformance.results import Run, exit_status, to_json
 from accel_plugins.conformance.runner import INTERRUPTED, Request, run_suite
@@ -91,7 +91,7 @@ def test(
     if capabilities_file and len(backends) != 1:
         raise SetupError("--capabilities describes one backend. Name it with --backend.")
     request = Request(
-        plan=Plan(levels=levels_named(level), modules=tuple(modules), seed=seed, huge=huge),
+        plan=SuitePlan(levels=levels_named(level), modules=tuple(modules), seed=seed, huge=huge),
         expression=expression,
         timeout=timeout,
         repeat=repeat,

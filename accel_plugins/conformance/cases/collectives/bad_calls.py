@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accel_plugins.conformance.calls import Call
+from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.case import Case, Setting
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operands import torch_reduce_op
 from accel_plugins.conformance.operations import perform, wait_for
 
-_GOOD = Call("all_reduce", shape=(128,))
-_GOOD_BATCH = Call("batch_isend_irecv", shape=(128,))
+_GOOD = CallSpec("all_reduce", shape=(128,))
+_GOOD_BATCH = CallSpec("batch_isend_irecv", shape=(128,))
 _PART = 128
 #: A backend that doesn't check sizes runs into this much spare memory, and not into the heap.
 _SLACK = 4 * _PART

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from accel_plugins.conformance.calls import OPS, POINT_TO_POINT, Call
+from accel_plugins.conformance.calls import OPS, POINT_TO_POINT, CallSpec
 from accel_plugins.conformance.case import Case, Needs, Setting
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operands import Operands
@@ -23,7 +23,7 @@ _POLLS = 600
 
 def cases(setting: Setting) -> Iterator[Case]:
     for op in OPS:
-        blocking = Call(op, shape=(128,))
+        blocking = CallSpec(op, shape=(128,))
         call = replace(blocking, asynchronous=True)
         if not call.possible(setting.world_size):
             continue
@@ -36,8 +36,8 @@ def cases(setting: Setting) -> Iterator[Case]:
             yield special_case("wait_twice", _wait_twice, call)
     for op in ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"):
         for form in ("manager", "manager_on_device")[: 1 + setting.has("supports_coalescing")]:
-            yield special_case("late", _wait, Call(op, shape=(128,), form=form, asynchronous=True))
-    all_reduce = Call("all_reduce", shape=(128,), asynchronous=True)
+            yield special_case("late", _wait, CallSpec(op, shape=(128,), form=form, asynchronous=True))
+    all_reduce = CallSpec("all_reduce", shape=(128,), asynchronous=True)
     yield special_case("future_value", _future_value, all_reduce)
     yield special_case("result", _result, all_reduce)
     for late in sorted({0, setting.world_size // 2, setting.world_size - 1}):
@@ -56,13 +56,13 @@ def start_with_a_late_rank(operands: Operands) -> list[Any]:
     return make_call()
 
 
-def _wait(context: Context, call: Call) -> None:
+def _wait(context: Context, call: CallSpec) -> None:
     operands = Operands(context, call)
     wait_for(start_with_a_late_rank(operands))
     operands.check()
 
 
-def _future(context: Context, call: Call) -> None:
+def _future(context: Context, call: CallSpec) -> None:
     operands = Operands(context, call)
     works = start_with_a_late_rank(operands)
     try:
@@ -76,7 +76,7 @@ def _future(context: Context, call: Call) -> None:
     operands.check()
 
 
-def _poll(context: Context, call: Call) -> None:
+def _poll(context: Context, call: CallSpec) -> None:
     operands = Operands(context, call)
     works = start_with_a_late_rank(operands)
     if all(work.is_completed() for work in works):
@@ -93,7 +93,7 @@ def _poll(context: Context, call: Call) -> None:
     wait_for(works)
 
 
-def _wait_twice(context: Context, call: Call) -> None:
+def _wait_twice(context: Context, call: CallSpec) -> None:
     operands = Operands(context, call)
     works = start(operands)
     wait_for(works + works)
@@ -103,14 +103,14 @@ def _wait_twice(context: Context, call: Call) -> None:
         context.wrong("is_completed() is false after wait()")
 
 
-def _many_in_flight(context: Context, call: Call) -> None:
+def _many_in_flight(context: Context, call: CallSpec) -> None:
     calls = [Operands(context, call, step) for step in range(8)]
     for operands, works in reversed([(operands, start(operands)) for operands in calls]):
         wait_for(works)
         operands.check()
 
 
-def _future_value(context: Context, call: Call) -> None:
+def _future_value(context: Context, call: CallSpec) -> None:
     """DDP reads the gradients from the value, in a callback."""
     operands = Operands(context, call)
     (work,) = start_with_a_late_rank(operands)
@@ -118,7 +118,7 @@ def _future_value(context: Context, call: Call) -> None:
     context.expect_equal("the future's value", value, operands.reduced())
 
 
-def _result(context: Context, call: Call) -> None:
+def _result(context: Context, call: CallSpec) -> None:
     operands = Operands(context, call)
     (work,) = start(operands)
     work.wait()

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from accel_plugins.conformance.calls import OPS, REDUCING, Call
+from accel_plugins.conformance.calls import OPS, REDUCING, CallSpec
 from accel_plugins.conformance.case import Case, Setting
 from accel_plugins.conformance.operations import case_for
 
@@ -50,18 +50,18 @@ def cases(setting: Setting) -> Iterator[Case]:
                 yield case_for(call, skip=_obstacle(call, setting))
 
 
-def _layouts(op: str) -> Iterator[Call]:
+def _layouts(op: str) -> Iterator[CallSpec]:
     for layout in ("offset", "strided", "transposed", "channels_last", "mixed"):
-        yield Call(op, shape=(2, 3, 4, 5), layout=layout)
-        yield Call(op, "int8", (3, 5, 7, 11), layout=layout, asynchronous=True)
-    yield Call(op, shape=(40009,), layout="half_strided")
-    yield Call(op, "float64", (33,), layout="strided")
-    yield Call(op, "float16", (40009,), layout="offset")
+        yield CallSpec(op, shape=(2, 3, 4, 5), layout=layout)
+        yield CallSpec(op, "int8", (3, 5, 7, 11), layout=layout, asynchronous=True)
+    yield CallSpec(op, shape=(40009,), layout="half_strided")
+    yield CallSpec(op, "float64", (33,), layout="strided")
+    yield CallSpec(op, "float16", (40009,), layout="offset")
 
 
-def _forms(op: str, setting: Setting) -> Iterator[Call]:
+def _forms(op: str, setting: Setting) -> Iterator[CallSpec]:
     for form in FORMS.get(op, ()):
-        call = Call(op, shape=(5, 3), form=form)
+        call = CallSpec(op, shape=(5, 3), form=form)
         yield call
         yield replace(call, dtype="int64", shape=(1,), asynchronous=True)
         yield replace(call, dtype="bfloat16", shape=(40009,), asynchronous=True)
@@ -69,12 +69,12 @@ def _forms(op: str, setting: Setting) -> Iterator[Call]:
         if op in REDUCING:
             yield from (replace(call, reduce_op=reduce_op) for reduce_op in ("max", "avg"))
     if op == "batch_isend_irecv":
-        yield from (Call(op, shape=_TOO_BIG_TO_BUFFER, form=form) for form in ("receives_first", "halo"))
+        yield from (CallSpec(op, shape=_TOO_BIG_TO_BUFFER, form=form) for form in ("receives_first", "halo"))
     if op == "all_to_all_single" and setting.strict:
-        yield from (Call(op, shape=(length,), form="in_place") for length in (37, 40009))
+        yield from (CallSpec(op, shape=(length,), form="in_place") for length in (37, 40009))
 
 
-def _obstacle(call: Call, setting: Setting) -> str:
+def _obstacle(call: CallSpec, setting: Setting) -> str:
     if call.form == "single" and not hasattr(dist, _NEWER_NAMES[call.op]):
         return f"torch {torch.__version__} has no {_NEWER_NAMES[call.op]}"
     lopsided = (call.op, call.form) in _NO_CLEAN_REFUSAL or call.layout == "half_strided"

@@ -8,12 +8,12 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from accel_plugins.conformance.calls import OPS, REDUCING, ROOTED, Call
+from accel_plugins.conformance.calls import OPS, REDUCING, ROOTED, CallSpec
 from accel_plugins.conformance.case import Case, Needs, Setting
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operations import case_for, perform
 
-_ALL_REDUCE = Call("all_reduce", shape=(128,))
+_ALL_REDUCE = CallSpec("all_reduce", shape=(128,))
 
 
 def subgroups(world_size: int) -> list[tuple[int, ...]]:
@@ -40,7 +40,7 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield from (case_for(call, ranks) for op in OPS for call in _calls(op, size) if call.possible(size))
     if setting.world_size > 1:
         tail = tuple(range(setting.world_size))[-3:]
-        for first in (Call("send", shape=(128,)), _ALL_REDUCE):
+        for first in (CallSpec("send", shape=(128,)), _ALL_REDUCE):
             if setting.capabilities is None or setting.declares(first.needs, tail):
                 run = partial(_first_use, ranks=tail, first=first)
                 yield Case(op="new_group", variant=f"first_use-{first.op}", run=run, needs=first.needs)
@@ -65,12 +65,12 @@ def _why_torch_cannot_split(device_type: str) -> str:
     return ""
 
 
-def _calls(op: str, size: int) -> Iterator[Call]:
+def _calls(op: str, size: int) -> Iterator[CallSpec]:
     for root in range(size) if op in ROOTED else (0,):
-        yield Call(op, shape=(31,), root=root)
-        yield Call(op, "int32", (128,), "max", root=root, asynchronous=True)
-    yield Call(op, shape=(50021,), root=(size - 1) * (op in ROOTED))
-    yield Call(op, shape=(0,))
+        yield CallSpec(op, shape=(31,), root=root)
+        yield CallSpec(op, "int32", (128,), "max", root=root, asynchronous=True)
+    yield CallSpec(op, shape=(50021,), root=(size - 1) * (op in ROOTED))
+    yield CallSpec(op, shape=(0,))
     if op in REDUCING:
         for dtype, reduce_op in (
             ("float32", "avg"),
@@ -78,14 +78,14 @@ def _calls(op: str, size: int) -> Iterator[Call]:
             ("float32", "premul_sum"),
             ("bool", "sum"),
         ):
-            yield Call(op, dtype, (31,), reduce_op)
+            yield CallSpec(op, dtype, (31,), reduce_op)
     if op in ("all_to_all_single", "all_gather", "reduce_scatter"):
-        yield Call(op, shape=(3,), form="uneven")
+        yield CallSpec(op, shape=(3,), form="uneven")
     if op == "batch_isend_irecv":
-        yield Call(op, form="self_send")
+        yield CallSpec(op, form="self_send")
 
 
-def _first_use(context: Context, ranks: tuple[int, ...], first: Call) -> None:
+def _first_use(context: Context, ranks: tuple[int, ...], first: CallSpec) -> None:
     """A send between two members must not need the third."""
     group = dist.new_group(list(ranks))
     if member := context.within(ranks, group):

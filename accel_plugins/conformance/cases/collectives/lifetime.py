@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from accel_plugins.conformance.calls import OPS, POINT_TO_POINT, Call
+from accel_plugins.conformance.calls import OPS, POINT_TO_POINT, CallSpec
 from accel_plugins.conformance.case import Case, Setting
 from accel_plugins.conformance.cases.collectives.completion import start_with_a_late_rank
 from accel_plugins.conformance.context import Context
@@ -26,7 +26,7 @@ _RELEASE_POLLS = 40
 
 def cases(setting: Setting) -> Iterator[Case]:
     for op in OPS:
-        call = Call(op, shape=(128,), asynchronous=True)
+        call = CallSpec(op, shape=(128,), asynchronous=True)
         if not call.possible(setting.world_size):
             continue
         for each in (call, replace(call, asynchronous=False)):
@@ -37,22 +37,22 @@ def cases(setting: Setting) -> Iterator[Case]:
             yield special_case("input_dropped", _input_dropped, replace(call, shape=(4096,)))
         if op in ("all_reduce", *POINT_TO_POINT):
             yield special_case("other_thread", _other_thread, call)
-    yield special_case("aliased_outputs", _aliased_outputs, Call("all_gather", shape=(128,)))
+    yield special_case("aliased_outputs", _aliased_outputs, CallSpec("all_gather", shape=(128,)))
 
 
-def _inference_mode(context: Context, call: Call) -> None:
+def _inference_mode(context: Context, call: CallSpec) -> None:
     with torch.inference_mode():
         perform(context, call)
 
 
-def _requires_grad(context: Context, call: Call) -> None:
+def _requires_grad(context: Context, call: CallSpec) -> None:
     """As when parameters are broadcast: leaves, with gradient mode on."""
     operands = Operands(context, call, requires_grad=True)
     wait_for(start(operands))
     operands.check()
 
 
-def _other_thread(context: Context, call: Call) -> None:
+def _other_thread(context: Context, call: CallSpec) -> None:
     """Autograd calls from its own threads."""
 
     def run() -> None:
@@ -65,7 +65,7 @@ def _other_thread(context: Context, call: Call) -> None:
     perform(context, call, step=1)
 
 
-def _input_dropped(context: Context, call: Call) -> None:
+def _input_dropped(context: Context, call: CallSpec) -> None:
     operands = Operands(context, call)
     works = start_with_a_late_rank(operands)
     sizes = [buffer.nbytes for buffer in operands.buffers if buffer.is_input]
@@ -76,7 +76,7 @@ def _input_dropped(context: Context, call: Call) -> None:
     del litter
 
 
-def _releases_tensors(context: Context, call: Call) -> None:
+def _releases_tensors(context: Context, call: CallSpec) -> None:
     storages = [_finished_call(context, call, step) for step in range(_CALLS)]
     context.synchronize()
     for poll in range(_RELEASE_POLLS):
@@ -91,7 +91,7 @@ def _releases_tensors(context: Context, call: Call) -> None:
     )
 
 
-def _finished_call(context: Context, call: Call, step: int) -> list[StorageWeakRef]:
+def _finished_call(context: Context, call: CallSpec, step: int) -> list[StorageWeakRef]:
     operands = Operands(context, call, step)
     wait_for(start(operands))
     operands.check()
@@ -100,7 +100,7 @@ def _finished_call(context: Context, call: Call, step: int) -> list[StorageWeakR
     return storages
 
 
-def _aliased_outputs(context: Context, call: Call) -> None:
+def _aliased_outputs(context: Context, call: CallSpec) -> None:
     """Some inference servers pass one scratch tensor many times. It may end up holding anything."""
     operands = Operands(context, call)
     scratch = operands.output("scratch", operands.part(0))

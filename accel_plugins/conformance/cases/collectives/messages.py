@@ -9,15 +9,15 @@ from functools import partial
 import torch.distributed as dist
 
 from accel_plugins.conformance.buffers import first_difference
-from accel_plugins.conformance.calls import Call
+from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.case import Case, Setting
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.inventory import supports_coalescing
 from accel_plugins.conformance.operands import Operands
 from accel_plugins.conformance.operations import case_for, perform, special_case, wait_for
 
-_SEND = Call("send", shape=(128,))
-_BATCH = Call("batch_isend_irecv", shape=(128,))
+_SEND = CallSpec("send", shape=(128,))
+_BATCH = CallSpec("batch_isend_irecv", shape=(128,))
 _TAGS = (7, 3, 2**20)
 _LENGTHS = (128, 65536, 256, 128)
 
@@ -44,7 +44,7 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield Case(op="batch_isend_irecv", variant="supports_coalescing", run=_coalescing_flag)
 
 
-def _in_order(context: Context, call: Call) -> None:
+def _in_order(context: Context, call: CallSpec) -> None:
     """A small message must not overtake a large one, nor the last of equal size the first."""
     o = Operands(context, call)
     first, last = 0, o.size - 1
@@ -62,7 +62,7 @@ def _in_order(context: Context, call: Call) -> None:
     o.check()
 
 
-def _two_ranks_only(context: Context, call: Call) -> None:
+def _two_ranks_only(context: Context, call: CallSpec) -> None:
     """torch lets a backend demand every rank for a group's first batch, but not for later ones."""
     perform(context, call)
     if pair := context.within(context.ranks[-2:], context.group):
@@ -70,7 +70,7 @@ def _two_ranks_only(context: Context, call: Call) -> None:
     context.exchange()
 
 
-def _tags_in_order(context: Context, call: Call) -> None:
+def _tags_in_order(context: Context, call: CallSpec) -> None:
     o = Operands(context, call)
     for number, tag in enumerate(_TAGS):
         if o.rank == 0:
@@ -80,7 +80,7 @@ def _tags_in_order(context: Context, call: Call) -> None:
     o.check()
 
 
-def _tags_out_of_order(context: Context, call: Call) -> None:
+def _tags_out_of_order(context: Context, call: CallSpec) -> None:
     o = Operands(context, call)
     after, before = (o.rank + 1) % o.size, (o.rank - 1) % o.size
     sent = {tag: o.input(f"tag {tag}", o.part(o.rank, number)) for number, tag in enumerate(_TAGS)}
@@ -98,7 +98,7 @@ def _tags_out_of_order(context: Context, call: Call) -> None:
         o.check()
 
 
-def _any_source(context: Context, call: Call) -> None:
+def _any_source(context: Context, call: CallSpec) -> None:
     """Each rank in turn sends to rank 0, which must say who it was."""
     if not context.setting.has("any_source") and not _posts_open_receive(context):
         return
@@ -131,7 +131,7 @@ def _posts_open_receive(context: Context) -> bool:
     return True
 
 
-def _pending_receive(context: Context, call: Call) -> None:
+def _pending_receive(context: Context, call: CallSpec) -> None:
     """A collective neither waits for a pending receive nor feeds it."""
     perform(context, call)
     o = Operands(context, call, step=1)
@@ -144,7 +144,7 @@ def _pending_receive(context: Context, call: Call) -> None:
     o.check()
 
 
-def _facing_sends(context: Context, call: Call) -> None:
+def _facing_sends(context: Context, call: CallSpec) -> None:
     """Every rank sends first, outside a batch, and more than a transport buffers."""
     o = Operands(context, call)
     after, before = (o.rank + 1) % o.size, (o.rank - 1) % o.size

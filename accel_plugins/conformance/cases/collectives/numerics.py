@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
-from accel_plugins.conformance.calls import FAMILY, OPS, REDUCING, Call
+from accel_plugins.conformance.calls import FAMILY, OPS, REDUCING, CallSpec
 from accel_plugins.conformance.case import Case, Setting
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operands import Operands
@@ -22,21 +22,23 @@ _NARROW = ("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16")
 def cases(setting: Setting) -> Iterator[Case]:
     for op in OPS:
         for dtype in ("float32", "bfloat16"):
-            if (call := Call(op, dtype, (256,))).possible(setting.world_size):
+            if (call := CallSpec(op, dtype, (256,))).possible(setting.world_size):
                 yield special_case("non_finite", _non_finite, call)
     for op in REDUCING:
         for dtype in ("float16", "bfloat16", "float32", "float64"):
-            yield from (special_case("nan", _nan, Call(op, dtype, (256,), each)) for each in ("min", "max"))
+            yield from (
+                special_case("nan", _nan, CallSpec(op, dtype, (256,), each)) for each in ("min", "max")
+            )
         if setting.world_size > 2:
             for dtype in _NARROW:
-                yield special_case("rounds_once", _rounds_once, Call(op, dtype, (512,)))
-                yield special_case("near_overflow", _near_overflow, Call(op, dtype, (512,)))
+                yield special_case("rounds_once", _rounds_once, CallSpec(op, dtype, (512,)))
+                yield special_case("near_overflow", _near_overflow, CallSpec(op, dtype, (512,)))
     for dtype in ("float32", "bfloat16"):
         for length in (256, 2**17):
-            yield special_case("same_bits", _same_bits, Call("all_reduce", dtype, (length,)))
+            yield special_case("same_bits", _same_bits, CallSpec("all_reduce", dtype, (length,)))
 
 
-def _run(context: Context, call: Call, inputs: torch.Tensor, reduced: torch.Tensor) -> Operands:
+def _run(context: Context, call: CallSpec, inputs: torch.Tensor, reduced: torch.Tensor) -> Operands:
     dtype = getattr(torch, call.dtype)
     operands = Operands(context, call, data=Pattern(inputs.to(dtype), reduced.to(dtype)))
     wait_for(start(operands))
@@ -48,14 +50,14 @@ def _holders(size: int) -> torch.Tensor:
     return torch.arange(size)[:, None] == torch.arange(PERIOD) % size
 
 
-def _non_finite(context: Context, call: Call) -> None:
+def _non_finite(context: Context, call: CallSpec) -> None:
     """Gradient scalers rely on one rank's infinity or NaN reaching every rank."""
     odd_values = torch.tensor([math.inf, -math.inf, math.nan, 1, -1]).repeat(PERIOD)[:PERIOD]
     inputs = torch.where(_holders(context.size), odd_values, 0)
     _run(context, call, inputs, odd_values).check()
 
 
-def _nan(context: Context, call: Call) -> None:
+def _nan(context: Context, call: CallSpec) -> None:
     usual = pattern(call.dtype, call.reduce_op, context.size)
     spoiled = torch.arange(PERIOD) % 67 < context.size
     inputs = torch.where(_holders(context.size) & spoiled, math.nan, usual.inputs)
@@ -63,7 +65,7 @@ def _nan(context: Context, call: Call) -> None:
     operands.check(advice="one rank's NaN is lost in MIN or MAX")
 
 
-def _rounds_once(context: Context, call: Call) -> None:
+def _rounds_once(context: Context, call: CallSpec) -> None:
     """Each small value is lost if it is added to the large one in the tensor's own precision."""
     small = torch.finfo(getattr(torch, call.dtype)).eps / 2
     inputs = torch.where(_holders(context.size), 1, small).double()
@@ -71,7 +73,7 @@ def _rounds_once(context: Context, call: Call) -> None:
     operands.check(advice="a sum is rounded after every step", binds_sdk=_is_derived(context, call))
 
 
-def _near_overflow(context: Context, call: Call) -> None:
+def _near_overflow(context: Context, call: CallSpec) -> None:
     """The total is finite, though a partial sum may not be."""
     limits = torch.finfo(getattr(torch, call.dtype))
     # bfloat16 has the range of float32, so a wider sum would not help it.
@@ -82,12 +84,12 @@ def _near_overflow(context: Context, call: Call) -> None:
     operands.check(advice="a partial sum overflows", binds_sdk=_is_derived(context, call))
 
 
-def _is_derived(context: Context, call: Call) -> bool:
+def _is_derived(context: Context, call: CallSpec) -> bool:
     capabilities = context.setting.capabilities
     return capabilities is not None and not any(capabilities.find(FAMILY[op], call.dtype) for op in REDUCING)
 
 
-def _same_bits(context: Context, call: Call) -> None:
+def _same_bits(context: Context, call: CallSpec) -> None:
     """torch promises equal bits on every rank, also where the order of a sum matters."""
     generator = torch.Generator().manual_seed(context.seed + context.rank)
     tensor = torch.randn(call.shape, generator=generator).to(getattr(torch, call.dtype)).to(context.device)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from accel_plugins.capabilities import DTYPES
-from accel_plugins.conformance.calls import OPS, ROOTED, Call
+from accel_plugins.conformance.calls import OPS, ROOTED, CallSpec
 from accel_plugins.conformance.case import Case, Needs, Setting
 from accel_plugins.conformance.cases.collectives.groups import subgroups
 from accel_plugins.conformance.context import Context
@@ -26,7 +26,7 @@ _FORMS = {
     "all_to_all_single": ("uneven", "zero_splits"),
     "batch_isend_irecv": ("receives_first", "alternating", "halo", "all_pairs"),
 }
-Step = tuple[Call, tuple[int, ...] | None]
+Step = tuple[CallSpec, tuple[int, ...] | None]
 
 
 def cases(setting: Setting) -> Iterator[Case]:
@@ -82,4 +82,6 @@ def _draw(chooser: random.Random, setting: Setting, ranks: tuple[int, ...] | Non
         dtype, reduce_op, form = "float32", "sum", ""
     length = chooser.choice((512, chooser.randrange(1, 70), int(2 ** chooser.uniform(6, 16))))
     root = chooser.randrange(len(ranks) if ranks else setting.world_size) if op in ROOTED else 0
-    return Call(op, dtype, (length,), reduce_op, root, form=form, asynchronous=chooser.random() < 0.6), ranks
+    return CallSpec(
+        op, dtype, (length,), reduce_op, root, form=form, asynchronous=chooser.random() < 0.6
+    ), ranks

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accel_plugins.conformance.calls import OPS, POINT_TO_POINT, Call
+from accel_plugins.conformance.calls import OPS, POINT_TO_POINT, CallSpec
 from accel_plugins.conformance.case import Case, Setting
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operands import Operands
@@ -28,8 +28,8 @@ _STALE = 0x5A
 def cases(setting: Setting) -> Iterator[Case]:
     if setting.device_type == "cpu":
         return
-    calls = [Call(op, shape=(128,)) for op in OPS]
-    for blocking in (*calls, Call("batch_isend_irecv", shape=(128,), form="self_send")):
+    calls = [CallSpec(op, shape=(128,)) for op in OPS]
+    for blocking in (*calls, CallSpec("batch_isend_irecv", shape=(128,), form="self_send")):
         call = replace(blocking, asynchronous=True)
         if not call.possible(setting.world_size):
             continue
@@ -47,8 +47,8 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield from (_case(scenario, blocking) for scenario in (slow_producer, input_dropped))
 
 
-def _case(scenario: Scenario, call: Call) -> Case:
-    def run(context: Context, call: Call) -> None:
+def _case(scenario: Scenario, call: CallSpec) -> Case:
+    def run(context: Context, call: CallSpec) -> None:
         for step in range(_ROUNDS):
             scenario(Operands(context, call, step))
             context.synchronize()
