@@ -45,7 +45,7 @@ def rank_main(folder: str) -> None:
     import torch.distributed as dist
     from mpi4py import MPI
 
-    from accel_plugins.bench.calls import Call
+    from accel_plugins.bench.calls import TimedCall
     from accel_plugins.bench.timing import TURNS, time_calls
 
     world = MPI.COMM_WORLD
@@ -55,7 +55,7 @@ def rank_main(folder: str) -> None:
     medians = []
     for size in SIZES:
         cell = Cell("all_reduce", size, size // 4, "float32", "sum")
-        call = Call(cell, world.rank, world.size, torch.device("cpu"))
+        call = TimedCall(cell, world.rank, world.size, torch.device("cpu"))
         runs = [partial(world.Allreduce, MPI.IN_PLACE, call.output.numpy()), call.bind(dist.group.WORLD)]
         assert not any(call.check(run, seed=1) for run in runs)
         samples: list[list[float]] = [[], []]

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from extra_memory import status_bytes
 from figure import KIB, MIB
 
-from accel_plugins.bench.calls import Call
+from accel_plugins.bench.calls import TimedCall
 from accel_plugins.bench.plan import COLLECTIVES, Sweep
 from accel_plugins.launch import Rank
 
@@ -44,7 +44,7 @@ class Mix:
             roots=[chance.randrange(rank.world_size)],
         )
         (cell,) = sweep.cells(rank.world_size)
-        call = Call(cell, rank.rank, rank.world_size, rank.device)
+        call = TimedCall(cell, rank.rank, rank.world_size, rank.device)
         run = call.bind(self._group)
         if chance.random() < 0.5 and cell.collective != "batch_isend_irecv":
             run = partial(_start_and_wait, run)

@@ -26,7 +26,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 @dataclass
-class Call:
+class TimedCall:
     """One rank's side of a cell. Its buffers are shared by the backends that are compared."""
 
     cell: Cell

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from accel_plugins.bench.calls import Call
+from accel_plugins.bench.calls import TimedCall
 from accel_plugins.bench.plan import Cell, Repeats
 from accel_plugins.launch.target import backend_plugin
 from accel_plugins.plugin import NativePlugin
@@ -48,7 +48,7 @@ def measure(rank: Rank, cell: Cell, repeats: Repeats) -> list[tuple[list[float],
     groups = rank.state["groups"]
     if cell.pair and rank.rank not in cell.pair:
         return [([], 0) for _ in groups]
-    call = Call(cell, rank.rank, rank.world_size, rank.device)
+    call = TimedCall(cell, rank.rank, rank.world_size, rank.device)
     runs = [call.bind(group) for group in groups]
     synchronize = _synchronizer(rank.device)
     for run in runs:

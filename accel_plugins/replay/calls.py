@@ -41,7 +41,7 @@ class TraceError(SetupError):
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
+class TracedGroup:
     """A process group, or as much of one as a record tells.
 
     :param name: Its name; or in old traces the address of its backend, which differs between ranks.
@@ -63,7 +63,7 @@ class Group:
 
 
 @dataclass(slots=True, kw_only=True)
-class Call:
+class TracedCall:
     """One call of ``torch.distributed`` by one rank. ``None`` stands for what the trace doesn't hold.
 
     :param sizes: Element counts of one rank's part. There is one for each tensor of a coalesced call, one for
@@ -81,7 +81,7 @@ class Call:
     """
 
     op: str
-    group: Group = Group()
+    group: TracedGroup = TracedGroup()
     sizes: tuple[int, ...] | None = None
     received: tuple[int, ...] = ()
     dtypes: tuple[str, ...] | None = None
@@ -156,13 +156,13 @@ class RankTrace:
     is_execution_trace: bool = False
     rank: int | None = None
     world_size: int | None = None
-    groups: dict[str | int, Group] = field(default_factory=dict)
-    events: list[Call | Wait] = field(default_factory=list)
+    groups: dict[str | int, TracedGroup] = field(default_factory=dict)
+    events: list[TracedCall | Wait] = field(default_factory=list)
     notes: Notes = field(default_factory=Notes)
 
     @property
-    def calls(self) -> list[Call]:
-        return [event for event in self.events if isinstance(event, Call)]
+    def calls(self) -> list[TracedCall]:
+        return [event for event in self.events if isinstance(event, TracedCall)]
 
 
 def compact(ranks: Sequence[int]) -> Sequence[int]:
@@ -175,7 +175,7 @@ def compact(ranks: Sequence[int]) -> Sequence[int]:
 
 
 def part(sizes: Sequence[int], group_rank: int) -> int:
-    """Return one rank's entry of ``Call.sizes`` or ``Call.received``."""
+    """Return one rank's entry of ``TracedCall.sizes`` or ``TracedCall.received``."""
     return sizes[group_rank if len(sizes) > 1 else 0]
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from accel_plugins.replay import values
-from accel_plugins.replay.calls import EXCHANGES, GATHERS, IN_PLACE, ROOTED, Call, part
+from accel_plugins.replay.calls import EXCHANGES, GATHERS, IN_PLACE, ROOTED, TracedCall, part
 
 # Newer torch releases renamed these two, and warn about the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -22,8 +22,8 @@ _LIST_FORMS = ("all_gather", "all_gather_coalesced", "gather", "scatter", "reduc
 Segment = tuple[int, np.ndarray]
 
 
-class Operation:
-    def __init__(self, call: Call, group: dist.ProcessGroup, device: torch.device, seed: int) -> None:
+class ReplayedCall:
+    def __init__(self, call: TracedCall, group: dist.ProcessGroup, device: torch.device, seed: int) -> None:
         assert call.sizes is not None and call.dtypes is not None
         self.call, self._group, self._device, self._seed = call, group, device, seed
         self._me, self._size = group.rank(), group.size()

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from accel_plugins.replay.operation import Operation
-from accel_plugins.replay.planning import Plan
+from accel_plugins.replay.operation import ReplayedCall
+from accel_plugins.replay.planning import ReplayPlan
 from accel_plugins.replay.planning.groups import DEFAULT_GROUP
 from accel_plugins.replay.planning.steps import Finish, Launch, Step
 from accel_plugins.replay.results import Outcome
 
 if TYPE_CHECKING:
     from accel_plugins.launch import Rank
-    from accel_plugins.replay.calls import Group
+    from accel_plugins.replay.calls import TracedGroup
 
 #: The most bytes of buffers that a rank fills ahead of their calls.
 _MAX_LOOKAHEAD = 256 << 20
@@ -27,14 +27,14 @@ _MAX_LOOKAHEAD = 256 << 20
 class Player:
     """Buffers are filled before a stretch of steps and checked after it, so that neither is timed."""
 
-    def __init__(self, plan: Plan, device: torch.device, max_memory: int) -> None:
+    def __init__(self, plan: ReplayPlan, device: torch.device, max_memory: int) -> None:
         self._device = device
         self._program = plan.program(dist.get_rank())
         spare = max(max_memory - plan.memory, 0) // plan.world_size
         self._allowance = self._program.peak_bytes + min(spare, _MAX_LOOKAHEAD)
         self._groups = _make_groups(plan)
         self._synchronize = _synchronizer(device)
-        self._operations: dict[Launch, list[Operation]] = {}
+        self._operations: dict[Launch, list[ReplayedCall]] = {}
         self._running: dict[Launch, tuple[float, list[Any]]] = {}
 
     def play(self, seed: int) -> Outcome:
@@ -42,7 +42,7 @@ class Player:
         for number, stretch in enumerate(self._stretches()):
             for launch in (step for step in stretch if isinstance(step, Launch)):
                 self._operations[launch] = [
-                    Operation(call, self._groups[call.group], self._device, seed) for call in launch.calls
+                    ReplayedCall(call, self._groups[call.group], self._device, seed) for call in launch.calls
                 ]
             if number == 0:
                 dist.barrier()
@@ -97,8 +97,8 @@ class Player:
         return [operations[0].start(launch.blocking)]
 
 
-def _make_groups(plan: Plan) -> dict[Group, Any]:
-    groups: dict[Group, Any] = {}
+def _make_groups(plan: ReplayPlan) -> dict[TracedGroup, Any]:
+    groups: dict[TracedGroup, Any] = {}
     for group, images in plan.groups.items():
         for ranks in images:
             is_default = group.name == DEFAULT_GROUP and len(ranks) == plan.world_size
@@ -123,7 +123,7 @@ def has_tags(rank: Rank) -> bool:
     return rank.plugin is None or rank.plugin.capabilities.tags
 
 
-def load(rank: Rank, plan: Plan, max_memory: int) -> None:
+def load(rank: Rank, plan: ReplayPlan, max_memory: int) -> None:
     rank.state["player"] = Player(plan, rank.device, max_memory)
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from accel_plugins.replay.calls import P2P, Call, abridged
-from accel_plugins.replay.planning import Plan
+from accel_plugins.replay.calls import P2P, TracedCall, abridged
+from accel_plugins.replay.planning import ReplayPlan
 from accel_plugins.replay.planning.steps import Launch
 from accel_plugins.units import format_size
 
@@ -53,14 +53,14 @@ class Outcome:
         size = sum(call.message_bytes for call in launch.calls)
         self.times.setdefault(Kind(op, len(first.group.members), size, launch.blocking), []).append(seconds)
 
-    def add_check(self, call: Call, problem: str | None) -> None:
+    def add_check(self, call: TracedCall, problem: str | None) -> None:
         self.counts[call.op] += 1
         self.wrong_calls += problem is not None
         if problem and len(self.faults) < _MOST_FAULTS:
             self.faults.append(f"{call} on {call.group}: {problem}")
 
 
-def describe_plan(plan: Plan) -> dict[str, Any]:
+def describe_plan(plan: ReplayPlan) -> dict[str, Any]:
     """Return the report of a dry run."""
     return {
         "format": 1,
@@ -74,7 +74,7 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
     }
 
 
-def describe_run(plan: Plan, target: Target, replays: list[list[Outcome]]) -> dict[str, Any]:
+def describe_run(plan: ReplayPlan, target: Target, replays: list[list[Outcome]]) -> dict[str, Any]:
     """Return the report of a run, given each replay's outcomes in rank order."""
     pooled: dict[Kind, list[float]] = defaultdict(list)
     for outcome in (outcome for outcomes in replays for outcome in outcomes):

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from accel_plugins.bench.calls import Call
+from accel_plugins.bench.calls import TimedCall
 from accel_plugins.bench.patterns import LARGEST, PERIOD, Patterns
 from accel_plugins.bench.plan import COLLECTIVES, ITEM_SIZES, Cell, Sweep
 from ranks import run_ranks
@@ -15,7 +15,7 @@ def test_the_check_passes_a_right_call_and_catches_one_that_does_nothing():
     cells += Sweep(collectives=["all_reduce"], sizes=[5000], reduce_ops=["prod", "min", "max"]).cells(3)
 
     def count_wrong(rank, world_size):
-        calls = [Call(cell, rank, world_size, torch.device("cpu")) for cell in cells]
+        calls = [TimedCall(cell, rank, world_size, torch.device("cpu")) for cell in cells]
         return [(call.check(call.bind(dist.group.WORLD), 1), call.check(lambda: None, 2)) for call in calls]
 
     for cell, by_rank in zip(cells, zip(*run_ranks(count_wrong, 3, "gloo"), strict=True), strict=True):

@@ -15,7 +15,7 @@ from accel_plugins.errors import SetupError
 from accel_plugins.launch import Ranks, resolve_target, values
 from accel_plugins.launch.target import Placement
 from accel_plugins.replay import results
-from accel_plugins.replay.planning import Plan, assemble, make_plan
+from accel_plugins.replay.planning import ReplayPlan, assemble, make_plan
 from accel_plugins.replay.reading import read_traces
 from accel_plugins.units import parse_size
 
@@ -119,7 +119,7 @@ def _is_in(file: Path, path: Path, trace_name: str) -> bool:
     return file.resolve() in (trace, *trace.parents)
 
 
-def _require_few_ranks(plan: Plan) -> None:
+def _require_few_ranks(plan: ReplayPlan) -> None:
     if plan.world_size > MAX_UNASKED_RANKS:
         fewer = ", or a smaller number to mirror it on" * plan.mirrored
         raise SetupError(

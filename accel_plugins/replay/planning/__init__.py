@@ -6,14 +6,23 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from accel_plugins.replay.calls import P2P, REDUCTIONS, ROOTED, Call, Group, Notes, RankTrace, TraceError
+from accel_plugins.replay.calls import (
+    P2P,
+    REDUCTIONS,
+    ROOTED,
+    Notes,
+    RankTrace,
+    TracedCall,
+    TracedGroup,
+    TraceError,
+)
 from accel_plugins.replay.planning import agreement, groups, identity, mirror, schedule
 from accel_plugins.replay.planning.steps import Program, to_steps
 from accel_plugins.units import format_size
 
 
 @dataclass(kw_only=True)
-class Plan:
+class ReplayPlan:
     """What each rank is to do.
 
     :param programs: One for each rank; or just one, if it is ``mirrored`` on all.
@@ -24,7 +33,7 @@ class Plan:
     world_size: int
     traces: list[str]
     programs: list[Program]
-    groups: dict[Group, list[Sequence[int]]]
+    groups: dict[TracedGroup, list[Sequence[int]]]
     mirrored: bool
     left_out: dict[str, int]
     assumptions: list[str]
@@ -55,7 +64,7 @@ class Job:
     left_out: Counter[str]
     notes: Notes
 
-    def calls(self) -> Iterator[Call]:
+    def calls(self) -> Iterator[TracedCall]:
         return (call for trace in self.traces for call in trace.calls)
 
     def drop_tags(self) -> None:
@@ -94,7 +103,7 @@ def assemble(traces: list[RankTrace], world_size: int | None = None) -> Job:
     return job
 
 
-def make_plan(job: Job, blocking: bool = False) -> Plan:
+def make_plan(job: Job, blocking: bool = False) -> ReplayPlan:
     """Plan a replay, in which each collective is waited for at once if ``blocking``, or else as traced."""
     notes = job.notes
     try:
@@ -104,7 +113,7 @@ def make_plan(job: Job, blocking: bool = False) -> Plan:
     except TraceError as error:
         assumed = [f"Assumed: {remark}" for remark in notes.remarks()]
         raise TraceError("\n".join([str(error), *assumed])) from None
-    return Plan(
+    return ReplayPlan(
         world_size=job.world_size,
         traces=[trace.file for trace in job.traces],
         programs=programs,
@@ -118,7 +127,7 @@ def make_plan(job: Job, blocking: bool = False) -> Plan:
     )
 
 
-def _assume_the_rest(call: Call, notes: Notes) -> None:
+def _assume_the_rest(call: TracedCall, notes: Notes) -> None:
     assert call.sizes is not None
     if call.dtypes is None:
         call.dtypes = ("float32",) * (len(call.sizes) if call.is_coalesced else 1)

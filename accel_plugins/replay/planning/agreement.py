@@ -6,15 +6,24 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from accel_plugins.replay.calls import EXCHANGES, P2P, Call, Group, Notes, RankTrace, TraceError, part
+from accel_plugins.replay.calls import (
+    EXCHANGES,
+    P2P,
+    Notes,
+    RankTrace,
+    TracedCall,
+    TracedGroup,
+    TraceError,
+    part,
+)
 
 _MOST_SHOWN = 5
 
 
 def match(traces: list[RankTrace], notes: Notes) -> list[int]:
     """Set each call's ``match``, and return how many calls share each value of it."""
-    collectives: dict[Group, dict[int, list[Call]]] = defaultdict(lambda: defaultdict(list))
-    mailboxes: dict[tuple[Group, int | None, int | None], _Mailbox] = defaultdict(_Mailbox)
+    collectives: dict[TracedGroup, dict[int, list[TracedCall]]] = defaultdict(lambda: defaultdict(list))
+    mailboxes: dict[tuple[TracedGroup, int | None, int | None], _Mailbox] = defaultdict(_Mailbox)
     for rank, trace in enumerate(traces):
         for call in trace.calls:
             if call.op not in P2P:
@@ -23,7 +32,7 @@ def match(traces: list[RankTrace], notes: Notes) -> list[int]:
                 mailboxes[call.group, call.peer, call.tag].sends[call.group_rank].append(call)
             else:
                 mailboxes[call.group, call.group_rank, call.tag].receives.append(call)
-    matches: list[tuple[Call, ...]] = []
+    matches: list[tuple[TracedCall, ...]] = []
     problems = []
     sources = [_collectives(group, calls) for group, calls in collectives.items()]
     for source in (*sources, *(mailbox.messages(notes) for mailbox in mailboxes.values())):
@@ -40,7 +49,9 @@ def match(traces: list[RankTrace], notes: Notes) -> list[int]:
     return [len(calls) for calls in matches]
 
 
-def _collectives(group: Group, calls_by_rank: dict[int, list[Call]]) -> Iterator[tuple[Call, ...]]:
+def _collectives(
+    group: TracedGroup, calls_by_rank: dict[int, list[TracedCall]]
+) -> Iterator[tuple[TracedCall, ...]]:
     members = group.members
     for number, calls in enumerate(zip_longest(*(calls_by_rank[rank] for rank in members)), 1):
         signatures = [_signature(call) for call in calls]
@@ -57,20 +68,20 @@ def _collectives(group: Group, calls_by_rank: dict[int, list[Call]]) -> Iterator
         yield calls
 
 
-def _signature(call: Call | None) -> object:
+def _signature(call: TracedCall | None) -> object:
     return call and (call.op, call.op in EXCHANGES or call.sizes, call.dtypes, call.reduce_op, call.peer)
 
 
-def _describe(call: Call | None) -> str:
+def _describe(call: TracedCall | None) -> str:
     return f"calls {call}" if call else "has no more calls"
 
 
-def _are_even(calls: tuple[Call, ...]) -> bool:
+def _are_even(calls: tuple[TracedCall, ...]) -> bool:
     share = calls[0].received[:1]
     return all(call.sizes == call.received == share for call in calls)
 
 
-def _split_mismatch(calls: tuple[Call, ...]) -> str | None:
+def _split_mismatch(calls: tuple[TracedCall, ...]) -> str | None:
     members = calls[0].group.members
     for source, sender in enumerate(calls):
         for destination, receiver in enumerate(calls):
@@ -87,10 +98,10 @@ class _Mailbox:
     """The messages to one rank with one tag."""
 
     def __init__(self) -> None:
-        self.sends: dict[int | None, deque[Call]] = defaultdict(deque)
-        self.receives: list[Call] = []
+        self.sends: dict[int | None, deque[TracedCall]] = defaultdict(deque)
+        self.receives: list[TracedCall] = []
 
-    def messages(self, notes: Notes) -> Iterator[tuple[Call, ...]]:
+    def messages(self, notes: Notes) -> Iterator[tuple[TracedCall, ...]]:
         unclaimed = Counter({source: len(sends) for source, sends in self.sends.items()})
         unclaimed.subtract(receive.peer for receive in self.receives)
         for number, receive in enumerate(self.receives, 1):
@@ -112,12 +123,12 @@ class _Mailbox:
             sender = send.group.members[send.group_rank or 0]
             raise TraceError(f"rank {sender} on {send.group}: {send} has no matching receive.")
 
-    def _likely_source(self, receive: Call, unclaimed: Counter[int | None]) -> int | None:
+    def _likely_source(self, receive: TracedCall, unclaimed: Counter[int | None]) -> int | None:
         for source, count in unclaimed.most_common():
             if count > 0 and _contents(self.sends[source][0]) == _contents(receive):
                 return source
         return None
 
 
-def _contents(call: Call) -> object:
+def _contents(call: TracedCall) -> object:
     return call.sizes, call.dtypes

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from accel_plugins.replay.calls import (
     EXCHANGES,
     P2P,
-    Call,
-    Group,
     Notes,
     RankTrace,
+    TracedCall,
+    TracedGroup,
     TraceError,
     compact,
     require_one_each,
@@ -39,15 +39,15 @@ class _Resolver:
         self, trace: RankTrace, world_size: int, users: dict[str | int | None, dict[int, None]], notes: Notes
     ) -> None:
         self._trace, self._world_size, self._users, self._notes = trace, world_size, users, notes
-        self._found: dict[Group, tuple[Group, Sequence[int]]] = {}
+        self._found: dict[TracedGroup, tuple[TracedGroup, Sequence[int]]] = {}
         self._addresses: dict[int, str] = {}
 
-    def find(self, recorded: Group) -> tuple[Group, Sequence[int]]:
+    def find(self, recorded: TracedGroup) -> tuple[TracedGroup, Sequence[int]]:
         """Return the group with its ranks in ascending order, and the order that they had."""
         if recorded not in self._found:
             name, ranks = self._identify(recorded)
             ascending = ranks if isinstance(ranks, range) else compact(sorted(ranks))
-            group = Group(name, len(ranks), ascending)
+            group = TracedGroup(name, len(ranks), ascending)
             if ascending[-1] >= self._world_size or self._trace.rank not in ranks:
                 raise TraceError(f"rank {self._trace.rank} of {self._world_size} can't have used {group}.")
             if ascending != ranks:
@@ -55,7 +55,7 @@ class _Resolver:
             self._found[recorded] = group, ranks
         return self._found[recorded]
 
-    def _identify(self, recorded: Group) -> tuple[str, Sequence[int]]:
+    def _identify(self, recorded: TracedGroup) -> tuple[str, Sequence[int]]:
         name, size = recorded.name, recorded.size
         everyone = range(self._world_size)
         if recorded.ranks:
@@ -98,7 +98,7 @@ class _Resolver:
         return candidates[0]
 
 
-def _fit(call: Call, group: Group, recorded_order: Sequence[int], rank: int) -> None:
+def _fit(call: TracedCall, group: TracedGroup, recorded_order: Sequence[int], rank: int) -> None:
     members = group.members
     if call.group_rank not in (None, recorded_order.index(rank)):
         raise TraceError(f"it has the group rank {call.group_rank}, which rank {rank} hasn't in {group}.")

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from accel_plugins.replay.calls import P2P, Call, Group, Notes, RankTrace, TraceError, Wait
+from accel_plugins.replay.calls import P2P, Notes, RankTrace, TracedCall, TracedGroup, TraceError, Wait
 
 
 def keep_symmetric(trace: RankTrace, traced_size: int, world_size: int, notes: Notes) -> Counter[str]:
     """Drop the calls that other ranks can't have made just so, and return their counts."""
-    kept: list[Call | Wait] = []
+    kept: list[TracedCall | Wait] = []
     left_out: Counter[str] = Counter()
     for event in trace.events:
-        if isinstance(event, Call) and event.group.size == traced_size != world_size:
-            event.group = Group(event.group.name, world_size, range(world_size))
+        if isinstance(event, TracedCall) and event.group.size == traced_size != world_size:
+            event.group = TracedGroup(event.group.name, world_size, range(world_size))
             event.peer = event.peer and event.peer % world_size
         if isinstance(event, Wait) or (_is_symmetric(event) and _tiles(event.group, world_size)):
             kept.append(event)
@@ -44,23 +44,23 @@ def match(trace: RankTrace) -> list[int]:
     return [1] * len(calls)
 
 
-def images(group: Group, world_size: int) -> list[Sequence[int]]:
+def images(group: TracedGroup, world_size: int) -> list[Sequence[int]]:
     """Return the groups of this one's shape that cover the world, as along one dimension of a mesh."""
     stride, span = _shape(group)
     blocks = range(0, world_size, span)
     return [range(block + offset, block + span, stride) for block in blocks for offset in range(stride)]
 
 
-def _is_symmetric(call: Call) -> bool:
+def _is_symmetric(call: TracedCall) -> bool:
     even = call.is_coalesced or len(call.sizes or ()) <= 1
     return call.op not in P2P and even and call.received in ((), call.sizes)
 
 
-def _tiles(group: Group, world_size: int) -> bool:
+def _tiles(group: TracedGroup, world_size: int) -> bool:
     return isinstance(group.ranks, range) and world_size % _shape(group)[1] == 0
 
 
-def _shape(group: Group) -> tuple[int, int]:
+def _shape(group: TracedGroup) -> tuple[int, int]:
     ranks = group.members
     stride = ranks[1] - ranks[0] if len(ranks) > 1 else 1
     return stride, stride * len(ranks)

@@ -12,9 +12,9 @@ from accel_plugins.replay.calls import (
     ITEM_SIZES,
     P2P,
     UNBATCHED,
-    Call,
     Notes,
     RankTrace,
+    TracedCall,
     Wait,
 )
 
@@ -28,7 +28,7 @@ _TENSOR_OVERHEAD = 1024
 class Launch:
     """Start one call, or a ``batch`` of sends and receives. Unless it is ``blocking``, a Finish follows."""
 
-    calls: list[Call]
+    calls: list[TracedCall]
     blocking: bool
     batch: bool
 
@@ -99,20 +99,20 @@ def to_steps(trace: RankTrace, blocking: bool, notes: Notes) -> list[Step]:
     return steps
 
 
-def _continues(launch: Launch, call: Call) -> bool:
+def _continues(launch: Launch, call: TracedCall) -> bool:
     first = launch.calls[0]
     if not launch.batch or call.op not in P2P or (call.group, call.batch) != (first.group, first.batch):
         return False
     return call.batch is not None or len(launch.calls) < MAX_GUESSED_BATCH
 
 
-def _pair_waits(events: list[Call | Wait], notes: Notes) -> dict[int, list[int]]:
+def _pair_waits(events: list[TracedCall | Wait], notes: Notes) -> dict[int, list[int]]:
     """Return the indices of the calls that are waited for, by the number of calls before that wait."""
     waits_before: dict[int, list[int]] = defaultdict(list)
     pending = _Pending()
     issued = 0
     for event in events:
-        if isinstance(event, Call):
+        if isinstance(event, TracedCall):
             pending.add(issued, event)
             issued += 1
         else:
@@ -128,7 +128,7 @@ class _Pending:
         self._by_result: dict[int, int] = {}
         self._by_sequence: dict[tuple[int, bool], dict[object, list[int]]] = defaultdict(dict)
 
-    def add(self, index: int, call: Call) -> None:
+    def add(self, index: int, call: TracedCall) -> None:
         self._unwaited[index] = None
         if call.result is not None:
             self._by_result[call.result] = index
@@ -164,7 +164,7 @@ class _Pending:
         return []
 
 
-def _buffer_bytes(call: Call) -> int:
+def _buffer_bytes(call: TracedCall) -> int:
     assert call.sizes is not None and call.dtypes is not None
     ranks = len(call.group.members)
     overhead = _TENSOR_OVERHEAD * max(len(call.dtypes), 1) * (1 if call.op in IN_PLACE else ranks + 1)

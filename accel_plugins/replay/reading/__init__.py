@@ -11,7 +11,7 @@ from accel_plugins.replay.calls import RankTrace, TraceError
 from accel_plugins.replay.reading import execution_trace, profiler_trace
 from accel_plugins.replay.reading.files import Unpacked, unpack
 from accel_plugins.replay.reading.json_stream import JsonStream
-from accel_plugins.replay.reading.layers import Record, one_event_per_call
+from accel_plugins.replay.reading.layers import TraceRecord, one_event_per_call
 
 _RECORDING_ADVICE = "Record with an ExecutionTraceObserver, or with the profiler and record_shapes=True."
 #: What is raised when a value in a well-formed JSON file isn't of the shape that its place calls for.
@@ -76,8 +76,8 @@ def _read_file(file: Unpacked) -> RankTrace | None:
 
 
 def _read_records(
-    stream: JsonStream, trace: RankTrace, read: Callable[[dict[str, Any], RankTrace], Record | None]
-) -> list[Record]:
+    stream: JsonStream, trace: RankTrace, read: Callable[[dict[str, Any], RankTrace], TraceRecord | None]
+) -> list[TraceRecord]:
     records = []
     for number, item in enumerate(stream.items(), 1):
         name = item.get("name") if isinstance(item, dict) else None

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from accel_plugins.replay.calls import REDUCTIONS, Call, Group, RankTrace, TraceError, Wait
+from accel_plugins.replay.calls import REDUCTIONS, RankTrace, TracedCall, TracedGroup, TraceError, Wait
 from accel_plugins.replay.reading import fields, records
 from accel_plugins.replay.reading.fields import Tensor
-from accel_plugins.replay.reading.layers import Layer, Record
+from accel_plugins.replay.reading.layers import Layer, TraceRecord
 from accel_plugins.replay.reading.records import DISPATCHER_PREFIX, FUNCTIONAL_PREFIX, PARAM_COMMS, SDK_PREFIX
 
 _GROUP_TABLE = "## process_group:init ##"
@@ -29,10 +29,10 @@ def check_schema(schema: Any, trace: RankTrace) -> None:
         trace.notes.add(f"Schema {version} is not one of {known}; it was read as if it were.")
 
 
-def read_node(node: dict[str, Any], trace: RankTrace) -> Record | None:
+def read_node(node: dict[str, Any], trace: RankTrace) -> TraceRecord | None:
     name = node["name"]
     inputs = _Arguments(node, "input")
-    event: Call | Wait | None = None
+    event: TracedCall | Wait | None = None
     layer = Layer.NATIVE
     if name == _GROUP_TABLE:
         _read_group_table(inputs.values[0], trace)
@@ -52,7 +52,9 @@ def read_node(node: dict[str, Any], trace: RankTrace) -> Record | None:
     attributes = {attribute["name"]: attribute["value"] for attribute in node.get("attrs", ())}
     thread = str(node.get("tid", attributes.get("tid")))
     parent = node.get("ctrl_deps", node.get("parent"))
-    return Record(fields.whole(node["id"]), thread, layer, event, parent if type(parent) is int else None)
+    return TraceRecord(
+        fields.whole(node["id"]), thread, layer, event, parent if type(parent) is int else None
+    )
 
 
 class _Arguments:
@@ -91,7 +93,7 @@ def _read_group_table(text: str, trace: RankTrace) -> None:
         fields.read_group_table(entries, trace)
 
 
-def _read_param_comms(inputs: _Arguments, outputs: _Arguments, trace: RankTrace) -> Call | Wait | None:
+def _read_param_comms(inputs: _Arguments, outputs: _Arguments, trace: RankTrace) -> TracedCall | Wait | None:
     # The schema's version doesn't settle which arguments there are. The name is always the first string.
     at = inputs.types.index("String")
     sequence, group_id, rank, name, input_splits, output_splits, *rest = inputs.values[at - 3 :]
@@ -118,7 +120,7 @@ def _read_param_comms(inputs: _Arguments, outputs: _Arguments, trace: RankTrace)
     ).event()
 
 
-def _read_functional(name: str, inputs: _Arguments) -> Call | Wait | None:
+def _read_functional(name: str, inputs: _Arguments) -> TracedCall | Wait | None:
     if name == "wait_tensor":
         return Wait(result=inputs.tensors(0)[0].storage)
     op = fields.operation(name.removesuffix("_out"))
@@ -127,4 +129,4 @@ def _read_functional(name: str, inputs: _Arguments) -> Call | Wait | None:
         return None
     reduce_op = fields.reduce_op(strings.pop(0)) if op in REDUCTIONS else None
     # A compiled graph may pass the group as an object instead of by name.
-    return Call(op=op, group=Group(str(strings[-1]) if strings else None), reduce_op=reduce_op)
+    return TracedCall(op=op, group=TracedGroup(str(strings[-1]) if strings else None), reduce_op=reduce_op)

@@ -14,9 +14,9 @@ from accel_plugins.replay.calls import (
     MAX_RANKS,
     OPERATIONS,
     REDUCE_SCATTERS,
-    Call,
-    Group,
     RankTrace,
+    TracedCall,
+    TracedGroup,
     TraceError,
     compact,
 )
@@ -108,7 +108,7 @@ def group_size(value: Any) -> int:
     return value
 
 
-def group(name: Any, size: int | None, ranks: Sequence[int] | None) -> Group:
+def group(name: Any, size: int | None, ranks: Sequence[int] | None) -> TracedGroup:
     if not (name is None or type(name) in (str, int)):
         raise ValueError(f"{name!r} is not the name of a group")
     if size is not None:
@@ -122,7 +122,7 @@ def group(name: Any, size: int | None, ranks: Sequence[int] | None) -> Group:
     return _shared_group(name, len(ranks), compact(ranks))
 
 
-_shared_group = functools.lru_cache(maxsize=1024)(Group)
+_shared_group = functools.lru_cache(maxsize=1024)(TracedGroup)
 
 
 def spaced_ranks(start: Any, stride: Any, size: Any) -> range | None:
@@ -153,9 +153,9 @@ def sized_call(
     outputs: Sequence[Tensor],
     input_splits: Sequence[int] = (),
     output_splits: Sequence[int] = (),
-) -> Call:
+) -> TracedCall:
     """Describe a call by its tensors. Its ``sizes`` stay ``None`` if the ones that matter are missing."""
-    call = Call(op=op)
+    call = TracedCall(op=op)
     if op == "barrier":
         call.sizes = call.dtypes = ()
         return call
@@ -191,7 +191,7 @@ def _shares(tensors: Sequence[Tensor], row_splits: Sequence[int]) -> tuple[int, 
 
 
 def _implied_group_size(
-    call: Call, parts: Sequence[Tensor], wholes: Sequence[Tensor], row_splits: Sequence[int]
+    call: TracedCall, parts: Sequence[Tensor], wholes: Sequence[Tensor], row_splits: Sequence[int]
 ) -> int | None:
     if call.op in EXCHANGES:
         return len(row_splits) or (len(parts) if call.op == "all_to_all" else None)

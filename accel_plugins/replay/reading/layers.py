@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from accel_plugins.replay.calls import EXCHANGES, Call, Group, Wait
+from accel_plugins.replay.calls import EXCHANGES, TracedCall, TracedGroup, Wait
 
 
 class Layer(Enum):
@@ -17,26 +17,26 @@ class Layer(Enum):
 
 
 @dataclass(slots=True)
-class Record:
+class TraceRecord:
     """``order`` is the node's id or the event's time, and ``parent`` the id of the node around it."""
 
     order: float
     thread: str
     layer: Layer
-    event: Call | Wait
+    event: TracedCall | Wait
     parent: int | None = None
 
 
-def one_event_per_call(records: list[Record]) -> list[Call | Wait]:
+def one_event_per_call(records: list[TraceRecord]) -> list[TracedCall | Wait]:
     """Merge each call's records, in the order in which the calls began.
 
     The parents in the trace won't do for pairing a backend's record with the dispatcher's: gloo's own ranges
     outlive their calls and adopt later ones, and the SDK records a batch's members when the batch ends.
     """
-    events: dict[int, Call | Wait] = {}
-    functional: dict[float | None, Call] = {}
-    unclaimed: dict[tuple[str, str], list[tuple[int, Call]]] = defaultdict(list)
-    previous: dict[str, tuple[Layer, Call]] = {}
+    events: dict[int, TracedCall | Wait] = {}
+    functional: dict[float | None, TracedCall] = {}
+    unclaimed: dict[tuple[str, str], list[tuple[int, TracedCall]]] = defaultdict(list)
+    previous: dict[str, tuple[Layer, TracedCall]] = {}
     for index, record in enumerate(sorted(records, key=lambda record: (record.order, record.layer.value))):
         call = record.event
         if isinstance(call, Wait):
@@ -51,7 +51,7 @@ def one_event_per_call(records: list[Record]) -> list[Call | Wait]:
         if record.layer is Layer.DISPATCHER:
             alike.append((index, call))
             if outer := functional.get(record.parent):
-                call.group, call.reduce_op = Group(outer.group.name, call.group.size), outer.reduce_op
+                call.group, call.reduce_op = TracedGroup(outer.group.name, call.group.size), outer.reduce_op
         elif alike and (record.layer is Layer.SDK or alike[-1][1] is earlier):
             outer_index, outer = alike.pop()
             del events[outer_index]
@@ -63,13 +63,13 @@ def one_event_per_call(records: list[Record]) -> list[Call | Wait]:
     return list(events.values())
 
 
-def _implements_barrier(earlier: Call, call: Call) -> bool:
+def _implements_barrier(earlier: TracedCall, call: TracedCall) -> bool:
     """NCCL's barrier is an all_reduce of one element, which older releases record as well."""
     same_number = (earlier.group, earlier.sequence) == (call.group, call.sequence)
     return earlier.op == "barrier" and call.op == "all_reduce" and call.sizes == (1,) and same_number
 
 
-def _complete(inner: Call, outer: Call) -> None:
+def _complete(inner: TracedCall, outer: TracedCall) -> None:
     """Complete the backend's record with what only the dispatcher saw."""
     if outer.sizes and inner.sizes and inner.is_coalesced and len(outer.sizes) > len(inner.sizes):
         # The profiler gives the backend's record only the total, and the dispatcher's no dtype.
@@ -77,7 +77,7 @@ def _complete(inner: Call, outer: Call) -> None:
         inner.dtypes = inner.dtypes and inner.dtypes[:1] * len(outer.sizes)
     if inner.sizes is None:
         inner.sizes, inner.received, inner.dtypes = outer.sizes, outer.received, outer.dtypes
-    if inner.group == Group():
+    if inner.group == TracedGroup():
         inner.group = outer.group
     for name in ("reduce_op", "peer", "tag"):
         if getattr(inner, name) is None:

@@ -6,10 +6,10 @@ import json
 import math
 from typing import Any
 
-from accel_plugins.replay.calls import MAX_RANKS, Call, RankTrace, Wait
+from accel_plugins.replay.calls import MAX_RANKS, RankTrace, TracedCall, Wait
 from accel_plugins.replay.reading import fields, records
 from accel_plugins.replay.reading.fields import Tensor
-from accel_plugins.replay.reading.layers import Layer, Record
+from accel_plugins.replay.reading.layers import Layer, TraceRecord
 from accel_plugins.replay.reading.records import DISPATCHER_PREFIX, PARAM_COMMS, SDK_PREFIX
 
 
@@ -21,12 +21,12 @@ def read_distributed_info(info: dict[str, Any], trace: RankTrace) -> None:
         trace.world_size = fields.group_size(info["world_size"])
 
 
-def read_event(event: dict[str, Any], trace: RankTrace) -> Record | None:
+def read_event(event: dict[str, Any], trace: RankTrace) -> TraceRecord | None:
     # Device kernels and annotations repeat the names and the metadata of the host's operators.
     if event.get("cat") != "cpu_op":
         return None
     name, args = event["name"], event.get("args", {})
-    found: Call | Wait | None = None
+    found: TracedCall | Wait | None = None
     layer = Layer.NATIVE
     if name == PARAM_COMMS and args.keys() & {"Collective name", "In msg nelems"}:  # Old ones have neither.
         found = _read_param_comms(args)
@@ -40,10 +40,10 @@ def read_event(event: dict[str, Any], trace: RankTrace) -> Record | None:
         return None
     if not math.isfinite(started := float(event["ts"])):
         raise ValueError(f"its time is {started}")
-    return Record(started, str(event.get("tid")), layer, found)
+    return TraceRecord(started, str(event.get("tid")), layer, found)
 
 
-def _read_param_comms(args: dict[str, Any]) -> Call | Wait | None:
+def _read_param_comms(args: dict[str, Any]) -> TracedCall | Wait | None:
     name, size = args["Collective name"], args.get("Group size")
     ranks: Any = _list(args.get("Process Group Ranks", []))
     if not ranks or "..." in ranks:
@@ -73,7 +73,7 @@ def _read_param_comms(args: dict[str, Any]) -> Call | Wait | None:
     ).event()
 
 
-def _read_dispatcher(name: str, args: dict[str, Any]) -> Call | None:
+def _read_dispatcher(name: str, args: dict[str, Any]) -> TracedCall | None:
     types, dims = args.get("Input type", []), args.get("Input Dims", [])
     values = [_concrete(text) for text in args.get("Concrete Inputs", [""] * len(types))]
     tensors = [_tensors(kind, shape) for kind, shape in zip(types[:2], dims[:2], strict=True)]

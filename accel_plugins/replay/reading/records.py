@@ -12,9 +12,9 @@ from accel_plugins.replay.calls import (
     IN_PLACE,
     P2P,
     ROOTED,
-    Call,
-    Group,
     RankTrace,
+    TracedCall,
+    TracedGroup,
     TraceError,
     Wait,
     require_one_each,
@@ -28,7 +28,9 @@ SDK_PREFIX = "accel_plugins::"
 PARAM_COMMS = "record_param_comms"
 
 
-def dispatcher_call(name: str, tensors: Sequence[Sequence[Tensor]], values: Sequence[Any]) -> Call | None:
+def dispatcher_call(
+    name: str, tensors: Sequence[Sequence[Tensor]], values: Sequence[Any]
+) -> TracedCall | None:
     """Read a ``c10d::`` operator from the tensors in its first two arguments, and from all their values.
 
     Releases add arguments, so the others are told apart by type and order, never by position.
@@ -45,12 +47,12 @@ def dispatcher_call(name: str, tensors: Sequence[Sequence[Tensor]], values: Sequ
     if op == "all_to_all_single":
         lists = [fields.splits(value) for value in others if isinstance(value, list)]
         if len(lists) != 2:
-            return Call(op=op)
+            return TracedCall(op=op)
         call = fields.sized_call(op, inputs, outputs, input_splits=lists[1], output_splits=lists[0])
     else:
         call = fields.sized_call(op, inputs, outputs)
     if op in P2P and not numbers:
-        return Call(op=op)
+        return TracedCall(op=op)
     if op in P2P:
         call.peer = None if "any_source" in name else fields.whole(numbers[0])
         call.tag = fields.whole(numbers[0 if "any_source" in name else 1], 1 << 31)
@@ -72,7 +74,7 @@ class ParamComms:
     """
 
     name: str
-    group: Group
+    group: TracedGroup
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     input_splits: Sequence[int]
@@ -82,7 +84,7 @@ class ParamComms:
     p2p: bool | None = None
     asynchronous: bool | None = None
 
-    def event(self) -> Call | Wait | None:
+    def event(self) -> TracedCall | Wait | None:
         if self.name == "wait":
             name = self.group.name if isinstance(self.group.name, str) else None
             return Wait(group_name=name, sequence=self.sequence, p2p=self.p2p)
@@ -111,7 +113,7 @@ class ParamComms:
         return call
 
 
-def sdk_event(text: str, trace: RankTrace) -> Call | Wait:
+def sdk_event(text: str, trace: RankTrace) -> TracedCall | Wait:
     """Read a record that ``accel_plugins.engine.tracing`` wrote."""
     record = json.loads(text)
     if record["format"] != 1:
