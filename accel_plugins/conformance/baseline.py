@@ -5,15 +5,11 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from accel_plugins.conformance.results import CaseResult, Run
 from accel_plugins.conformance.selection import select
 from accel_plugins.errors import SetupError
 from accel_plugins.launch import Target
-
-if TYPE_CHECKING:
-    from accel_plugins.conformance.runner import Request
 
 _NAMED_LOSSES = 10
 
@@ -54,15 +50,17 @@ class Baseline:
             raise SetupError(f"{self._path} is a baseline for {held}, which this run doesn't test.")
         return []
 
-    def losses(self, run: Run, results: Sequence[CaseResult], request: Request) -> Iterator[str]:
-        """Describe the cases that passed, are asked for now, and don't pass or no longer exist."""
+    def losses(
+        self, run: Run, results: Sequence[CaseResult], expression: str, levels: Sequence[str]
+    ) -> Iterator[str]:
+        """Describe the cases that passed, are selected now, and don't pass or no longer exist."""
         earlier = self.passed.get((run.backend, run.device), {})
         now = {result.id: result.verdict for result in results}
-        wanted = select(request.expression, {*earlier, *now})
+        wanted = select(expression, {*earlier, *now})
         lost = [
             f"{case_id} ({now.get(case_id, 'not run')})"
             for case_id, level in earlier.items()
-            if case_id in wanted and level in request.plan.levels and now.get(case_id) != "pass"
+            if case_id in wanted and level in levels and now.get(case_id) != "pass"
         ]
         if lost:
             more = f" and {len(lost) - _NAMED_LOSSES} more" if len(lost) > _NAMED_LOSSES else ""

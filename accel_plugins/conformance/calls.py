@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from accel_plugins.conformance.case import Needs
+from accel_plugins.conformance.setting import Needs
 
 #: The operation in ``Capabilities.ops`` that each function of ``torch.distributed`` belongs to.
 FAMILY = {

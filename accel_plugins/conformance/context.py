@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from accel_plugins.conformance.buffers import first_difference
-from accel_plugins.conformance.case import Outcome, Setting, Verdict
+from accel_plugins.conformance.outcome import Outcome, Verdict
+from accel_plugins.conformance.setting import Setting
 from accel_plugins.launch import Rank
 
 #: How long a late rank keeps the others waiting.

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from accel_plugins.capabilities import KnownFault
-from accel_plugins.conformance.case import Case, Outcome
+from accel_plugins.conformance.case import Case
+from accel_plugins.conformance.outcome import Outcome
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,14 +7,14 @@ import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 
-import pytest
-
 from accel_plugins.conformance import selection
-from accel_plugins.conformance.case import FAILURES, levels_named
+from accel_plugins.conformance.case import levels_named
+from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.plan import SuitePlan
 from accel_plugins.conformance.results import CaseResult
 from accel_plugins.conformance.runner import review_known_faults
 from accel_plugins.conformance.session import DEFAULT_TIMEOUT, Session
+from accel_plugins.errors import SetupError
 from accel_plugins.launch import Ranks, resolve_target
 
 
@@ -35,8 +35,14 @@ def conformance_tests(
     The arguments are the options of ``accel-plugins test``; ``select`` is its ``-k``. A case that is
     ``unsupported`` is skipped, and a ``known`` one is an expected failure.
 
-    :raises SetupError: If the backend can't be used here, or no case is selected.
+    :raises SetupError: If pytest is missing, the backend can't be used here, or no case is selected.
     """
+    # Imported here because `from accel_plugins import *` loads this module, and pytest is optional.
+    try:
+        import pytest
+    except ImportError as error:
+        raise SetupError("conformance_tests needs pytest. Install it with `pip install pytest`.") from error
+
     if isinstance(imports, str) or isinstance(cases, str):
         raise TypeError("`imports` and `cases` are lists of module names, not one string.")
     plan = SuitePlan(levels=levels_named(level), modules=tuple(cases))

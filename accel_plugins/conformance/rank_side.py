@@ -12,11 +12,13 @@ from typing import Any
 
 from accel_plugins.conformance import catalogue
 from accel_plugins.conformance.calls import CallSpec
-from accel_plugins.conformance.case import Case, Outcome, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.context import Context, Skipped
 from accel_plugins.conformance.inventory import has_streams
 from accel_plugins.conformance.operations import case_for
+from accel_plugins.conformance.outcome import Outcome
 from accel_plugins.conformance.plan import Listed, RankOutcome, SuitePlan
+from accel_plugins.conformance.setting import Setting
 from accel_plugins.errors import SetupError
 from accel_plugins.launch import Rank
 from accel_plugins.launch.target import device_plugin

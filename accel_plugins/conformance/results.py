@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from accel_plugins.capabilities import KnownFault
-from accel_plugins.conformance.case import FAILURES, Needs, Verdict
-from accel_plugins.conformance.faults.scenario import SOUND
+from accel_plugins.conformance.outcome import FAILURES, SOUND, Verdict
 from accel_plugins.conformance.plan import RankFacts
+from accel_plugins.conformance.setting import Needs
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from accel_plugins.conformance.baseline import Baseline
-from accel_plugins.conformance.case import FAILURES, LEVELS
+from accel_plugins.conformance.case import LEVELS
+from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.plan import RankFacts, SuitePlan
 from accel_plugins.conformance.results import CaseResult, FaultSighting, Run
 from accel_plugins.conformance.selection import require_some
@@ -73,7 +74,9 @@ def _fill(run: Run, session: Session, request: Request, progress: Progress | Non
                 break
         else:
             if request.baseline:
-                run.problems += request.baseline.losses(run, _merged(attempts), request)
+                run.problems += request.baseline.losses(
+                    run, _merged(attempts), request.expression, request.plan.levels
+                )
     finally:
         run.cases = _merged(attempts)
         run.known_faults, notes = review_known_faults(run.cases, session)

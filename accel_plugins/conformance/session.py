@@ -9,7 +9,8 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from accel_plugins.conformance.case import FAILURES, Case, Outcome
+from accel_plugins.conformance.case import Case
+from accel_plugins.conformance.outcome import FAILURES, Outcome
 from accel_plugins.conformance.plan import BackendFacts, Listed, RankFacts, SuitePlan
 from accel_plugins.conformance.results import CaseResult
 from accel_plugins.conformance.selection import select

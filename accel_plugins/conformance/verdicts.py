@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from accel_plugins.conformance.case import Outcome, Verdict
+from accel_plugins.conformance.outcome import Outcome, Verdict
 from accel_plugins.errors import SetupError
 from accel_plugins.launch import Reply
 

@@ -3,9 +3,9 @@ from html.parser import HTMLParser
 
 from rich.console import Console
 
-from accel_plugins.conformance.case import Needs
 from accel_plugins.conformance.report import html, markdown, observed, terminal
 from accel_plugins.conformance.results import CaseResult, Run
+from accel_plugins.conformance.setting import Needs
 
 MARKUP = '<script>alert("x")</script> [/red] | *b* \x1b[2J'
 

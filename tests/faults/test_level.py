@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from accel_plugins.conformance.case import Setting
 from accel_plugins.conformance.cases.faults import dead_peers, interruptions, mismatches, timeouts
-from accel_plugins.conformance.faults.scenario import SOUND
+from accel_plugins.conformance.outcome import SOUND
 from accel_plugins.conformance.plan import SuitePlan
 from accel_plugins.conformance.runner import Request, run_suite
+from accel_plugins.conformance.setting import Setting
 from accel_plugins.launch import Ranks, resolve_target
 
 ONE_OF_EACH_KIND = (

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from accel_plugins.conformance.case import FAILURES
+from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.plan import SuitePlan
 from accel_plugins.conformance.runner import Request, run_suite
 from accel_plugins.launch import Ranks, resolve_target

@@ -8,8 +8,9 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from accel_plugins.conformance.case import Needs, Outcome
 from accel_plugins.conformance.faults.trial import Trial, Unready
+from accel_plugins.conformance.outcome import Outcome
+from accel_plugins.conformance.setting import Needs
 
 #: The operation in ``Capabilities.ops`` that each call uses.
 _OPERATIONS = {

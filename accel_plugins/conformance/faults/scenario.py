@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from accel_plugins.conformance.case import Case, Needs, Outcome, Setting, Verdict
+from accel_plugins.conformance.case import Case
+from accel_plugins.conformance.outcome import SOUND, Outcome, Verdict
+from accel_plugins.conformance.setting import Needs, Setting
 from accel_plugins.launch import Ranks, Reply
 
-#: The cause of a case in which the backend did all that is asked. Its message says what that was.
-SOUND = "it behaved well"
 _PLAY = "accel_plugins.conformance.faults.trial:play"
 _VERDICTS: dict[str, Verdict] = {"died": "crash", "raised": "error", "unusable": "error", "hung": "hang"}
 

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from accel_plugins.conformance.case import Outcome, Verdict
 from accel_plugins.conformance.faults.scenario import Account, Scenario
+from accel_plugins.conformance.outcome import Outcome, Verdict
 from accel_plugins.launch import Rank
 
 #: How long a backend may take to notice a death, an abort, Ctrl-C or the end of a timeout.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import jinja2
 
-from accel_plugins.conformance.case import FAILURES
+from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.report import matrix
 from accel_plugins.conformance.results import Run
 

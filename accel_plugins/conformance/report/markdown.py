@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from accel_plugins.conformance.case import FAILURES
+from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.report.matrix import COLUMNS, legend, matrix, summarize
 from accel_plugins.conformance.results import Run
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from accel_plugins.capabilities import DTYPES
-from accel_plugins.conformance.case import FAILURES, LEVELS
+from accel_plugins.conformance.case import LEVELS
+from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.results import CaseResult, Run
 
 # The other modules choose a dtype only because they must have one.

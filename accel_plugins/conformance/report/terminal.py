@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from accel_plugins.conformance import runner
-from accel_plugins.conformance.case import FAILURES
+from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.report.matrix import COLUMNS, legend, matrix, summarize
 from accel_plugins.conformance.results import CaseResult, Run
 

@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accel_plugins.conformance.calls import CallSpec
-from accel_plugins.conformance.case import Case, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operands import torch_reduce_op
 from accel_plugins.conformance.operations import perform, wait_for
+from accel_plugins.conformance.setting import Setting
 
 _GOOD = CallSpec("all_reduce", shape=(128,))
 _GOOD_BATCH = CallSpec("batch_isend_irecv", shape=(128,))

@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 
 from accel_plugins.conformance.calls import OPS, POINT_TO_POINT, CallSpec
-from accel_plugins.conformance.case import Case, Needs, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operands import Operands
 from accel_plugins.conformance.operations import prepare, special_case, start, wait_for
+from accel_plugins.conformance.setting import Needs, Setting
 
 #: Polls are a millisecond apart. Counting them, not the time, allows for a machine that stalls.
 _POLLS = 600

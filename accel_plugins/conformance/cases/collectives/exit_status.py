@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from accel_plugins.conformance.case import Case, Outcome, Setting
+from accel_plugins.conformance.case import Case
+from accel_plugins.conformance.outcome import Outcome
+from accel_plugins.conformance.setting import Setting
 from accel_plugins.conformance.verdicts import judge
 from accel_plugins.launch import Ranks
 

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 from accel_plugins.conformance.calls import OPS, REDUCING, CallSpec
-from accel_plugins.conformance.case import Case, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.operations import case_for
+from accel_plugins.conformance.setting import Setting
 
 _MANAGER = ("manager", "manager_on_device")
 FORMS = {

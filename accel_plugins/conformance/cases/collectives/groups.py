@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 
 from accel_plugins.conformance.calls import OPS, REDUCING, ROOTED, CallSpec
-from accel_plugins.conformance.case import Case, Needs, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operations import case_for, perform
+from accel_plugins.conformance.setting import Needs, Setting
 
 _ALL_REDUCE = CallSpec("all_reduce", shape=(128,))
 

@@ -10,11 +10,12 @@ import torch.distributed as dist
 
 from accel_plugins.conformance.buffers import first_difference
 from accel_plugins.conformance.calls import CallSpec
-from accel_plugins.conformance.case import Case, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.inventory import supports_coalescing
 from accel_plugins.conformance.operands import Operands
 from accel_plugins.conformance.operations import case_for, perform, special_case, wait_for
+from accel_plugins.conformance.setting import Setting
 
 _SEND = CallSpec("send", shape=(128,))
 _BATCH = CallSpec("batch_isend_irecv", shape=(128,))

@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 
 from accel_plugins.conformance.calls import FAMILY, OPS, REDUCING, CallSpec
-from accel_plugins.conformance.case import Case, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operands import Operands
 from accel_plugins.conformance.operations import special_case, start, wait_for
 from accel_plugins.conformance.patterns import PERIOD, Pattern, pattern
+from accel_plugins.conformance.setting import Setting
 
 _NARROW = ("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16")
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from accel_plugins.conformance.case import Case, Needs, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.context import Context
+from accel_plugins.conformance.setting import Needs, Setting
 
 
 def cases(setting: Setting) -> Iterator[Case]:

@@ -13,10 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accel_plugins.conformance.calls import OPS, POINT_TO_POINT, CallSpec
-from accel_plugins.conformance.case import Case, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operands import Operands
 from accel_plugins.conformance.operations import prepare, special_case, wait_for
+from accel_plugins.conformance.setting import Setting
 
 Scenario = Callable[[Operands], None]
 

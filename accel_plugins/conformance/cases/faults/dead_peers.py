@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
-from accel_plugins.conformance.case import Case, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.faults import calls
 from accel_plugins.conformance.faults.scenario import fault_case
 from accel_plugins.conformance.faults.trial import PROMPT_SECONDS, Trial
+from accel_plugins.conformance.setting import Setting
 
 # Large enough to take a transport several steps, so that the kill lands between two of them.
 _STREAMED_COUNT = 2**19

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from accel_plugins.conformance.case import Case, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.faults import calls
 from accel_plugins.conformance.faults.scenario import fault_case
 from accel_plugins.conformance.faults.trial import Trial
+from accel_plugins.conformance.setting import Setting
 
 #: What rank 0 leaves behind, and the call that it makes for that.
 _STATES = {

@@ -6,10 +6,11 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 
-from accel_plugins.conformance.case import Case, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.faults import calls
 from accel_plugins.conformance.faults.scenario import fault_case
 from accel_plugins.conformance.faults.trial import PROMPT_SECONDS, Trial
+from accel_plugins.conformance.setting import Setting
 
 
 def cases(setting: Setting) -> Iterator[Case]:

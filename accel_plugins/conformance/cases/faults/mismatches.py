@@ -9,10 +9,11 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from accel_plugins.conformance.case import Case, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.faults import calls
 from accel_plugins.conformance.faults.scenario import fault_case
 from accel_plugins.conformance.faults.trial import Trial
+from accel_plugins.conformance.setting import Setting
 
 _COUNT = 128
 _GUARD = -3.0

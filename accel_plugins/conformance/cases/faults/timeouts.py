@@ -7,10 +7,11 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from accel_plugins.conformance.case import Case, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.faults import calls
 from accel_plugins.conformance.faults.scenario import fault_case
 from accel_plugins.conformance.faults.trial import PROMPT_SECONDS, SETTLE_SECONDS, Ending, Trial
+from accel_plugins.conformance.setting import Setting
 
 
 def cases(setting: Setting) -> Iterator[Case]:

@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from accel_plugins.conformance.case import Case, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.cases.frameworks.job import Job, Result, Results, case, needs_ranks, sample
+from accel_plugins.conformance.setting import Setting
 
 _CHOICES = (Replicate(), Shard(0), Shard(1), Partial())
 _NAMES = ("replicate", "shard0", "shard1", "partial")

@@ -9,8 +9,9 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from torch import Tensor, nn
 
-from accel_plugins.conformance.case import Case, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.cases.frameworks.job import ROWS, WIDTH, Job, Result, Results, case, sample
+from accel_plugins.conformance.setting import Setting
 
 #: What each collective gives a rank, from the inputs of all.
 _REFERENCES: dict[str, Callable[[Sequence[Tensor], int], Tensor]] = {

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from accel_plugins.conformance.case import Case, Needs, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.cases.frameworks.job import (
     WIDTH,
     Job,
@@ -22,6 +22,7 @@ from accel_plugins.conformance.cases.frameworks.job import (
     seeded,
     train,
 )
+from accel_plugins.conformance.setting import Needs, Setting
 
 
 def cases(setting: Setting) -> Iterator[Case]:
