@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from accel_plugins.bench.patterns import POISON, Patterns, count_wrong
 from accel_plugins.bench.plan import COLLECTIVES, Cell
+from accel_plugins.exact_data import PERIOD, Pattern, Segment, pattern
 
 _REDUCE_OPS = {
     "sum": dist.ReduceOp.SUM,
@@ -20,6 +19,8 @@ _REDUCE_OPS = {
     "max": dist.ReduceOp.MAX,
     "avg": dist.ReduceOp.AVG,
 }
+#: How far each seed moves the data along its pattern.
+_SEED_STEP = 101
 # Newer torch releases renamed these two, and warn about the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -52,7 +53,11 @@ class TimedCall:
                 self.output = self.input[mine] if cell.in_place else new(part)
             case _:
                 self.input, self.output = new(whole), new(whole)
-        self._fill(Patterns(cell, self.world_size, seed=0))
+        # Timed calls reduce their own results again and again. Whole numbers from 1 up never become
+        # subnormal that way, which would slow a CPU down.
+        numbers = torch.randint(1, 121, (PERIOD,), generator=torch.Generator().manual_seed(self.rank))
+        for buffer in (self.output, self.input):
+            Segment(numbers.to(buffer.dtype), 0, buffer.numel()).fill(buffer)
 
     def bind(self, group: dist.ProcessGroup) -> Callable[[], object]:
         """Return the blocking call on ``group``, with nothing left to look up while it is timed."""
@@ -91,36 +96,33 @@ class TimedCall:
         if self.cell.collective == "barrier":
             run()
             return 0
-        patterns = Patterns(self.cell, self.world_size, seed)
-        self._fill(patterns)
+        cell, start = self.cell, seed * _SEED_STEP
+        data = pattern(cell.dtype, "product" if cell.reduce_op == "prod" else cell.reduce_op, self.world_size)
+        parts = list(zip(self._expected(data, start), self.output.split(cell.count), strict=False))
+        for expected, part in parts:
+            expected.poison().fill(part)
+        data.segment(self.rank, start, self.input.numel()).fill(self.input)
         run()
-        expected = self._expected(patterns)
-        return 0 if expected is None else count_wrong(self.output, expected, self.cell, self.world_size)
+        return sum(expected.count_wrong(part) for expected, part in parts)
 
-    def _fill(self, patterns: Patterns) -> None:
-        self.output.copy_(torch.full(self.output.shape, POISON, dtype=self.output.dtype))
-        self.input.copy_(patterns.of(self.rank, self.input.numel()))
-
-    def _expected(self, patterns: Patterns) -> Tensor | None:
-        cell, ranks = self.cell, range(self.world_size)
-        my_start = self.rank * cell.count
+    def _expected(self, data: Pattern, start: int) -> list[Segment]:
+        """Return what each part of the output should hold, or nothing if this rank gets no result."""
+        cell = self.cell
+        sources: Sequence[int | None]
         match cell.collective:
             case "reduce" | "gather" if self.rank != cell.root:
-                return None
-            case "all_reduce" | "reduce":
-                return patterns.reduced(cell.count)
-            case "reduce_scatter":
-                return patterns.reduced(cell.count, my_start)
-            case "all_gather" | "gather":
-                return torch.cat([patterns.of(rank, cell.count) for rank in ranks])
-            case "all_to_all":
-                return torch.cat([patterns.of(rank, cell.count, my_start) for rank in ranks])
-            case "broadcast":
-                return patterns.of(cell.root or 0, cell.count)
-            case "scatter":
-                return patterns.of(cell.root or 0, cell.count, my_start)
+                sources = []
+            case "all_reduce" | "reduce" | "reduce_scatter":
+                sources = [None]
+            case "all_gather" | "gather" | "all_to_all":
+                sources = range(self.world_size)
+            case "broadcast" | "scatter":
+                sources = [cell.root or 0]
             case _:
-                return patterns.of(self._neighbours()[0], cell.count)
+                sources = [self._neighbours()[0]]
+        if cell.collective in ("reduce_scatter", "all_to_all", "scatter"):
+            start += self.rank * cell.count
+        return [data.segment(source, start, cell.count) for source in sources]
 
     def _neighbours(self) -> tuple[int, int]:
         """Return whom this rank receives from and sends to, in a ring of the ranks that take part."""

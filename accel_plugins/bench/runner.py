@@ -15,7 +15,7 @@ from accel_plugins.launch.process import START_SECONDS
 from accel_plugins.units import format_size
 
 _TIMING = "accel_plugins.bench.timing"
-# An input, an output, and the two temporaries of a check.
+# An input, an output, and room for the backend's own copies of them.
 _BUFFERS_PER_RANK = 4
 
 

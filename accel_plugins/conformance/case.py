@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from accel_plugins.conformance.outcome import Outcome
@@ -44,7 +44,7 @@ class Case:
     variant: str = ""
     run: Callable[[Context], object] | None = None
     drive: Callable[[Ranks, float], Outcome] | None = None
-    needs: Needs = Needs()
+    needs: Needs = field(default_factory=Needs)
     ranks: tuple[int, ...] | None = None
     skip: str = ""
     patience: float = 1

@@ -12,7 +12,7 @@ from torch import Tensor
 from accel_plugins.conformance.buffers import Buffer, Layout
 from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.context import Context
-from accel_plugins.conformance.patterns import PREMUL_FACTOR, Pattern, pattern, window
+from accel_plugins.exact_data import PREMUL_FACTOR, Pattern, pattern, window
 
 _PART_STEP = 1237
 # In "mixed" no rank is contiguous, so that a backend which demands that refuses on all of them.

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-from accel_plugins.replay import values
+from accel_plugins.exact_data import Segment, pattern
 from accel_plugins.replay.calls import EXCHANGES, GATHERS, IN_PLACE, ROOTED, TracedCall, part
 
 # Newer torch releases renamed these two, and warn about the old names.
@@ -18,11 +17,10 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 _LIST_FORMS = ("all_gather", "all_gather_coalesced", "gather", "scatter", "reduce_scatter", "all_to_all")
 
-#: A stretch of a buffer: its number of elements, and one period of its values.
-Segment = tuple[int, np.ndarray]
-
 
 class ReplayedCall:
+    """A traced call with real buffers. ``seed`` tells the data of one replay from that of the next."""
+
     def __init__(self, call: TracedCall, group: dist.ProcessGroup, device: torch.device, seed: int) -> None:
         assert call.sizes is not None and call.dtypes is not None
         self.call, self._group, self._device, self._seed = call, group, device, seed
@@ -36,7 +34,8 @@ class ReplayedCall:
             if call.op in IN_PLACE:
                 self._outputs.append(self._inputs[-1])
             else:
-                self._outputs.append(self._allocate(tensor, [_poison(n) for n, _ in self._expected(tensor)]))
+                poison = [segment.poison() for segment in self._expected(tensor)]
+                self._outputs.append(self._allocate(tensor, poison))
 
     def start(self, blocking: bool) -> Any:
         """Make the call, and return what there is to wait for."""
@@ -85,12 +84,11 @@ class ReplayedCall:
 
     def check(self) -> str | None:
         """Describe the first wrong value that the call left, if there is one."""
-        averaged_over = self._size if self.call.reduce_op == "avg" else None
         for tensor, buffers in enumerate(self._outputs):
             expected = list(self._expected(tensor))
             views = _views(buffers, expected) if expected else ()
-            for index, (view, (_, period)) in enumerate(zip(views, expected, strict=True)):
-                if problem := values.first_wrong(view, period, averaged_over):
+            for index, (view, segment) in enumerate(zip(views, expected, strict=True)):
+                if problem := segment.first_wrong(view):
                     where = f"in tensor {tensor}, " * self.call.is_coalesced
                     return where + f"in the part from group rank {index}, " * (len(expected) > 1) + problem
         return None
@@ -117,9 +115,10 @@ class ReplayedCall:
         """Yield what this rank's input holds."""
         call, me = self.call, self._me
         is_source = me == call.peer if call.op in ("broadcast", "scatter") else call.op != "recv"
-        if call.op in IN_PLACE or call.op in GATHERS:
-            count = self._count(tensor, me)
-            yield self._segment(tensor, 0, count, me) if is_source else _poison(count)
+        if call.op in IN_PLACE and not is_source:
+            yield from (segment.poison() for segment in self._expected(tensor))
+        elif call.op in IN_PLACE or call.op in GATHERS:
+            yield self._segment(tensor, 0, self._count(tensor, me), me)
         elif is_source:
             for peer in range(self._size):
                 yield self._segment(tensor, peer, self._count(tensor, peer), me)
@@ -144,23 +143,21 @@ class ReplayedCall:
 
     def _segment(self, tensor: int, destination: int, count: int, source: int | None) -> Segment:
         """Return what ``source`` gives to ``destination``, or with no source the reduction of all."""
-        seed = (self.call.match, self._seed, tensor, destination)
-        pattern = values.Pattern(seed, self._dtypes[tensor], count, self._size, self.call.reduce_op)
-        return count, pattern.reduced() if source is None else pattern.of(source)
+        # Each call, replay, tensor and destination starts at another place in the pattern.
+        start = 101 * self.call.match + 1777 * self._seed + 619 * tensor + 1237 * destination
+        return pattern(self._dtypes[tensor], self.call.reduce_op, self._size).segment(source, start, count)
 
     def _allocate(self, tensor: int, segments: list[Segment]) -> list[torch.Tensor]:
-        counts = [count for count, _ in segments]
+        counts = [segment.count for segment in segments]
         dtype = getattr(torch, self._dtypes[tensor])
         lengths = counts if self.call.op in _LIST_FORMS else [sum(counts)]
         buffers = [torch.empty(length, dtype=dtype, device=self._device) for length in lengths]
-        for view, (_, period) in zip(_views(buffers, segments), segments, strict=True):
-            values.fill(view, period)
+        for view, segment in zip(_views(buffers, segments), segments, strict=True):
+            segment.fill(view)
         return buffers
 
 
-def _poison(count: int) -> Segment:
-    return count, np.zeros(min(count, values.PERIOD), np.int64)
-
-
 def _views(buffers: list[torch.Tensor], segments: list[Segment]) -> list[torch.Tensor]:
-    return buffers if len(buffers) == len(segments) else list(buffers[0].split([n for n, _ in segments]))
+    if len(buffers) == len(segments):
+        return buffers
+    return list(buffers[0].split([segment.count for segment in segments]))

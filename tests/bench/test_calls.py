@@ -1,10 +1,8 @@
-import pytest
 import torch
 import torch.distributed as dist
 
 from accel_plugins.bench.calls import TimedCall
-from accel_plugins.bench.patterns import LARGEST, PERIOD, Patterns
-from accel_plugins.bench.plan import COLLECTIVES, ITEM_SIZES, Cell, Sweep
+from accel_plugins.bench.plan import COLLECTIVES, Sweep
 from ranks import run_ranks
 
 
@@ -22,15 +20,3 @@ def test_the_check_passes_a_right_call_and_catches_one_that_does_nothing():
         after_the_call, after_nothing = map(sum, zip(*by_rank, strict=True))
         assert after_the_call == 0, cell
         assert after_nothing > cell.count / 2, cell
-
-
-@pytest.mark.parametrize("world_size", [1, 2, 7, 120, 121, 1000])
-@pytest.mark.parametrize("op", ["sum", "prod"])
-def test_reductions_are_exact_in_every_dtype(world_size, op):
-    for dtype in ITEM_SIZES:
-        patterns = Patterns(Cell("all_reduce", 0, PERIOD, dtype, op), world_size, seed=0)
-        total = patterns.of(0, PERIOD)
-        for rank in range(1, world_size):
-            total = total + patterns.of(rank, PERIOD) if op == "sum" else total * patterns.of(rank, PERIOD)
-        assert torch.equal(total, patterns.reduced(PERIOD))
-        assert 0 < total.min() <= total.max() <= LARGEST

@@ -14,8 +14,8 @@ from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operands import Operands
 from accel_plugins.conformance.operations import special_case, start, wait_for
-from accel_plugins.conformance.patterns import PERIOD, Pattern, pattern
 from accel_plugins.conformance.setting import Setting
+from accel_plugins.exact_data import PERIOD, Pattern, pattern
 
 _NARROW = ("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16")
 
@@ -60,8 +60,9 @@ def _non_finite(context: Context, call: CallSpec) -> None:
 
 def _nan(context: Context, call: CallSpec) -> None:
     usual = pattern(call.dtype, call.reduce_op, context.size)
-    spoiled = torch.arange(PERIOD) % 67 < context.size
-    inputs = torch.where(_holders(context.size) & spoiled, math.nan, usual.inputs)
+    period = len(usual.reduced)
+    spoiled = torch.arange(period) % 67 < context.size
+    inputs = torch.where(_holders(context.size)[:, :period] & spoiled, math.nan, usual.inputs)
     operands = _run(context, call, inputs, torch.where(spoiled, math.nan, usual.reduced))
     operands.check(advice="one rank's NaN is lost in MIN or MAX")
 

@@ -14,9 +14,9 @@ from accel_plugins.conformance.cases.collectives.groups import subgroups
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operands import Operands
 from accel_plugins.conformance.operations import case_for, start, wait_for
-from accel_plugins.conformance.patterns import reduce_ops_for
 from accel_plugins.conformance.selection import select
 from accel_plugins.conformance.setting import Needs, Setting
+from accel_plugins.exact_data import reduce_ops_for
 
 _PROGRAMS = 12
 _STEPS = 25
