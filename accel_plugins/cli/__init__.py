@@ -9,16 +9,23 @@ from typing import Any
 import click
 
 from accel_plugins.cli import commands
+from accel_plugins.cli.streams import forgiving_streams
 from accel_plugins.errors import SetupError
 from accel_plugins.launch import RankFailure
 
 
 class _UnusableRequest(click.ClickException):
+    """The call or the environment is wrong."""
+
     exit_code = 2
 
 
 class _Commands(click.Group):
     """Each module in ``commands`` is the command of that name."""
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        with forgiving_streams():
+            return super().main(*args, **kwargs)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))

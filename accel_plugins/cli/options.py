@@ -2,26 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
 
-
-class OutputFile(click.Path):
-    """A file to be written when the run ends, checked now so that no result is lost."""
-
-    def __init__(self) -> None:
-        super().__init__(dir_okay=False, writable=True, path_type=Path)
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        path = Path(os.fsdecode(super().convert(value, param, ctx)))
-        if not path.exists() and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-            self.fail(f"{path.parent} is not a folder that you can write to.", param, ctx)
-        return path
-
+from accel_plugins.cli.outputs import OutputFile
 
 backend = click.option("--backend", metavar="NAME", help="The backend. Default: the detected one.")
 backends = click.option("--backend", "backends", multiple=True, metavar="NAME", help="A backend; may repeat.")

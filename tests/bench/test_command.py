@@ -100,7 +100,7 @@ def test_under_torchrun_one_rank_reports_and_a_slow_node_fails(tmp_path):
         (["--pairs", "--world-size", "1"], "two ranks or more"),
         (["--pairs", "--collective", "reduce"], "Leave out --collective"),
         (["--plot", "plot.txt"], "must end in"),
-        (["--json", "no/such/folder.json"], "not a folder"),
+        (["--json", "no/such/folder.json"], "No such file or directory"),
         (["--baseline", __file__], "is not a readable report"),
     ],
 )

@@ -59,7 +59,7 @@ def test_the_printed_command_reruns_a_failure():
     [
         ("-k and", "is not a -k expression"),
         ("--capabilities x.py", "describes one backend"),
-        ("--json /no/such/folder/x.json", "not a folder that you can write to"),
+        ("--json /no/such/folder/x.json", "No such file or directory"),
     ],
 )
 def test_a_wrong_call_exits_with_2_at_once(arguments, expected):

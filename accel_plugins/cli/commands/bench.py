@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from accel_plugins.bench.plan import (
 )
 from accel_plugins.bench.results import Report
 from accel_plugins.bench.runner import Runner, require_memory, resolve_backends
-from accel_plugins.cli import options
+from accel_plugins.cli import options, outputs
 from accel_plugins.launch import Ranks, values
 from accel_plugins.units import parse_size
 
@@ -99,7 +100,7 @@ def _count_option(*names: str, least: int, default: int, meaning: str) -> Any:
 )
 @options.timeout(120, "The time that one row may take.")
 @options.json_file
-@click.option("--plot", "plot_file", type=options.OutputFile(), help="Draw the results as PNG, SVG or PDF.")
+@click.option("--plot", "plot_file", type=outputs.OutputFile(), help="Draw the results as PNG, SVG or PDF.")
 def bench(
     backends: Sequence[str],
     device: str | None,
@@ -146,11 +147,10 @@ def bench(
             failures += verdicts.below_floor(report, min_busbw)
         if earlier:
             failures += verdicts.behind_baseline(report, earlier, tolerance)
-        if target.reports:
-            _publish(report, failures, json_file, plot_file)
-        # This also holds the other ranks back: a launcher ends the job as soon as one of them fails.
+        saved = not target.reports or _publish(report, failures, json_file, plot_file)
+        # The other ranks wait here until rank 0 has written: a launcher ends the job when one exits with 1.
         values(ranks.stop())
-    sys.exit(1 if failures else 0)
+    sys.exit(1 if failures else 0 if saved else 2)
 
 
 def _sweep(
@@ -180,13 +180,11 @@ def _sweep(
     )
 
 
-def _publish(report: Report, failures: Sequence[str], json_file: Path | None, plot_file: Path | None) -> None:
+def _publish(report: Report, failures: Sequence[str], json_file: Path | None, plot_file: Path | None) -> bool:
+    """Print the findings and write the files. Say whether all were written."""
     if any(result.cell.pair for result in report.results):
         for finding in list(verdicts.slow_links(report)) or ["No link is much slower than its like."]:
             click.echo(f"# {finding}")
     for failure in failures:
         click.echo(f"FAILED {failure}", err=True)
-    if json_file:
-        report.write(json_file)
-    if plot_file:
-        plot.draw(report, plot_file)
+    return all([outputs.save(json_file, report.write), outputs.save(plot_file, partial(plot.draw, report))])

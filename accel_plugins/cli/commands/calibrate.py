@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +13,7 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
-from accel_plugins.cli import options
+from accel_plugins.cli import options, outputs
 from accel_plugins.cost import calibration
 from accel_plugins.cost.model import OPERATIONS
 from accel_plugins.errors import SetupError
@@ -44,7 +46,7 @@ _DEFAULT_FILE = Path("cost-model.json")
 )
 @options.timeout(600, "How long all sizes of one operation may take.")
 @click.option(
-    "--json", "json_file", type=options.OutputFile(), help=f"Where to save the model. [{_DEFAULT_FILE}]"
+    "--json", "json_file", type=outputs.OutputFile(), help=f"Where to save the model. [{_DEFAULT_FILE}]"
 )
 def calibrate(
     backend: str | None,
@@ -61,9 +63,9 @@ def calibrate(
 
     A training script puts the model to use with accel_plugins.cost.install(FILE).
     """
-    if json_file is None and _DEFAULT_FILE.exists():
+    if json_file is None and os.path.exists(_DEFAULT_FILE):
         raise SetupError(f"{_DEFAULT_FILE} exists. Name it with --json to replace it, or name another file.")
-    path = json_file or options.OutputFile().convert(_DEFAULT_FILE, None, None)
+    path = json_file or outputs.OutputFile().convert(_DEFAULT_FILE, None, None)
     target = resolve_target(
         backend, device, world_size, imports, share_devices=share_devices, default_world_size=2
     )
@@ -81,7 +83,8 @@ def calibrate(
     if target.reports:
         errors = calibration.median_errors(trials)
         evidence = {"median_errors": errors, "left_out": [asdict(trial) for trial in trials]}
-        path.write_text(json.dumps(model.to_json() | evidence) + "\n")
-        click.echo(
-            "\n".join([str(target), *calibration.summary(model, errors), f"Saved the model as {path}."])
-        )
+        saved = outputs.save_text(path, lambda: json.dumps(model.to_json() | evidence) + "\n")
+        click.echo("\n".join([str(target), *calibration.summary(model, errors)]))
+        if not saved:
+            sys.exit(2)
+        click.echo(f"Saved the model as {path}.")

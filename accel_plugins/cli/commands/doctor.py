@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from accel_plugins.cli import options
+from accel_plugins.cli import options, outputs
 
 
 @click.command()
@@ -28,10 +28,11 @@ def doctor(
     from accel_plugins.detection.display import show
 
     report = diagnose(backend, device, imports, timeout)
-    if json_file:
-        json_file.write_text(json.dumps(report, indent=2) + "\n")
+    saved = outputs.save_text(json_file, lambda: json.dumps(report, indent=2) + "\n")
     show(report)
     if report["choice"]["error"] or report["torch"]["import_error"]:
         sys.exit(2)
     if report["broken"] or any(plugin["problem"] == "probe failed" for plugin in report["plugins"]):
         sys.exit(1)
+    if not saved:
+        sys.exit(2)

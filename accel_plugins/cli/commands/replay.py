@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from accel_plugins.cli import options
+from accel_plugins.cli import options, outputs
 from accel_plugins.errors import SetupError
 from accel_plugins.launch import Ranks, resolve_target, values
 from accel_plugins.launch.target import Placement
@@ -108,9 +108,8 @@ def replay(
             ranks.stop()
         show(results.run_lines(report))
     if reports:
-        if json_file:
-            json_file.write_text(json.dumps(report, indent=2) + "\n")
-        sys.exit(1 if any(entry.get("wrong_calls") for entry in report["ranks"]) else 0)
+        saved = outputs.save_text(json_file, lambda: json.dumps(report, indent=2) + "\n")
+        sys.exit(1 if any(entry.get("wrong_calls") for entry in report["ranks"]) else 0 if saved else 2)
 
 
 def _is_in(file: Path, path: Path, trace_name: str) -> bool:

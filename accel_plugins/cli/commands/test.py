@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 from rich.console import Console
 
-from accel_plugins.cli import options
+from accel_plugins.cli import options, outputs
 from accel_plugins.conformance import selection
 from accel_plugins.conformance.baseline import Baseline
 from accel_plugins.conformance.case import LEVELS, levels_named
@@ -56,12 +56,12 @@ _STATUS_AFTER_CTRL_C = 130
 )
 @options.timeout(DEFAULT_TIMEOUT, "When a case counts as hung.")
 @options.json_file
-@click.option("--html", "html_file", type=options.OutputFile(), help="Write the report as one page.")
-@click.option("--markdown", "markdown_file", type=options.OutputFile(), help="Write the support matrix.")
+@click.option("--html", "html_file", type=outputs.OutputFile(), help="Write the report as one page.")
+@click.option("--markdown", "markdown_file", type=outputs.OutputFile(), help="Write the support matrix.")
 @click.option(
     "--capabilities",
     "capabilities_file",
-    type=options.OutputFile(),
+    type=outputs.OutputFile(),
     help="Write the Capabilities that one backend showed, as Python.",
 )
 def test(
@@ -124,16 +124,16 @@ def test(
         (markdown_file, markdown.to_markdown),
         (capabilities_file, lambda runs: observed.to_python(runs[0])),
     )
-    for path, render in renderers:
-        # A run that never began must not replace an earlier report.
-        if path and reports and any(run.cases for run in runs):
-            path.write_text(render(runs), encoding="utf-8", errors="replace")
+    saved = []
+    # A run that never began must not replace an earlier report.
+    if reports and any(run.cases for run in runs):
+        saved = [outputs.save_text(path, partial(render, runs)) for path, render in renderers]
     if runs[-1].setup_error == INTERRUPTED:
         sys.exit(_STATUS_AFTER_CTRL_C)
     if exit_status(runs) == 2:
         reasons = [f"{run.title}: {run.setup_error}" for run in runs if run.setup_error]
         raise SetupError("\n".join(reasons) or "every selected case was skipped.")
-    sys.exit(exit_status(runs))
+    sys.exit(exit_status(runs) or (0 if all(saved) else 2))
 
 
 def _present_targets(

@@ -19,6 +19,8 @@ from accel_plugins.conformance.results import CaseResult, Run
 _STYLES = {"pass": "green", "partial": "green", "short": "yellow", "known": "yellow", "failed": "bold red"}
 _CAUSES_SHOWN = {"failures": 25, "others": 8}
 _DETAIL_LINES = 14
+#: The matrix's symbols on a terminal that is not UTF-8.
+_ASCII_SYMBOLS = str.maketrans("✓◐○△✗·", "+~o^X.")
 
 
 @contextlib.contextmanager
@@ -39,7 +41,10 @@ def progress_bar(console: Console, title: str) -> Iterator[runner.Progress]:
 
 
 def show(console: Console, run: Run) -> None:
+    symbols = _ASCII_SYMBOLS if console.options.ascii_only else {}
+
     def say(text: str = "", style: str = "") -> None:
+        text = text.translate(symbols)
         # A backend's words are never markup, and never drive the terminal.
         console.print(Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text), style), soft_wrap=True)
 
@@ -48,7 +53,9 @@ def show(console: Console, run: Run) -> None:
     for line in _rank_lines(run):
         say(line, "dim")
     if run.cases:
-        console.print(Text("\n").join([Text(), *_matrix_lines(run)]), soft_wrap=True)
+        table = Text("\n").join([Text(), *_matrix_lines(run)])
+        table.plain = table.plain.translate(symbols)
+        console.print(table, soft_wrap=True)
     sections = [
         ("Known faults, seen again", "yellow", _known_fault_lines(run)),
         ("Refused, and not declared", "", _cause_lines(run.by_cause("unsupported"))),
