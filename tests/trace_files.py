@@ -131,6 +131,32 @@ def write_job(folder, comms_by_rank, form=SCHEMAS[-1], name="rank-{}.json"):
     return folder
 
 
+def write_profiles(folder, calls_by_rank):
+    """Write older profiler traces. A call is an operator, its arguments, an annotation and that one's input.
+
+    An argument is a type and a shape. A name that is ``None`` leaves its event out.
+    """
+
+    def event(category, name, start, duration, arguments):
+        args = {"Input type": [kind for kind, _ in arguments], "Input Dims": [dims for _, dims in arguments]}
+        return {"cat": category, "name": name, "tid": 1, "ts": start, "dur": duration, "args": args}
+
+    for rank, calls in enumerate(calls_by_rank):
+        events = []
+        for number, (operator, arguments, annotation, tensor) in enumerate(calls):
+            start = 10 * number
+            events.append(event("cpu_op", "record_param_comms", start + 1, 8, [("Scalar", [])]))
+            if operator:
+                events.append(event("cpu_op", operator, start, 10, arguments))
+            if annotation:
+                events.append(event("user_annotation", annotation, start, 30, [tensor]))
+                events.append(event("gpu_user_annotation", annotation, start + 15, 5, []))
+        info = {"rank": rank, "world_size": len(calls_by_rank)}
+        content = {"distributedInfo": info, "traceEvents": events[::-1]}
+        (folder / f"rank-{rank}.json").write_text(json.dumps(content))
+    return folder
+
+
 def plan_of(path, world_size=None, blocking=False):
     return make_plan(assemble(read_traces(path, 1 << 30), world_size), blocking)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 
 from accel_plugins.errors import SetupError
 
@@ -38,6 +39,10 @@ ITEM_SIZES = {
 
 class TraceError(SetupError):
     """The traces can't be replayed."""
+
+
+class MissingDetail(TraceError):
+    """A trace lacks something that another kind would keep. Whoever catches this adds the advice."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +82,7 @@ class TracedCall:
     :param batch: Shared by the members of one ``batch_isend_irecv``, or ``UNBATCHED``.
     :param result: The storage that a functional collective returned.
     :param even_everywhere: For an all-to-all, that no rank has uneven splits, so that none need pass any.
+    :param totals_only: The trace has the size of each whole buffer, and not how it is split among the ranks.
     :param match: Shared by the calls that different ranks make of one collective or one message.
     """
 
@@ -94,6 +100,7 @@ class TracedCall:
     batch: int | None = None
     result: int | None = None
     even_everywhere: bool = False
+    totals_only: bool = False
     match: int = -1
 
     @property
@@ -150,15 +157,27 @@ class RankTrace:
     """The communication in one file, in the order in which it was issued.
 
     :param groups: The file's table of groups, by name and by backend address.
+    :param has_shapes: The profiler ran with ``record_shapes=True``.
+    :param has_cpu_operators: The profiler ran with ``ProfilerActivity.CPU``.
+    :param has_bare_records: It has ``record_param_comms`` events that say nothing of their calls.
+    :param passed_over: The traces of the other kind that were found too, and not used.
     """
 
     file: str
     is_execution_trace: bool = False
+    has_shapes: bool = False
+    has_cpu_operators: bool = False
+    has_bare_records: bool = False
+    passed_over: Sequence[str] = ()
     rank: int | None = None
     world_size: int | None = None
     groups: dict[str | int, TracedGroup] = field(default_factory=dict)
     events: list[TracedCall | Wait] = field(default_factory=list)
     notes: Notes = field(default_factory=Notes)
+
+    @property
+    def kind(self) -> str:
+        return "Execution Trace" if self.is_execution_trace else "profiler trace"
 
     @property
     def calls(self) -> list[TracedCall]:
@@ -179,11 +198,17 @@ def part(sizes: Sequence[int], group_rank: int) -> int:
     return sizes[group_rank if len(sizes) > 1 else 0]
 
 
+def share(total: int, weights: Sequence[int]) -> tuple[int, ...]:
+    """Split ``total`` into whole numbers in proportion to the weights."""
+    whole = sum(weights) or 1
+    cuts = [total * weight // whole for weight in accumulate(weights, initial=0)]
+    return tuple(end - start for start, end in pairwise(cuts))
+
+
 def require_one_each(splits: Sequence[int], group_size: int) -> None:
     if len(splits) != group_size:
-        raise TraceError(
-            f"its split list has {len(splits)} entries for {group_size} ranks. Was it shortened? An "
-            "Execution Trace keeps split lists whole."
+        raise MissingDetail(
+            f"its split list has {len(splits)} entries for {group_size} ranks, so it seems to be shortened."
         )
 
 

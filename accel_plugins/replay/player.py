@@ -25,7 +25,10 @@ _MAX_LOOKAHEAD = 256 << 20
 
 
 class Player:
-    """Buffers are filled before a stretch of steps and checked after it, so that neither is timed."""
+    """Runs one rank's program, in stretches of steps whose buffers fit in memory together.
+
+    Buffers are filled before a stretch and checked after it, so that neither is timed.
+    """
 
     def __init__(self, plan: ReplayPlan, device: torch.device, max_memory: int) -> None:
         self._device = device

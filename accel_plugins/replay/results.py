@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _MOST_ROWS = 40
 _MOST_FAULTS = 5
+_MESSAGES = (*P2P, "batch_isend_irecv")
 
 
 class Kind(NamedTuple):
@@ -32,7 +33,7 @@ class Kind(NamedTuple):
     @property
     def bus_factor(self) -> float:
         """The ratio of bus bandwidth to algorithm bandwidth, as nccl-tests defines it."""
-        if self.op in (*P2P, "batch_isend_irecv", "broadcast", "reduce"):
+        if self.op in (*_MESSAGES, "broadcast", "reduce"):
             return 1.0
         return (2 if self.op.startswith("all_reduce") else 1) * (self.group_size - 1) / self.group_size
 
@@ -152,7 +153,9 @@ def _table(timings: list[dict[str, Any]]) -> Iterator[str]:
             f"{row['busbw_gbps']:.3f}",
         )
     if len(shown) < len(timings):
-        yield f"These took longest. --json has all {len(timings)} rows."
-    if not all(row["blocking"] for row in shown):
-        yield "* Asynchronous: timed from its start to its wait, beside other calls. See --blocking."
+        yield f"These took longest, of the {len(timings)} rows that a JSON report has."
+    if asynchronous := {row["op"] for row in shown if not row["blocking"]}:
+        # --blocking doesn't change sends and receives.
+        fix = " --blocking times each collective alone." if asynchronous - set(_MESSAGES) else ""
+        yield f"* Asynchronous: timed from its start to its wait, beside other calls.{fix}"
     yield ""

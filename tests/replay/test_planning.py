@@ -57,7 +57,7 @@ def test_missing_doubled_and_foreign_ranks_are_named(tmp_path):
     with pytest.raises(TraceError, match=r"traces are of 4 rank.*2 were asked for"):
         plan_of(tmp_path, world_size=2)
     (tmp_path / "rank-2.json").unlink()
-    with pytest.raises(TraceError, match="traces of ranks 2 are missing"):
+    with pytest.raises(TraceError, match="Execution Traces of ranks 2 are missing"):
         plan_of(tmp_path)
     with pytest.raises(TraceError, match="both traces of rank 1"):
         plan_of(alone(tmp_path, [REDUCE], 1, 4))

@@ -32,10 +32,10 @@ def test_counts_and_world_size(name):
     assert plan_of(TRACES / name).world_size == expected["world_size"]
 
 
-def test_a_profile_without_metadata_is_refused():
-    result = CliRunner().invoke(main, ["replay", str(TRACES / "param_dlrm_kineto")])
-    assert result.exit_code == 2
-    assert "no usable communication metadata" in result.output
+def test_an_older_profile_gets_its_sizes_from_the_annotations():
+    traces = read_traces(TRACES / "param_dlrm_kineto")
+    counts = [Counter(call.op for call in trace.calls) for trace in traces]
+    assert counts == [{"all_reduce": 3, "all_to_all_single": 5}] * 2
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from accel_plugins.replay.planning import ReplayPlan, assemble, make_plan
 from accel_plugins.replay.reading import read_traces
 from accel_plugins.units import parse_size
 
-#: The most processes that a trace may start on its own word.
+#: The most ranks that are started without ``--world-size``.
 MAX_UNASKED_RANKS = 32
 
 
@@ -79,7 +79,8 @@ def replay(
             click.echo("\n".join(lines))
 
     traces = read_traces(path, max_unpacked)
-    if json_file and any(_is_in(json_file, path, trace.file) for trace in traces):
+    names = [*(trace.file for trace in traces), *traces[0].passed_over]
+    if json_file and any(_is_in(json_file, path, name) for name in names):
         raise SetupError(f"--json would overwrite the trace {json_file}. Name another file.")
     job = assemble(traces, world_size)
     plan = make_plan(job, blocking)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from accel_plugins.replay.calls import (
+    EXCHANGES,
     P2P,
     REDUCTIONS,
     ROOTED,
@@ -50,7 +51,8 @@ class ReplayPlan:
         if self.memory > limit:
             raise TraceError(
                 f"the replay needs {format_size(self.memory)} of memory over its {self.world_size} rank(s), "
-                f"past the limit of {format_size(limit)}. If the machine has room, raise --max-memory."
+                f"past the limit of {format_size(limit)}. If the machine has room, pass --max-memory "
+                f"{-(-self.memory >> 20)}M."
             )
 
 
@@ -86,8 +88,8 @@ def assemble(traces: list[RankTrace], world_size: int | None = None) -> Job:
             notes.add(remark)
     traces = identity.in_rank_order(traces, notes)
     traced_size = identity.world_size(traces, world_size, notes)
-    mirrored = len(traces) < traced_size
     world_size = world_size or traced_size
+    mirrored = len(traces) == 1 and max(traced_size, world_size) > 1
     if not mirrored and world_size != traced_size:
         raise TraceError(
             f"the traces are of {traced_size} rank(s), but {world_size} were asked for. Start {traced_size}, "
@@ -111,8 +113,9 @@ def make_plan(job: Job, blocking: bool = False) -> ReplayPlan:
         steps = [to_steps(trace, blocking, notes) for trace in job.traces]
         programs = schedule.complete(steps, participants, notes)
     except TraceError as error:
+        fix = ["Try without --blocking."] * (blocking and isinstance(error, schedule.Deadlock))
         assumed = [f"Assumed: {remark}" for remark in notes.remarks()]
-        raise TraceError("\n".join([str(error), *assumed])) from None
+        raise TraceError("\n".join([str(error), *fix, *assumed])) from None
     return ReplayPlan(
         world_size=job.world_size,
         traces=[trace.file for trace in job.traces],
@@ -132,6 +135,8 @@ def _assume_the_rest(call: TracedCall, notes: Notes) -> None:
     if call.dtypes is None:
         call.dtypes = ("float32",) * (len(call.sizes) if call.is_coalesced else 1)
         notes.add("Where the trace holds no dtype, float32 is assumed.")
+    if call.totals_only and call.op in EXCHANGES:
+        notes.add("Where the trace holds no splits, an all-to-all is split as evenly as its buffers allow.")
     if call.op in REDUCTIONS and call.reduce_op is None:
         call.reduce_op = "sum"
         notes.add("Where the trace holds no reduce op, SUM is assumed.")

@@ -15,6 +15,7 @@ from accel_plugins.replay.calls import (
     TracedGroup,
     TraceError,
     part,
+    share,
 )
 
 _MOST_SHOWN = 5
@@ -63,7 +64,7 @@ def _collectives(
         if calls[0].op in EXCHANGES and _are_even(calls):
             for call in calls:
                 call.even_everywhere = True
-        elif calls[0].op in EXCHANGES and (problem := _split_mismatch(calls)):
+        elif calls[0].op in EXCHANGES and (problem := _choose_splits(calls) or _split_mismatch(calls)):
             raise TraceError(f"collective {number} on {group}, {calls[0].op}: {problem}.")
         yield calls
 
@@ -79,6 +80,24 @@ def _describe(call: TracedCall | None) -> str:
 def _are_even(calls: tuple[TracedCall, ...]) -> bool:
     share = calls[0].received[:1]
     return all(call.sizes == call.received == share for call in calls)
+
+
+def _choose_splits(calls: tuple[TracedCall, ...]) -> str | None:
+    """Where only totals were traced, give the calls splits that add up to them, or say why none can."""
+    if not all(call.totals_only for call in calls):
+        return None
+    ranks = range(len(calls))
+    sent = [sum(part(call.sizes or (), rank) for rank in ranks) for call in calls]
+    awaited = [sum(part(call.received, rank) for rank in ranks) for call in calls]
+    if sum(sent) != sum(awaited):
+        return f"the ranks send {sum(sent)} elements in all, but expect {sum(awaited)}"
+    rows = []
+    for total in sent:
+        rows.append(share(total, awaited))
+        awaited = [count - given for count, given in zip(awaited, rows[-1], strict=True)]
+    for call, row, column in zip(calls, rows, zip(*rows, strict=True), strict=True):
+        call.sizes, call.received = row, column
+    return None
 
 
 def _split_mismatch(calls: tuple[TracedCall, ...]) -> str | None:

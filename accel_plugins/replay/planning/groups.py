@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
+from accel_plugins.replay import advice
 from accel_plugins.replay.calls import (
     EXCHANGES,
     P2P,
+    MissingDetail,
     Notes,
     RankTrace,
     TracedCall,
@@ -15,6 +17,7 @@ from accel_plugins.replay.calls import (
     TraceError,
     compact,
     require_one_each,
+    share,
 )
 
 DEFAULT_GROUP = "0"
@@ -26,18 +29,30 @@ def resolve(traces: list[RankTrace], world_size: int, notes: Notes) -> None:
         for call in trace.calls:
             users[call.group.name][trace.rank or 0] = None
     for trace in traces:
-        resolver = _Resolver(trace, world_size, users, notes)
+        resolver = _Resolver(trace, world_size, users, notes, is_alone=len(traces) == 1)
         for number, call in enumerate(trace.calls, 1):
             try:
                 _fit(call, *resolver.find(call.group), trace.rank or 0)
+                # A single file is mirrored without its sends, so there the peer doesn't matter.
+                if call.op == "send" and call.peer is None and (len(traces) > 1 or world_size == 1):
+                    _assume_peer(call, notes)
             except TraceError as error:
-                raise TraceError(f"{trace.file}, call {number} ({call.op}): {error}") from None
+                fix = f" {advice.for_detail(trace)}" if isinstance(error, MissingDetail) else ""
+                raise TraceError(f"{trace.file}, call {number} ({call.op}): {error}{fix}") from None
 
 
 class _Resolver:
+    """Finds the members of one trace's groups. ``users`` has the ranks that use each group's name."""
+
     def __init__(
-        self, trace: RankTrace, world_size: int, users: dict[str | int | None, dict[int, None]], notes: Notes
+        self,
+        trace: RankTrace,
+        world_size: int,
+        users: dict[str | int | None, dict[int, None]],
+        notes: Notes,
+        is_alone: bool,
     ) -> None:
+        self._is_alone = is_alone
         self._trace, self._world_size, self._users, self._notes = trace, world_size, users, notes
         self._found: dict[TracedGroup, tuple[TracedGroup, Sequence[int]]] = {}
         self._addresses: dict[int, str] = {}
@@ -76,7 +91,7 @@ class _Resolver:
         return name, everyone
 
     def _guess(self, size: int | None) -> tuple[str, Sequence[int]]:
-        """A ``c10d::`` record doesn't name its group, but the sizes of its tensors may give it away."""
+        """Choose a group for a record that names none, by the size that its tensors imply."""
         mine = {
             group.ranks: str(group.name)
             for group in reversed(self._trace.groups.values())
@@ -85,15 +100,19 @@ class _Resolver:
         if size in (None, self._world_size):
             if len(set(self._trace.groups.values())) != 1:
                 self._notes.add(
-                    "Calls whose group the trace doesn't name, as on gloo, are taken to be on the default "
-                    "group. If the job used others, record it on an SDK backend such as relay."
+                    "Calls whose group the trace doesn't name are taken to be on the default group. Did the "
+                    f"job use others? {advice.for_groups(self._trace)}"
                 )
             return DEFAULT_GROUP, range(self._world_size)
         candidates = [(name, ranks) for ranks, name in mine.items() if len(ranks) == size]
+        if not candidates and self._is_alone and size and self._world_size % size == 0:
+            self._notes.add("A group of which only the size is known is taken to be of consecutive ranks.")
+            first = (self._trace.rank or 0) // size * size
+            return f"unnamed of {size}", range(first, first + size)
         if len(candidates) != 1:
             raise TraceError(
-                f"the trace doesn't say which group of {size} ranks it ran on. Gloo doesn't record groups: "
-                "record the job on an SDK backend such as relay."
+                f"the trace doesn't say which group of {size} ranks it ran on. "
+                + advice.for_groups(self._trace)
             )
         return candidates[0]
 
@@ -104,12 +123,15 @@ def _fit(call: TracedCall, group: TracedGroup, recorded_order: Sequence[int], ra
         raise TraceError(f"it has the group rank {call.group_rank}, which rank {rank} hasn't in {group}.")
     if call.peer is not None and call.peer >= len(members):
         raise TraceError(f"its {'peer' if call.op in P2P else 'root'} {call.peer} is outside {group}.")
-    if call.op == "send" and call.peer is None:
-        raise TraceError("the trace doesn't say where it sent to. Record an Execution Trace.")
     call.group, call.group_rank = group, members.index(rank)
     if call.peer is not None:
         call.peer = members.index(recorded_order[call.peer])
     assert call.sizes is not None
+    if call.totals_only and call.op in EXCHANGES:
+        evenly = [1] * len(members)
+        call.sizes, call.received = share(sum(call.sizes), evenly), share(sum(call.received), evenly)
+    elif call.totals_only:
+        call.sizes = tuple(_split_total((total,), len(members))[0] for total in call.sizes)
     if call.op in EXCHANGES:
         call.sizes = _parts(_split_total(call.sizes, len(members)), recorded_order)
         call.received = _parts(_split_total(call.received, len(members)), recorded_order)
@@ -121,6 +143,14 @@ def _fit(call: TracedCall, group: TracedGroup, recorded_order: Sequence[int], ra
         len(call.sizes) != tensors and not uneven
     ):
         raise TraceError("its sizes and its dtypes don't go together.")
+
+
+def _assume_peer(send: TracedCall, notes: Notes) -> None:
+    size = len(send.group.members)
+    if size > 2:
+        raise MissingDetail("the trace doesn't say where it sent to.")
+    send.peer = ((send.group_rank or 0) + 1) % size
+    notes.add("A send whose peer the trace doesn't hold is taken to go to the other rank of its group.")
 
 
 def _split_total(sizes: tuple[int, ...], group_size: int) -> tuple[int, ...]:

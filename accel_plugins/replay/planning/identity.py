@@ -15,7 +15,8 @@ def in_rank_order(traces: list[RankTrace], notes: Notes) -> list[RankTrace]:
     """Give each trace its rank: from its content if it can be, and otherwise from the files' names."""
     for trace in traces:
         if trace.rank is None:
-            trace.rank = _rank_from_calls(trace)
+            trace.rank = _rank_from_listed_groups(trace)
+    _use_unlisted_groups(traces)
     if unknown := [trace for trace in traces if trace.rank is None]:
         named = _ranks_from_names(traces)
         if named and all(trace.rank in (None, rank) for trace, rank in zip(traces, named, strict=True)):
@@ -31,8 +32,8 @@ def in_rank_order(traces: list[RankTrace], notes: Notes) -> list[RankTrace]:
     for first, second in pairwise(traces):
         if first.rank == second.rank:
             raise TraceError(
-                f"{first.file} and {second.file} are both traces of rank {first.rank}. Give one file for "
-                "each rank, or a single file to have it mirrored."
+                f"{first.file} and {second.file} are both traces of rank {first.rank}. Move one of them "
+                "away, or name just one to have it mirrored."
             )
     return traces
 
@@ -56,33 +57,51 @@ def world_size(traces: list[RankTrace], requested: int | None, notes: Notes) -> 
     if 1 < len(traces) < size:
         missing = [rank for rank in range(size) if rank not in ranks]
         raise TraceError(
-            f"the job had {size} ranks, and the traces of ranks {abridged(missing)} are missing. Add them, "
-            "or give a single file to have it mirrored."
+            f"the job had {size} ranks, and the {traces[0].kind}s of ranks {abridged(missing)} are missing. "
+            "Add them, or give a single file to have it mirrored."
         )
     return size
 
 
-def _rank_from_calls(trace: RankTrace) -> int | None:
-    in_unlisted_groups = []
+def _rank_from_listed_groups(trace: RankTrace) -> int | None:
     for call in trace.calls:
-        if call.group_rank is None:
-            continue
         listed = trace.groups.get(call.group.name or "", call.group)
-        if (ranks := call.group.ranks or listed.ranks) and call.group_rank < len(ranks):
+        ranks = call.group.ranks or listed.ranks or ()
+        if call.group_rank is not None and call.group_rank < len(ranks):
             return ranks[call.group_rank]
-        if call.group.size in (None, trace.world_size) or trace.world_size is None:
-            in_unlisted_groups.append(call.group_rank)
-    # A rank is never higher in a subgroup than in the world.
-    return max((rank for rank in in_unlisted_groups if rank < MAX_RANKS), default=None)
+    return None
+
+
+def _use_unlisted_groups(traces: list[RankTrace]) -> None:
+    """Take each unknown rank to be the trace's highest group rank, as it is if the default group was used."""
+    unknown = [trace for trace in traces if trace.rank is None]
+    for trace in unknown:
+        calls = (
+            call
+            for call in trace.calls
+            if trace.world_size is None or call.group.size in (None, trace.world_size)
+        )
+        group_ranks = (call.group_rank for call in calls if call.group_rank is not None)
+        trace.rank = max((rank for rank in group_ranks if rank < MAX_RANKS), default=None)
+    # In a job that used only subgroups those repeat. If the names tell the ranks apart, they decide.
+    labels = {rank for trace in traces for rank in _labelled_rank(trace)}
+    if len({trace.rank for trace in traces}) < len(labels) == len(traces):
+        for trace in unknown:
+            trace.rank = None
 
 
 def _ranks_from_names(traces: list[RankTrace]) -> list[int] | None:
     """Find the place in the names that holds a different, small enough number for each file."""
     limit = max(len(traces), *(trace.world_size or 0 for trace in traces))
-    labelled = [[int(number) for number in _RANK_IN_NAME.findall(trace.file)[-1:]] for trace in traces]
+    labelled = [_labelled_rank(trace) for trace in traces]
     numbers = [_numbers_then_name(trace)[0] for trace in traces]
     columns = [*zip(*labelled, strict=False), *zip(*map(reversed, numbers), strict=False)]
     return next((list(each) for each in columns if len(set(each)) == len(traces) and max(each) < limit), None)
+
+
+def _labelled_rank(trace: RankTrace) -> list[int]:
+    """Return the number after the last "rank" in the file's name, if there is one."""
+    return [int(number) for number in _RANK_IN_NAME.findall(trace.file)[-1:]]
 
 
 def _numbers_then_name(trace: RankTrace) -> tuple[list[int], str]:

@@ -22,22 +22,24 @@ def keep_symmetric(trace: RankTrace, traced_size: int, world_size: int, notes: N
             left_out[event.op] += 1
     trace.events = kept
     counts = ", ".join(f"{count} {op}" for op, count in left_out.items())
+    if traced_size == 1:
+        given, fix = "The job had one rank", "Replay it on one rank"
+    else:
+        given = f"Only 1 of the job's {traced_size} ranks has its {trace.kind} here"
+        fix = f"Replay the {trace.kind}s of all {traced_size} ranks"
     if not trace.calls:
         raise TraceError(
-            f"{trace.file} is one of {traced_size} ranks' traces, and none of its calls ({counts}) can be "
-            f"mirrored on {world_size}. Give the traces of all ranks."
+            f"{trace.file}: none of its calls ({counts}) can be mirrored on {world_size} rank(s). "
+            f"{given}. {fix}."
         )
-    notes.add(
-        f"Only 1 of the job's {traced_size} ranks was given. Its symmetric collectives are mirrored on "
-        f"{world_size} rank(s)."
-    )
+    notes.add(f"{given}. Its symmetric collectives are mirrored on {world_size} rank(s).")
     if left_out:
-        notes.add(f"Left out, as they can't be mirrored: {counts}. Give all ranks' traces to replay them.")
+        notes.add(f"Left out, as they can't be mirrored: {counts}. {fix} to keep them.")
     return left_out
 
 
 def match(trace: RankTrace) -> list[int]:
-    """Like ``agreement.match``. Every rank is at the same call, so each needs only itself."""
+    """Like ``agreement.match``. All ranks run the one program, so no call has to wait for another's."""
     calls = trace.calls
     for number, call in enumerate(calls):
         call.match, call.even_everywhere = number, True

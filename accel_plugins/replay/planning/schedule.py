@@ -1,4 +1,4 @@
-"""Runs the ranks' steps on paper: to find a deadlock, and safe places for the waits that a trace lacks."""
+"""Simulates the ranks' steps, to find a deadlock, and safe places for the waits that a trace lacks."""
 
 from __future__ import annotations
 
@@ -7,8 +7,12 @@ from collections import deque
 from accel_plugins.replay.calls import Notes, TraceError
 from accel_plugins.replay.planning.steps import Finish, Launch, Program, Step
 
-#: How many launches without a traced wait a rank leaves running, unless the other ranks need more of it.
+#: How many launches without a traced wait a rank leaves running, unless that would deadlock.
 MAX_UNWAITED = 8
+
+
+class Deadlock(TraceError):
+    """The ranks' waits form a circle."""
 
 
 def complete(steps_by_rank: list[list[Step]], participants: list[int], notes: Notes) -> list[Program]:
@@ -20,8 +24,7 @@ def complete(steps_by_rank: list[list[Step]], participants: list[int], notes: No
         moved = [rank.advance() for rank in running]
         if not any(moved) and not any(rank.advance(crowd=True) for rank in running):
             stuck = [f"  rank {n} waits for {rank.awaited}" for n, rank in enumerate(ranks) if rank.upcoming]
-            problem = "the ranks would wait for each other for ever (try without --blocking, if it is on):"
-            raise TraceError("\n".join([problem, *stuck[:8]]))
+            raise Deadlock("\n".join(["the ranks would wait for each other for ever:", *stuck[:8]]))
     for rank in ranks:
         if rank.unwaited:
             notes.add(
@@ -33,6 +36,8 @@ def complete(steps_by_rank: list[list[Step]], participants: list[int], notes: No
 
 
 class _Rank:
+    """One rank's progress. ``absent`` counts, for each match, the ranks that have not yet made the call."""
+
     def __init__(self, steps: list[Step], absent: list[int]) -> None:
         self.upcoming = deque(steps)
         self.done: list[Step] = []

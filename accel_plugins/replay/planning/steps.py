@@ -43,6 +43,8 @@ class Launch:
 
 @dataclass(slots=True)
 class Finish:
+    """Wait for an earlier launch."""
+
     launch: Launch
 
 
@@ -51,6 +53,8 @@ Step = Launch | Finish
 
 @dataclass
 class Program:
+    """One rank's steps, in order."""
+
     steps: list[Step]
 
     @cached_property

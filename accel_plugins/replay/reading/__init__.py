@@ -7,36 +7,46 @@ from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any
 
-from accel_plugins.replay.calls import RankTrace, TraceError
-from accel_plugins.replay.reading import execution_trace, profiler_trace
+from accel_plugins.replay import advice
+from accel_plugins.replay.calls import MissingDetail, RankTrace, TraceError
+from accel_plugins.replay.reading import execution_trace, nccl_annotations, profiler_trace
 from accel_plugins.replay.reading.files import Unpacked, unpack
 from accel_plugins.replay.reading.json_stream import JsonStream
 from accel_plugins.replay.reading.layers import TraceRecord, one_event_per_call
 
-_RECORDING_ADVICE = "Record with an ExecutionTraceObserver, or with the profiler and record_shapes=True."
+_NAMED_FILES = 3
 #: What is raised when a value in a well-formed JSON file isn't of the shape that its place calls for.
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
 
 def read_traces(path: Path, max_unpacked: int | None = None) -> list[RankTrace]:
     """Read each trace in a file, a folder or an archive. Where it has both kinds, use Execution Traces."""
-    traces = [trace for file in unpack(path, max_unpacked) if (trace := _read_file(file))]
-    if not traces:
-        raise TraceError(f"{path} holds no Execution Trace and no profiler trace. {_RECORDING_ADVICE}")
-    preferred = [trace for trace in traces if trace.is_execution_trace]
-    if len(preferred) < len(traces) and any(trace.calls for trace in preferred):
-        preferred[0].notes.add("The profiler traces were passed over for the Execution Traces beside them.")
-        traces = preferred
-    elif len(preferred) < len(traces):
-        traces = [trace for trace in traces if not trace.is_execution_trace]
-    if not any(trace.calls for trace in traces):
-        raise TraceError(
-            f"{path} holds no usable communication. Trace a step in which the job calls torch.distributed. "
-            + _RECORDING_ADVICE
-        )
+    read = [(file.name, _read_file(file)) for file in unpack(path, max_unpacked)]
+    found = [trace for _, trace in read if trace]
+    if not found:
+        raise TraceError(f"{path} holds no Execution Trace and no profiler trace. {_contents(read)}")
+    if not any(trace.calls for trace in found):
+        raise TraceError(f"{path} holds no usable communication. {advice.for_calls(found)}")
+    use_execution_traces = any(trace.is_execution_trace and trace.calls for trace in found)
+    traces = [trace for trace in found if trace.is_execution_trace == use_execution_traces]
+    passed_over = [trace.file for trace in found if trace.is_execution_trace != use_execution_traces]
+    if passed_over and use_execution_traces:
+        traces[0].notes.add("The profiler traces were passed over for the Execution Traces beside them.")
     for trace in traces:
+        trace.passed_over = passed_over
         _require_sizes(trace)
     return traces
+
+
+def _contents(read: list[tuple[str, RankTrace | None]]) -> str:
+    """Say what was found instead. The user may well have recorded traces, and converted or hidden them."""
+    if not read:
+        return "It has no files, or only hidden ones, which are not read."
+    names = ", ".join(name for name, _ in read[:_NAMED_FILES]) + ", ..." * (len(read) > _NAMED_FILES)
+    return (
+        "A trace is a JSON object with a list of `nodes` or `traceEvents`, and none of these is one: "
+        f"{names}. Unpack anything other than gzip, bzip2, xz, tar or an outermost zip."
+    )
 
 
 def _read_file(file: Unpacked) -> RankTrace | None:
@@ -56,12 +66,19 @@ def _read_file(file: Unpacked) -> RankTrace | None:
     for key in stream.keys():  # noqa: SIM118 (not a dict)
         if key == "nodes" and stream.peek() == "[":
             trace.is_execution_trace = True
-            records = _read_records(stream, trace, execution_trace.read_node)
+            records = _read_records(
+                stream, trace, execution_trace.NAMES_OF_INTEREST, execution_trace.read_node
+            )
         elif key == "traceEvents" and stream.peek() == "[":
-            records = _read_records(stream, trace, profiler_trace.read_event)
+            records = _read_records(
+                stream, trace, profiler_trace.NAMES_OF_INTEREST, profiler_trace.read_event
+            )
+            records = nccl_annotations.absorb(records)
         elif key == "distributedInfo":
             with _blaming(trace, "its distributedInfo"):
                 profiler_trace.read_distributed_info(stream.value(), trace)
+        elif key == "record_shapes":
+            trace.has_shapes |= stream.value() == 1
         elif key == "schema":
             schema = stream.value()
         else:
@@ -76,12 +93,18 @@ def _read_file(file: Unpacked) -> RankTrace | None:
 
 
 def _read_records(
-    stream: JsonStream, trace: RankTrace, read: Callable[[dict[str, Any], RankTrace], TraceRecord | None]
+    stream: JsonStream,
+    trace: RankTrace,
+    names: tuple[str, ...],
+    read: Callable[[dict[str, Any], RankTrace], TraceRecord | None],
 ) -> list[TraceRecord]:
     records = []
     for number, item in enumerate(stream.items(), 1):
-        name = item.get("name") if isinstance(item, dict) else None
-        if isinstance(name, str) and name.startswith(execution_trace.NAMES_OF_INTEREST):
+        if not isinstance(item, dict):
+            continue
+        if not trace.is_execution_trace:
+            profiler_trace.note_settings(item, trace)
+        if isinstance(name := item.get("name"), str) and name.startswith(names):
             with _blaming(trace, f"record {number} ({name[:60]})"):
                 if record := read(item, trace):
                     records.append(record)
@@ -92,6 +115,8 @@ def _read_records(
 def _blaming(trace: RankTrace, part: str) -> Iterator[None]:
     try:
         yield
+    except MissingDetail as error:
+        raise TraceError(f"{trace.file}, {part}: {error} {advice.for_detail(trace)}") from None
     except TraceError as error:
         raise TraceError(f"{trace.file}, {part}: {error}") from None
     except _MALFORMED as error:
@@ -104,5 +129,5 @@ def _require_sizes(trace: RankTrace) -> None:
     if bare := [call for call in calls if call.sizes is None]:
         raise TraceError(
             f"{trace.file} has no usable communication metadata: {len(bare)} of its {len(calls)} calls, such "
-            f"as {bare[0].op}, were recorded without their sizes. {_RECORDING_ADVICE}"
+            f"as {bare[0].op}, were recorded without their sizes. {advice.for_sizes(trace)}"
         )

@@ -94,7 +94,7 @@ def _read_group_table(text: str, trace: RankTrace) -> None:
 
 
 def _read_param_comms(inputs: _Arguments, outputs: _Arguments, trace: RankTrace) -> TracedCall | Wait | None:
-    # The schema's version doesn't settle which arguments there are. The name is always the first string.
+    # The arguments vary even within one schema, so they are counted from the first string, which is the name.
     at = inputs.types.index("String")
     sequence, group_id, rank, name, input_splits, output_splits, *rest = inputs.values[at - 3 :]
     sequence, p2p = sequence if isinstance(sequence, list) else (sequence, None)

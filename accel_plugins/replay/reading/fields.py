@@ -14,6 +14,7 @@ from accel_plugins.replay.calls import (
     MAX_RANKS,
     OPERATIONS,
     REDUCE_SCATTERS,
+    MissingDetail,
     RankTrace,
     TracedCall,
     TracedGroup,
@@ -59,6 +60,8 @@ _DTYPES = {name: name for name in ITEM_SIZES} | {
 
 
 class Tensor(NamedTuple):
+    """What a trace keeps of a tensor. ``storage`` is a number that tells one storage from another."""
+
     numel: int
     dtype: str | None = None
     storage: int | None = None
@@ -95,10 +98,7 @@ def reduce_op(name: str) -> str:
 
 def splits(values: Sequence[Any]) -> tuple[int, ...]:
     if "..." in values:
-        raise TraceError(
-            "its split list was shortened with '...' when it was recorded, as the profiler does to long "
-            "lists. Record an Execution Trace, which keeps them whole."
-        )
+        raise MissingDetail("its split list was shortened with '...' when it was recorded.")
     return tuple(whole(value) for value in values)
 
 
@@ -183,9 +183,9 @@ def _shares(tensors: Sequence[Tensor], row_splits: Sequence[int]) -> tuple[int, 
     total, rows = sum(tensor.numel for tensor in tensors), sum(row_splits)
     row_size = total // rows if rows else 0
     if row_size * rows != total:
-        raise TraceError(
-            f"its splits add up to {rows} rows, which doesn't divide its {total} elements. Was the split "
-            "list shortened?"
+        raise MissingDetail(
+            f"its splits add up to {rows} rows, which doesn't divide its {total} elements, so the list seems "
+            "to be shortened."
         )
     return tuple(split * row_size for split in row_splits)
 

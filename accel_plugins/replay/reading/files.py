@@ -36,6 +36,8 @@ _CHUNK = 1 << 16
 
 
 class Unpacked(NamedTuple):
+    """A plain file, with its path through the archives around it."""
+
     name: str
     stream: IO[bytes]
 
@@ -70,6 +72,8 @@ def _files_under(path: Path) -> Iterator[tuple[Path, str]]:
 
 
 class _Allowance:
+    """Counts unpacked bytes against a limit."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.spent = 0
@@ -82,7 +86,7 @@ class _Allowance:
         if self.spent + count > self.limit:
             raise TraceError(
                 f"{name} takes the unpacked size past the limit of {format_size(self.limit)}. "
-                "If you trust the source, raise --max-unpacked."
+                "If you trust the source, set --max-unpacked above that."
             )
 
 
@@ -106,8 +110,10 @@ class _Metered(io.RawIOBase):
 
 
 class _Walk:
+    """One pass over all the files under a path, through any archives and compression."""
+
     def __init__(self, limit: int) -> None:
-        # Metered apart, so that a file isn't charged again for each archive around it.
+        # Each depth of packing has its own allowance, so that a file isn't counted once for each archive.
         self._contents = _Allowance(limit)
         self._containers = [_Allowance(limit + _CONTAINER_SLACK) for _ in range(MAX_NESTING)]
         self._files = 0

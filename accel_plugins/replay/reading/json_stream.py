@@ -22,6 +22,8 @@ _decode = json.JSONDecoder(strict=False).raw_decode
 
 
 class JsonStream:
+    """A position in a JSON file, with only the text of the current value in memory."""
+
     def __init__(self, stream: IO[bytes], name: str) -> None:
         self._stream = stream
         self._name = name

@@ -10,34 +10,47 @@ from accel_plugins.replay.calls import EXCHANGES, TracedCall, TracedGroup, Wait
 
 
 class Layer(Enum):
+    """Where a record was written, from the outermost layer inwards."""
+
     FUNCTIONAL = auto()  # _c10d_functional::, which keeps the group and the reduce op
     DISPATCHER = auto()  # c10d::, the only trace that gloo leaves
     NATIVE = auto()  # record_param_comms
     SDK = auto()  # accel_plugins::
+    ANNOTATION = auto()  # nccl:
 
 
 @dataclass(slots=True)
 class TraceRecord:
-    """``order`` is the node's id or the event's time, and ``parent`` the id of the node around it."""
+    """One layer's record of a call or a wait.
+
+    :param order: The node's id in an Execution Trace, or the event's start in a profiler trace.
+    :param parent: The id of the node around it.
+    :param end: When the event ended.
+    """
 
     order: float
     thread: str
     layer: Layer
     event: TracedCall | Wait
     parent: int | None = None
+    end: float = 0
+
+    def position(self) -> tuple[float, int]:
+        """Sorts records by their start, and outer ones first."""
+        return self.order, self.layer.value
 
 
 def one_event_per_call(records: list[TraceRecord]) -> list[TracedCall | Wait]:
     """Merge each call's records, in the order in which the calls began.
 
-    The parents in the trace won't do for pairing a backend's record with the dispatcher's: gloo's own ranges
-    outlive their calls and adopt later ones, and the SDK records a batch's members when the batch ends.
+    A backend's record is paired with the dispatcher's by order, not by its parent in the trace. That can be
+    wrong: gloo's ranges outlive their calls, and the SDK records a batch's members when the batch ends.
     """
     events: dict[int, TracedCall | Wait] = {}
     functional: dict[float | None, TracedCall] = {}
     unclaimed: dict[tuple[str, str], list[tuple[int, TracedCall]]] = defaultdict(list)
     previous: dict[str, tuple[Layer, TracedCall]] = {}
-    for index, record in enumerate(sorted(records, key=lambda record: (record.order, record.layer.value))):
+    for index, record in enumerate(sorted(records, key=TraceRecord.position)):
         call = record.event
         if isinstance(call, Wait):
             events[index] = call
@@ -52,7 +65,9 @@ def one_event_per_call(records: list[TraceRecord]) -> list[TracedCall | Wait]:
             alike.append((index, call))
             if outer := functional.get(record.parent):
                 call.group, call.reduce_op = TracedGroup(outer.group.name, call.group.size), outer.reduce_op
-        elif alike and (record.layer is Layer.SDK or alike[-1][1] is earlier):
+        elif alike and (
+            record.layer is Layer.SDK or (record.layer is Layer.NATIVE and alike[-1][1] is earlier)
+        ):
             outer_index, outer = alike.pop()
             del events[outer_index]
             if record.layer is Layer.NATIVE:
@@ -77,6 +92,7 @@ def _complete(inner: TracedCall, outer: TracedCall) -> None:
         inner.dtypes = inner.dtypes and inner.dtypes[:1] * len(outer.sizes)
     if inner.sizes is None:
         inner.sizes, inner.received, inner.dtypes = outer.sizes, outer.received, outer.dtypes
+        inner.totals_only = outer.totals_only
     if inner.group == TracedGroup():
         inner.group = outer.group
     for name in ("reduce_op", "peer", "tag"):

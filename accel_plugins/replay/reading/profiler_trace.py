@@ -7,10 +7,20 @@ import math
 from typing import Any
 
 from accel_plugins.replay.calls import MAX_RANKS, RankTrace, TracedCall, Wait
-from accel_plugins.replay.reading import fields, records
+from accel_plugins.replay.reading import fields, nccl_annotations, records
 from accel_plugins.replay.reading.fields import Tensor
 from accel_plugins.replay.reading.layers import Layer, TraceRecord
 from accel_plugins.replay.reading.records import DISPATCHER_PREFIX, PARAM_COMMS, SDK_PREFIX
+
+NAMES_OF_INTEREST = (PARAM_COMMS, SDK_PREFIX, DISPATCHER_PREFIX, nccl_annotations.PREFIX)
+
+
+def note_settings(event: dict[str, Any], trace: RankTrace) -> None:
+    """Learn from any event how the profiler was set up. Older traces don't say so themselves."""
+    if event.get("cat") == "cpu_op":
+        trace.has_cpu_operators = True
+    if isinstance(args := event.get("args"), dict) and "Input Dims" in args:
+        trace.has_shapes = True
 
 
 def read_distributed_info(info: dict[str, Any], trace: RankTrace) -> None:
@@ -22,14 +32,20 @@ def read_distributed_info(info: dict[str, Any], trace: RankTrace) -> None:
 
 
 def read_event(event: dict[str, Any], trace: RankTrace) -> TraceRecord | None:
-    # Device kernels and annotations repeat the names and the metadata of the host's operators.
-    if event.get("cat") != "cpu_op":
-        return None
     name, args = event["name"], event.get("args", {})
+    is_annotation = name.startswith(nccl_annotations.PREFIX)
+    # The device's kernels and annotations repeat the names and the metadata of the host's.
+    if event.get("cat") not in (("cpu_op", "user_annotation") if is_annotation else ("cpu_op",)):
+        return None
     found: TracedCall | Wait | None = None
     layer = Layer.NATIVE
-    if name == PARAM_COMMS and args.keys() & {"Collective name", "In msg nelems"}:  # Old ones have neither.
+    if is_annotation:
+        layer = Layer.ANNOTATION
+        found = _read_annotation(name, args)
+    elif name == PARAM_COMMS and args.keys() & {"Collective name", "In msg nelems"}:
         found = _read_param_comms(args)
+    elif name == PARAM_COMMS:
+        trace.has_bare_records = True
     elif name.startswith(SDK_PREFIX) and "call" in args:
         layer = Layer.SDK
         found = records.sdk_event(args["call"].replace("'", '"'), trace)
@@ -40,7 +56,14 @@ def read_event(event: dict[str, Any], trace: RankTrace) -> TraceRecord | None:
         return None
     if not math.isfinite(started := float(event["ts"])):
         raise ValueError(f"its time is {started}")
-    return TraceRecord(started, str(event.get("tid")), layer, found)
+    return TraceRecord(started, str(event.get("tid")), layer, found, end=started + float(event.get("dur", 0)))
+
+
+def _read_annotation(name: str, args: dict[str, Any]) -> TracedCall | None:
+    arguments = zip(args.get("Input type", []), args.get("Input Dims", []), strict=True)
+    return nccl_annotations.read(
+        name, [tensor for kind, shape in arguments for tensor in _tensors(kind, shape)]
+    )
 
 
 def _read_param_comms(args: dict[str, Any]) -> TracedCall | Wait | None:
@@ -81,9 +104,10 @@ def _read_dispatcher(name: str, args: dict[str, Any]) -> TracedCall | None:
 
 
 def _tensors(kind: str, shape: list[Any]) -> list[Tensor]:
-    """The profiler keeps no dtype for a list of tensors, and nothing of a list of lists.
+    """Return the tensors in one argument.
 
-    It takes an empty list for one of scalars.
+    The profiler keeps no dtype for a list of tensors, and nothing of a list of lists. It gives an empty list
+    the type ``ScalarList``.
     """
     if kind == "TensorList":
         return [Tensor(_numel(each)) for each in shape]

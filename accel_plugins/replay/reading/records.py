@@ -46,9 +46,10 @@ def dispatcher_call(
     flags = [value for value in others if type(value) is bool]
     if op == "all_to_all_single":
         lists = [fields.splits(value) for value in others if isinstance(value, list)]
-        if len(lists) != 2:
-            return TracedCall(op=op)
-        call = fields.sized_call(op, inputs, outputs, input_splits=lists[1], output_splits=lists[0])
+        # Older profilers keep no lists, and newer ones no long ones.
+        output_splits, input_splits = lists if len(lists) == 2 else ((), ())
+        call = fields.sized_call(op, inputs, outputs, input_splits, output_splits)
+        call.totals_only = len(lists) != 2
     else:
         call = fields.sized_call(op, inputs, outputs)
     if op in P2P and not numbers:
@@ -103,7 +104,7 @@ class ParamComms:
             call = fields.sized_call(op, self.inputs, self.outputs)
         call.group = self.group if self.group.size else fields.group(self.group.name, call.group.size, None)
         call.sequence = self.sequence
-        # A barrier's flag is a constant in torch's macro.
+        # torch records the same flag for every barrier, so it says nothing.
         if self.asynchronous is not None and op != "barrier":
             call.blocking = not self.asynchronous
         if op in ROOTED or op in P2P:
@@ -114,7 +115,7 @@ class ParamComms:
 
 
 def sdk_event(text: str, trace: RankTrace) -> TracedCall | Wait:
-    """Read a record that ``accel_plugins.engine.tracing`` wrote."""
+    """Read a record that an SDK backend wrote."""
     record = json.loads(text)
     if record["format"] != 1:
         raise TraceError(f"its format is {record['format']!r}, not 1. Upgrade accel-plugins to read it.")
