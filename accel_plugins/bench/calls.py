@@ -28,7 +28,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 @dataclass
 class TimedCall:
-    """One rank's side of a cell. Its buffers are shared by the backends that are compared."""
+    """One rank's buffers and call for a cell. The backends that are compared share the buffers."""
 
     cell: Cell
     rank: int

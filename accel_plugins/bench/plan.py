@@ -25,7 +25,9 @@ MAX_SIZES = 10_000
 
 @dataclass(frozen=True)
 class Collective:
-    """:param bus_factor: Turns algorithm bandwidth into bus bandwidth, given the number of ranks.
+    """How one collective is sized, and which axes of a sweep apply to it.
+
+    :param bus_factor: Turns algorithm bandwidth into bus bandwidth, given the number of ranks.
     :param split: The size is that of a buffer with one part for each rank.
     """
 

@@ -77,7 +77,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Report:
-    """:param hosts: Each rank's host."""
+    """All the results of a run. ``hosts`` has each rank's host."""
 
     device: str
     torch: str

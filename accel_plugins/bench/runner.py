@@ -1,4 +1,4 @@
-"""Drives the ranks through the cells. A backend that fails costs its own rows, and the run goes on."""
+"""Drives the ranks through the cells. When a backend fails, only its own rows are lost."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def require_memory(target: Target, cells: Sequence[Cell]) -> None:
 
 
 class Runner:
-    """:param timeout: The seconds that one cell may take."""
+    """Measures cells on the ranks, each within ``timeout`` seconds, and collects them in ``report``."""
 
     def __init__(self, ranks: Ranks, backends: Sequence[str], timeout: float) -> None:
         self._ranks = ranks
@@ -100,7 +100,7 @@ class Runner:
 
 
 def _causes(failure: RankFailure) -> str:
-    """Name the ranks that died or, failing that, raised or hung. Ranks with the same story are told once."""
+    """Name the ranks that died, or else those that raised or hung. Ranks that failed alike share a line."""
     for status in ("died", "raised", "hung"):
         stories: dict[str, list[str]] = {}
         for reply in failure.replies:

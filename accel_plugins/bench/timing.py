@@ -61,7 +61,7 @@ def measure(rank: Rank, cell: Cell, repeats: Repeats) -> list[tuple[list[float],
         for group, run, seconds in zip(groups, runs, samples, strict=True):
             if not cell.pair:
                 dist.barrier(group)
-            # The first call waits for ranks that left the barrier late.
+            # The first time is dropped: that call waits for ranks that left the barrier late.
             seconds += time_calls(run, synchronize, 1 + iterations, repeats.calls_per_iteration)[1:]
     wrong = [sum(call.check(run, seed) for seed in range(1, repeats.checks + 1)) for run in runs]
     return list(zip(samples, wrong, strict=True))

@@ -1,4 +1,4 @@
-"""Judges a run: wrong values, the operator's floors, and links that lag behind their like."""
+"""Judges a run: wrong values, figures below the user's limits, and unusually slow links."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def below_floor(report: Report, min_busbw: float) -> Iterator[str]:
 def require_comparable(
     baseline: Report, device: str, world_size: int, backends: Sequence[str], cells: Sequence[Cell]
 ) -> None:
-    """Refuse a baseline that a slow node would pass because a row is not compared."""
+    """Refuse a baseline that lacks some of this run's rows, since those would pass unchecked."""
     if (baseline.device, baseline.world_size) != (device, world_size):
         raise SetupError(
             f"the baseline has {baseline.world_size} rank(s) on {baseline.device}, and this run has "

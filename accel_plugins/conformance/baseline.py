@@ -15,6 +15,8 @@ _NAMED_LOSSES = 10
 
 
 class Baseline:
+    """The cases that passed in an earlier JSON report."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         #: For each backend and device, the level of each case that passed.

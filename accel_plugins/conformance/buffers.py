@@ -39,7 +39,7 @@ class Buffer:
         self._strides = _strides(tuple(expected.shape), layout)
         self._start = GUARD_BYTES // expected.itemsize + (layout == "offset")
         self._span = expected.numel() * (2 if layout == "strided" else 1)
-        # A bool has no spare value, and a device may not keep a byte above 1.
+        # A device may not keep a bool's byte above 1, so a bool output starts as the opposite of its answer.
         self._poison = 1 if expected.dtype == torch.bool else POISON
         if initial is None and expected.dtype == torch.bool:
             initial = ~expected

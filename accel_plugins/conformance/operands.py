@@ -26,7 +26,9 @@ def torch_reduce_op(name: str) -> Any:
 
 
 class Operands:
-    """Every rank can work out what any other sends, so no expected value comes from a backend.
+    """One rank's tensors for one call, each with what it must hold afterwards.
+
+    Every rank can work out what any other sends, so no expected value comes from a backend.
 
     :param step: Tells apart the data of several calls in one case.
     :param data: Replaces the usual pattern.
@@ -87,7 +89,7 @@ class Operands:
         return self.in_place(name, None, expected)
 
     def in_place(self, name: str, initial: Tensor | None, expected: Tensor, advice: str = "") -> Tensor:
-        """Make a tensor on the device. With ``advice``, other values than the expected ones are only that."""
+        """Make a tensor on the device. With ``advice``, a wrong value in it is reported as that advice."""
         tolerance = 0.0 if initial is expected else self._data.tolerance
         buffer = Buffer(name, initial, expected, self.context.device, self._layout, tolerance)
         # torch promises nothing for a separate output that requires a gradient.

@@ -173,7 +173,10 @@ def all_to_all_single(o: Operands) -> Start:
 
 
 def send(o: Operands) -> Start:
-    """The root sends to every other rank, or all pass a message round. No two sends face each other."""
+    """The root sends to every other rank, or a message goes round a ring.
+
+    No two ranks send to each other at once, since blocking sends could then deadlock.
+    """
     if o.call.form == "ring":
         steps = [_sending(o, (o.rank + 1) % o.size), _receiving(o, (o.rank - 1) % o.size)]
         steps = steps if o.is_root else steps[::-1]

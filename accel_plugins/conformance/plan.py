@@ -41,7 +41,10 @@ class RankFacts:
 
 @dataclass(frozen=True, kw_only=True)
 class BackendFacts:
-    """:param known_faults: Those that apply to the installed versions."""
+    """What the backend and its plugin say of themselves.
+
+    :param known_faults: Those that apply to the installed versions.
+    """
 
     kind: str
     evidence: str | None
@@ -52,7 +55,7 @@ class BackendFacts:
 
 @dataclass(frozen=True)
 class Listed:
-    """A case without its ``run``, which stays on the ranks."""
+    """A case as the command knows it. Its ``run`` is left out, since only the ranks call that."""
 
     case: Case
     level: str

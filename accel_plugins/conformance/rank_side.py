@@ -28,7 +28,7 @@ _SEVERITY = ("wrong", "error", "skipped", "pass")
 
 
 def list_cases(rank: Rank, plan: SuitePlan) -> list[Listed]:
-    """Only rank 0 answers."""
+    """Return the cases in the order in which they run. Ranks other than 0 return none."""
     if rank.rank != 0:
         return []
     modules = [(level, module) for level in plan.levels for module in catalogue.modules_of(level)]

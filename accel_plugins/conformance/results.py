@@ -37,7 +37,7 @@ class CaseResult:
 
     @property
     def is_account(self) -> bool:
-        """A pass at the faults level tells what the backend did, which need not be advice."""
+        """Whether this is a pass at the faults level, whose message says what the backend did."""
         return self.level == "faults" and self.verdict == "pass"
 
     @property
@@ -102,11 +102,11 @@ class Run:
         return bool(self.problems) or any(case.verdict in FAILURES for case in self.cases)
 
     def by_cause(self, *verdicts: str) -> list[list[CaseResult]]:
-        """Return the cases with these verdicts that have something to say, the commonest cause first."""
+        """Group the cases with these verdicts by their cause, if they have one, the commonest first."""
         groups = defaultdict(list)
         for case in self.cases:
             if case.verdict in verdicts and case.cause and not case.is_account:
-                # One exception has one cause in any operation; wrong values, hangs and crashes rarely do.
+                # The same exception is grouped across operations. Wrong values, hangs and crashes are not.
                 op = case.op if case.verdict in ("wrong", "hang", "crash") else ""
                 groups[case.verdict, op, case.cause].append(case)
         return sorted(groups.values(), key=len, reverse=True)

@@ -1,4 +1,4 @@
-"""Runs cases on one target, and keeps its ranks fit for the next."""
+"""Runs cases on one target, and restarts its ranks when a case leaves them unusable."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _PRELOAD = (_RANK_SIDE, "numpy.random")
 
 
 class Session:
-    """Making one starts the ranks and lists the cases.
+    """The cases of one target, and the ranks that run them. Making one starts the ranks and lists the cases.
 
     :raises RankFailure: If the backend can't make a group.
     """

@@ -13,7 +13,7 @@ _RANKS_IN_DETAIL = 4
 
 
 def judge(replies: Sequence[Reply]) -> Outcome:
-    """A death explains everything else; wrong values and exceptions explain a hang."""
+    """Report the likely first cause: a death, else a wrong value, else an exception, else a hang."""
     for reply in replies:
         if reply.status == "unusable":
             raise SetupError(reply.summary)

@@ -1,4 +1,4 @@
-"""The calls that faults strike. Each makes every other rank depend on one, called the hub."""
+"""The calls during which faults are staged. In each, all ranks depend on one rank, called the hub."""
 
 from __future__ import annotations
 

@@ -35,7 +35,9 @@ class Account:
 
 @dataclass(frozen=True)
 class Scenario:
-    """:param function: ``"module:function"``, called on each rank with a ``Trial`` and the ``arguments``.
+    """A fault to stage on fresh ranks. Calling it does so, and returns the verdict.
+
+    :param function: ``"module:function"``, called on each rank with a ``Trial`` and the ``arguments``.
     :param binding: A breach fails the case. Otherwise it is reported as advice.
     :param declared: The backend declares the operations that the scenario uses.
     :param only_queues: The backend's calls return before they have run, so a later call tells what failed.

@@ -27,6 +27,8 @@ SETTLE_SECONDS = 0.3
 
 
 class Unready(Exception):
+    """The scenario could not be set up. ``outcome`` is the verdict for the whole case."""
+
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
 
@@ -53,7 +55,7 @@ class Ending:
 
 
 class Trial:
-    """Ranks in ``group`` are global ranks."""
+    """What a scenario is given on each rank. ``group`` holds every rank, so its ranks are the global ones."""
 
     group: dist.ProcessGroup
     #: The timeout of ``group``, in seconds.
@@ -72,7 +74,8 @@ class Trial:
     def connect(self, *, outlasts_prompt: bool = False) -> None:
         """Make ``group``, with a timeout as short as this machine and backend allow.
 
-        :param outlasts_prompt: The timeout must not pass for a prompt reaction.
+        :param outlasts_prompt: Make it longer than ``PROMPT_SECONDS``, so that a call that merely times
+            out is not taken for a prompt reaction.
         """
         with self.setting_up():
             self.process.init_process_group()
@@ -144,7 +147,7 @@ class Trial:
 
     @contextlib.contextmanager
     def after_settling(self, action: Callable[[], object]) -> Iterator[list[float]]:
-        """Do something on another thread if this one stays in the block. The list then holds the moment."""
+        """Run ``action`` on another thread if the block lasts ``SETTLE_SECONDS``. The list gets its time."""
         moment: list[float] = []
 
         def act() -> None:
@@ -170,14 +173,14 @@ class Trial:
         by: float | None = None,
         naming: dict[str, str] | None = None,
     ) -> None:
-        """Hold a call to raising ``kind``, no later than ``by``, with each text of ``naming`` in it."""
+        """Check that a call raised ``kind``, no later than ``by``, with each text of ``naming`` in it."""
         self.account.events.append(str(ending))
         if ending.error is None:
             self.breach("wrong", "no error", str(ending))
         elif by is not None and ending.ended > by:
             self.breach("hang", "a late error", str(ending))
         elif not self.scenario.binding:
-            return  # the type and the words are the backend's own affair
+            return  # a backend that promises nothing may choose its error's type and words
         elif not isinstance(ending.error, kind):
             self.breach("error", f"not a {kind.__name__}", str(ending))
         elif missing := [what for what, text in (naming or {}).items() if text not in str(ending.error)]:

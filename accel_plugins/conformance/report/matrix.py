@@ -11,7 +11,7 @@ from accel_plugins.conformance.case import LEVELS
 from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.results import CaseResult, Run
 
-# The other modules choose a dtype only because they must have one.
+#: The modules whose cases vary the dtype. Those of the others go into the last two columns.
 _ABOUT_DTYPES = ("values", "groups", "numerics")
 _SHORT_NAMES = "bool u8 i8 i16 i32 i64 e4m3 e5m2 f16 bf16 f32 f64 c64 c128"
 #: The heading of each column, by dtype. ``forms`` has layouts, tags and the like.
@@ -29,6 +29,8 @@ _LEGEND = {
 
 @dataclass(frozen=True)
 class Cell:
+    """The cases of one operation in one column of the matrix."""
+
     cases: Sequence[CaseResult]
 
     @property
@@ -66,7 +68,7 @@ def matrix(run: Run) -> dict[str, list[Cell | None]]:
 
 def _column(case: CaseResult) -> str:
     needs = case.needs
-    # The list form is the whole of one row.
+    # Every case of all_to_all has the list form, so that form alone doesn't put it under "forms".
     if case.topic == "forms" or set(needs.forms) - {"list_all_to_all"} or needs.flags:
         return "forms"
     if case.topic in _ABOUT_DTYPES and needs.dtype in DTYPES and f"[{needs.dtype}-" in case.id:

@@ -15,7 +15,7 @@ Combination = tuple[str | None, str | None, str | None]
 
 
 def to_python(run: Run) -> str:
-    """Declare what passed. A case that failed is not excused: record it as a ``KnownFault`` by hand."""
+    """Declare what passed. No ``KnownFault`` is written for a failure: the user adds those."""
     cases = [case for case in run.cases if case.needs.op and case.verdict != "skipped"]
     plain = [case for case in cases if not (case.needs.forms or case.needs.flags)]
     working = _working(plain)
@@ -46,7 +46,7 @@ def _combination(case: CaseResult) -> Combination:
 
 
 def _working(cases: Sequence[CaseResult]) -> set[Combination]:
-    """A refusal may be about the size or the group, so only failures count against a pass."""
+    """Return what passed over twice as often as it failed. A refusal may be about size, and is ignored."""
     score: Counter[Combination] = Counter()
     for case in cases:
         if case.verdict != "unsupported" and (case.needs.dtype or case.needs.op == "barrier"):
@@ -93,7 +93,11 @@ def _limits(cases: Sequence[CaseResult]) -> list[str]:
 
 
 def _refused_forms(cases: Sequence[CaseResult]) -> list[str]:
-    """A case with several forms is blamed on those that don't already explain it, or pass alone."""
+    """Return the forms that were refused.
+
+    A refused case with several forms adds none if one of them is already known to be refused. Otherwise it
+    adds those that no case tries alone, or failing that all of them.
+    """
     sizes = {case.needs.nbytes for case in cases if case.verdict == "pass"} | {None}
     cases = [case for case in cases if case.ranks is None and case.needs.nbytes in sizes]
     alone = {case.needs.forms[0] for case in cases if len(case.needs.forms) == 1}

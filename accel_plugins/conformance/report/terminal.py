@@ -45,7 +45,7 @@ def show(console: Console, run: Run) -> None:
 
     def say(text: str = "", style: str = "") -> None:
         text = text.translate(symbols)
-        # A backend's words are never markup, and never drive the terminal.
+        # A backend wrote some of this text, so it is not read as markup, and loses its control characters.
         console.print(Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text), style), soft_wrap=True)
 
     size = f"{run.world_size} rank{'s' * (run.world_size != 1)}" if run.world_size else ""
@@ -123,7 +123,7 @@ def _known_fault_lines(run: Run) -> Iterator[str]:
 
 def _cause_lines(groups: Sequence[Sequence[CaseResult]]) -> Iterator[str]:
     shown = _CAUSES_SHOWN["others"]
-    # That an operation was given up must be said, however rare it is.
+    # Every cause of a skip is shown, since one may be that an operation was given up after hangs.
     for number, group in enumerate(groups):
         if number < shown or group[0].verdict == "skipped":
             yield f"{len(group):4} x {textwrap.shorten(group[0].cause, 130)}, as in {group[0].id}"

@@ -87,7 +87,7 @@ def _calls(op: str, size: int) -> Iterator[CallSpec]:
 
 
 def _first_use(context: Context, ranks: tuple[int, ...], first: CallSpec) -> None:
-    """A send between two members must not need the third."""
+    """Make a new group's first call. A send between two members must not wait for the others."""
     group = dist.new_group(list(ranks))
     if member := context.within(ranks, group):
         if first.op != "send":

@@ -46,7 +46,7 @@ def cases(setting: Setting) -> Iterator[Case]:
 
 
 def _in_order(context: Context, call: CallSpec) -> None:
-    """A small message must not overtake a large one, nor the last of equal size the first."""
+    """Messages arrive in the order in which they were sent, whether their sizes differ or not."""
     o = Operands(context, call)
     first, last = 0, o.size - 1
     parts = [o.part(first, number, (length,)) for number, length in enumerate(_LENGTHS)]
@@ -146,7 +146,7 @@ def _pending_receive(context: Context, call: CallSpec) -> None:
 
 
 def _facing_sends(context: Context, call: CallSpec) -> None:
-    """Every rank sends first, outside a batch, and more than a transport buffers."""
+    """Every rank sends before it receives, outside a batch, and more than a transport can buffer."""
     o = Operands(context, call)
     after, before = (o.rank + 1) % o.size, (o.rank - 1) % o.size
     sent, received = o.input("sent", o.part(o.rank)), o.output("received", o.part(before))

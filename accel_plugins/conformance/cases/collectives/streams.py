@@ -21,7 +21,7 @@ from accel_plugins.conformance.setting import Setting
 
 Scenario = Callable[[Operands], None]
 
-#: A race can be won by luck.
+#: A faulty backend can win a race by luck, so each case is repeated.
 _ROUNDS = 3
 _STALE = 0x5A
 
@@ -83,7 +83,7 @@ def read_after_wait(operands: Operands) -> None:
 
 
 def read_after_future(operands: Operands) -> None:
-    """So does the future, both in its callbacks and for whoever waits for it."""
+    """The future orders its callbacks, and whoever waits for it, behind the call."""
     (work,) = _start_held_up(operands)
     try:
         future = work.get_future()
@@ -115,7 +115,7 @@ def output_dropped(operands: Operands) -> None:
 
 
 def never_waited(operands: Operands) -> None:
-    """The caller lets go of the work too."""
+    """The caller drops the work without waiting for it."""
     _start_held_up(operands)
     bystanders = _drop(operands, inputs=True)
     dist.barrier(operands.group)

@@ -37,7 +37,7 @@ def _dtypes(op: str) -> Iterator[CallSpec]:
     for dtype in DTYPES:
         for reduce_op in reduce_ops_for(dtype) if op in REDUCING else ("sum",):
             yield CallSpec(op, dtype, (37,), reduce_op)
-            # A size that libraries with an alignment take too.
+            # A round size, for libraries that take only multiples of some alignment.
             yield CallSpec(op, dtype, (512,), reduce_op, asynchronous=True)
     if op not in REDUCING:
         yield from (

@@ -58,7 +58,7 @@ def dies_midway(trial: Trial, name: str) -> None:
 
 
 def dies_leaving_a_child(trial: Trial, name: str) -> None:
-    """A forked child, such as a DataLoader's worker, inherits the descriptors whose closing tells a death."""
+    """A forked child, such as a DataLoader's worker, keeps the dead rank's sockets open, hiding its death."""
     call = _prepare(trial, name)
     if trial.rank == trial.scenario.victim:
         if os.fork() == 0:

@@ -19,7 +19,8 @@ def cases(setting: Setting) -> Iterator[Case]:
     for name in ("all_reduce", "recv", "work", "ddp"):
         uses = calls.needs(name)
         yield fault_case(setting, "abort", name, aborted, name, uses=uses, promised_by="abort")
-        # Only the main thread sees signals, and it waits in C++ while another runs an accelerator's backward.
+        # Only the main thread sees signals. On an accelerator it waits in C++ while another thread runs
+        # the backward pass.
         sees_signal = waits_in_call and (name != "ddp" or setting.device_type == "cpu")
         yield fault_case(setting, "ctrl_c", name, interrupted, name, uses=uses, is_promised=sees_signal)
 

@@ -53,6 +53,8 @@ def _average(state, bucket):  # type: ignore[no-untyped-def]
 
 
 class _Branches(nn.Module):
+    """A model of which each rank uses other parameters, and one layer is used by none."""
+
     def __init__(self) -> None:
         super().__init__()
         self.branches = seeded(nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3)))
