@@ -20,7 +20,7 @@ FLAGS = {
     "Batches as one": "supports_coalescing",
     "Tags": "tags",
     "Any source": "any_source",
-    "`split_group`": "supports_splitting",
+    "Splits groups": "supports_splitting",
     "Several hosts": "multi_host",
 }
 INTRODUCTION = """\
@@ -28,6 +28,10 @@ INTRODUCTION = """\
 
 What each plugin declares, and what that was checked against. `python docs/support_matrix.py` prints this
 page. For a measured matrix of your own machine, run `accel-plugins test --markdown FILE`."""
+SPLITTING = """\
+"Splits groups" is the backend's side only. torch's `split_group` needs an accelerator and a default group
+that was made with a `device_id`, and before torch 2.13 it needs CUDA. On a host with no accelerator torch
+refuses it on every backend, `shm` and `relay` included: use `new_group` there."""
 ON_A_GPU = """\
 On a host with one or more NVIDIA GPUs, `accel-plugins test --device cuda --share-devices --level all` runs
 the suite on `nccl`, `pynccl` and `relay`."""
@@ -41,6 +45,7 @@ def blocks() -> Iterator[str]:
     plugins = sorted(registry.plugins(), key=lambda plugin: (plugin.name, plugin.device_type))
     yield INTRODUCTION
     yield table(["Backend", "Device", "Kind", "Evidence", *FLAGS], map(overview, plugins))
+    yield SPLITTING
     yield ON_A_GPU
     yield SDK
     built_with_sdk = [plugin for plugin in plugins if isinstance(plugin, Plugin)]
