@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from accel_plugins.conformance.case import Needs
+from accel_plugins.conformance.setting import Needs
 
 #: The operation in ``Capabilities.ops`` that each function of ``torch.distributed`` belongs to.
 FAMILY = {
@@ -50,7 +50,7 @@ _DECLARED_FORM = {
 
 
 @dataclass(frozen=True)
-class Call:
+class CallSpec:
     """One call as every rank of a group makes it.
 
     :param shape: That of one rank's part.

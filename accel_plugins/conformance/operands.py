@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from accel_plugins.conformance.buffers import Buffer, Layout
-from accel_plugins.conformance.calls import Call
+from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.context import Context
-from accel_plugins.conformance.patterns import PREMUL_FACTOR, Pattern, pattern, window
+from accel_plugins.exact_data import PREMUL_FACTOR, Pattern, pattern, window
 
 _PART_STEP = 1237
 # In "mixed" no rank is contiguous, so that a backend which demands that refuses on all of them.
@@ -26,7 +26,9 @@ def torch_reduce_op(name: str) -> Any:
 
 
 class Operands:
-    """Every rank can work out what any other sends, so no expected value comes from a backend.
+    """One rank's tensors for one call, each with what it must hold afterwards.
+
+    Every rank can work out what any other sends, so no expected value comes from a backend.
 
     :param step: Tells apart the data of several calls in one case.
     :param data: Replaces the usual pattern.
@@ -35,7 +37,7 @@ class Operands:
     def __init__(
         self,
         context: Context,
-        call: Call,
+        call: CallSpec,
         step: int = 0,
         data: Pattern | None = None,
         requires_grad: bool = False,
@@ -87,7 +89,7 @@ class Operands:
         return self.in_place(name, None, expected)
 
     def in_place(self, name: str, initial: Tensor | None, expected: Tensor, advice: str = "") -> Tensor:
-        """Make a tensor on the device. With ``advice``, other values than the expected ones are only that."""
+        """Make a tensor on the device. With ``advice``, a wrong value in it is reported as that advice."""
         tolerance = 0.0 if initial is expected else self._data.tolerance
         buffer = Buffer(name, initial, expected, self.context.device, self._layout, tolerance)
         # torch promises nothing for a separate output that requires a gradient.

@@ -1,4 +1,4 @@
-"""Runs cases on one target, and keeps its ranks fit for the next."""
+"""Runs cases on one target, and restarts its ranks when a case leaves them unusable."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from accel_plugins.conformance.case import FAILURES, Case, Outcome
-from accel_plugins.conformance.plan import BackendFacts, Listed, Plan, RankFacts
+from accel_plugins.conformance.case import Case
+from accel_plugins.conformance.outcome import FAILURES, Outcome
+from accel_plugins.conformance.plan import BackendFacts, Listed, RankFacts, SuitePlan
 from accel_plugins.conformance.results import CaseResult
 from accel_plugins.conformance.selection import select
 from accel_plugins.conformance.verdicts import judge
@@ -27,12 +28,12 @@ _PRELOAD = (_RANK_SIDE, "numpy.random")
 
 
 class Session:
-    """Making one starts the ranks and lists the cases.
+    """The cases of one target, and the ranks that run them. Making one starts the ranks and lists the cases.
 
     :raises RankFailure: If the backend can't make a group.
     """
 
-    def __init__(self, ranks: Ranks, plan: Plan, timeout: float = DEFAULT_TIMEOUT) -> None:
+    def __init__(self, ranks: Ranks, plan: SuitePlan, timeout: float = DEFAULT_TIMEOUT) -> None:
         self._ranks = ranks
         self._timeout = timeout
         self._serial = itertools.count()

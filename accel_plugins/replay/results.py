@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from accel_plugins.replay.calls import P2P, Call, abridged
-from accel_plugins.replay.planning import Plan
+from accel_plugins.replay.calls import P2P, TracedCall, abridged
+from accel_plugins.replay.planning import ReplayPlan
 from accel_plugins.replay.planning.steps import Launch
 from accel_plugins.units import format_size
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _MOST_ROWS = 40
 _MOST_FAULTS = 5
+_MESSAGES = (*P2P, "batch_isend_irecv")
 
 
 class Kind(NamedTuple):
@@ -32,7 +33,7 @@ class Kind(NamedTuple):
     @property
     def bus_factor(self) -> float:
         """The ratio of bus bandwidth to algorithm bandwidth, as nccl-tests defines it."""
-        if self.op in (*P2P, "batch_isend_irecv", "broadcast", "reduce"):
+        if self.op in (*_MESSAGES, "broadcast", "reduce"):
             return 1.0
         return (2 if self.op.startswith("all_reduce") else 1) * (self.group_size - 1) / self.group_size
 
@@ -53,14 +54,14 @@ class Outcome:
         size = sum(call.message_bytes for call in launch.calls)
         self.times.setdefault(Kind(op, len(first.group.members), size, launch.blocking), []).append(seconds)
 
-    def add_check(self, call: Call, problem: str | None) -> None:
+    def add_check(self, call: TracedCall, problem: str | None) -> None:
         self.counts[call.op] += 1
         self.wrong_calls += problem is not None
         if problem and len(self.faults) < _MOST_FAULTS:
             self.faults.append(f"{call} on {call.group}: {problem}")
 
 
-def describe_plan(plan: Plan) -> dict[str, Any]:
+def describe_plan(plan: ReplayPlan) -> dict[str, Any]:
     """Return the report of a dry run."""
     return {
         "format": 1,
@@ -74,7 +75,7 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
     }
 
 
-def describe_run(plan: Plan, target: Target, replays: list[list[Outcome]]) -> dict[str, Any]:
+def describe_run(plan: ReplayPlan, target: Target, replays: list[list[Outcome]]) -> dict[str, Any]:
     """Return the report of a run, given each replay's outcomes in rank order."""
     pooled: dict[Kind, list[float]] = defaultdict(list)
     for outcome in (outcome for outcomes in replays for outcome in outcomes):
@@ -152,7 +153,9 @@ def _table(timings: list[dict[str, Any]]) -> Iterator[str]:
             f"{row['busbw_gbps']:.3f}",
         )
     if len(shown) < len(timings):
-        yield f"These took longest. --json has all {len(timings)} rows."
-    if not all(row["blocking"] for row in shown):
-        yield "* Asynchronous: timed from its start to its wait, beside other calls. See --blocking."
+        yield f"These took longest, of the {len(timings)} rows that a JSON report has."
+    if asynchronous := {row["op"] for row in shown if not row["blocking"]}:
+        # --blocking doesn't change sends and receives.
+        fix = " --blocking times each collective alone." if asynchronous - set(_MESSAGES) else ""
+        yield f"* Asynchronous: timed from its start to its wait, beside other calls.{fix}"
     yield ""

@@ -10,16 +10,16 @@ from typing import Any
 
 import click
 
-from accel_plugins.cli import options
+from accel_plugins.cli import options, outputs
 from accel_plugins.errors import SetupError
 from accel_plugins.launch import Ranks, resolve_target, values
 from accel_plugins.launch.target import Placement
 from accel_plugins.replay import results
-from accel_plugins.replay.planning import Plan, assemble, make_plan
+from accel_plugins.replay.planning import ReplayPlan, assemble, make_plan
 from accel_plugins.replay.reading import read_traces
 from accel_plugins.units import parse_size
 
-#: The most processes that a trace may start on its own word.
+#: The most ranks that are started without ``--world-size``.
 MAX_UNASKED_RANKS = 32
 
 
@@ -79,7 +79,8 @@ def replay(
             click.echo("\n".join(lines))
 
     traces = read_traces(path, max_unpacked)
-    if json_file and any(_is_in(json_file, path, trace.file) for trace in traces):
+    names = [*(trace.file for trace in traces), *traces[0].passed_over]
+    if json_file and any(_is_in(json_file, path, name) for name in names):
         raise SetupError(f"--json would overwrite the trace {json_file}. Name another file.")
     job = assemble(traces, world_size)
     plan = make_plan(job, blocking)
@@ -108,9 +109,8 @@ def replay(
             ranks.stop()
         show(results.run_lines(report))
     if reports:
-        if json_file:
-            json_file.write_text(json.dumps(report, indent=2) + "\n")
-        sys.exit(1 if any(entry.get("wrong_calls") for entry in report["ranks"]) else 0)
+        saved = outputs.save_text(json_file, lambda: json.dumps(report, indent=2) + "\n")
+        sys.exit(1 if any(entry.get("wrong_calls") for entry in report["ranks"]) else 0 if saved else 2)
 
 
 def _is_in(file: Path, path: Path, trace_name: str) -> bool:
@@ -119,7 +119,7 @@ def _is_in(file: Path, path: Path, trace_name: str) -> bool:
     return file.resolve() in (trace, *trace.parents)
 
 
-def _require_few_ranks(plan: Plan) -> None:
+def _require_few_ranks(plan: ReplayPlan) -> None:
     if plan.world_size > MAX_UNASKED_RANKS:
         fewer = ", or a smaller number to mirror it on" * plan.mirrored
         raise SetupError(

@@ -1,4 +1,4 @@
-"""The calls that faults strike. Each makes every other rank depend on one, called the hub."""
+"""The calls during which faults are staged. In each, all ranks depend on one rank, called the hub."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from accel_plugins.conformance.case import Needs, Outcome
 from accel_plugins.conformance.faults.trial import Trial, Unready
+from accel_plugins.conformance.outcome import Outcome
+from accel_plugins.conformance.setting import Needs
 
 #: The operation in ``Capabilities.ops`` that each call uses.
 _OPERATIONS = {

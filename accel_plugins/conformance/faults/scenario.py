@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from accel_plugins.conformance.case import Case, Needs, Outcome, Setting, Verdict
+from accel_plugins.conformance.case import Case
+from accel_plugins.conformance.outcome import SOUND, Outcome, Verdict
+from accel_plugins.conformance.setting import Needs, Setting
 from accel_plugins.launch import Ranks, Reply
 
-#: The cause of a case in which the backend did all that is asked. Its message says what that was.
-SOUND = "it behaved well"
 _PLAY = "accel_plugins.conformance.faults.trial:play"
 _VERDICTS: dict[str, Verdict] = {"died": "crash", "raised": "error", "unusable": "error", "hung": "hang"}
 
@@ -35,7 +35,9 @@ class Account:
 
 @dataclass(frozen=True)
 class Scenario:
-    """:param function: ``"module:function"``, called on each rank with a ``Trial`` and the ``arguments``.
+    """A fault to stage on fresh ranks. Calling it does so, and returns the verdict.
+
+    :param function: ``"module:function"``, called on each rank with a ``Trial`` and the ``arguments``.
     :param binding: A breach fails the case. Otherwise it is reported as advice.
     :param declared: The backend declares the operations that the scenario uses.
     :param only_queues: The backend's calls return before they have run, so a later call tells what failed.

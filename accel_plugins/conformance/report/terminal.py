@@ -12,13 +12,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from accel_plugins.conformance import runner
-from accel_plugins.conformance.case import FAILURES
+from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.report.matrix import COLUMNS, legend, matrix, summarize
 from accel_plugins.conformance.results import CaseResult, Run
 
 _STYLES = {"pass": "green", "partial": "green", "short": "yellow", "known": "yellow", "failed": "bold red"}
 _CAUSES_SHOWN = {"failures": 25, "others": 8}
 _DETAIL_LINES = 14
+#: The matrix's symbols on a terminal that is not UTF-8.
+_ASCII_SYMBOLS = str.maketrans("✓◐○△✗·", "+~o^X.")
 
 
 @contextlib.contextmanager
@@ -39,8 +41,11 @@ def progress_bar(console: Console, title: str) -> Iterator[runner.Progress]:
 
 
 def show(console: Console, run: Run) -> None:
+    symbols = _ASCII_SYMBOLS if console.options.ascii_only else {}
+
     def say(text: str = "", style: str = "") -> None:
-        # A backend's words are never markup, and never drive the terminal.
+        text = text.translate(symbols)
+        # A backend wrote some of this text, so it is not read as markup, and loses its control characters.
         console.print(Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text), style), soft_wrap=True)
 
     size = f"{run.world_size} rank{'s' * (run.world_size != 1)}" if run.world_size else ""
@@ -48,7 +53,9 @@ def show(console: Console, run: Run) -> None:
     for line in _rank_lines(run):
         say(line, "dim")
     if run.cases:
-        console.print(Text("\n").join([Text(), *_matrix_lines(run)]), soft_wrap=True)
+        table = Text("\n").join([Text(), *_matrix_lines(run)])
+        table.plain = table.plain.translate(symbols)
+        console.print(table, soft_wrap=True)
     sections = [
         ("Known faults, seen again", "yellow", _known_fault_lines(run)),
         ("Refused, and not declared", "", _cause_lines(run.by_cause("unsupported"))),
@@ -116,7 +123,7 @@ def _known_fault_lines(run: Run) -> Iterator[str]:
 
 def _cause_lines(groups: Sequence[Sequence[CaseResult]]) -> Iterator[str]:
     shown = _CAUSES_SHOWN["others"]
-    # That an operation was given up must be said, however rare it is.
+    # Every cause of a skip is shown, since one may be that an operation was given up after hangs.
     for number, group in enumerate(groups):
         if number < shown or group[0].verdict == "skipped":
             yield f"{len(group):4} x {textwrap.shorten(group[0].cause, 130)}, as in {group[0].id}"

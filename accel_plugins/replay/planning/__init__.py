@@ -6,14 +6,24 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from accel_plugins.replay.calls import P2P, REDUCTIONS, ROOTED, Call, Group, Notes, RankTrace, TraceError
+from accel_plugins.replay.calls import (
+    EXCHANGES,
+    P2P,
+    REDUCTIONS,
+    ROOTED,
+    Notes,
+    RankTrace,
+    TracedCall,
+    TracedGroup,
+    TraceError,
+)
 from accel_plugins.replay.planning import agreement, groups, identity, mirror, schedule
 from accel_plugins.replay.planning.steps import Program, to_steps
 from accel_plugins.units import format_size
 
 
 @dataclass(kw_only=True)
-class Plan:
+class ReplayPlan:
     """What each rank is to do.
 
     :param programs: One for each rank; or just one, if it is ``mirrored`` on all.
@@ -24,7 +34,7 @@ class Plan:
     world_size: int
     traces: list[str]
     programs: list[Program]
-    groups: dict[Group, list[Sequence[int]]]
+    groups: dict[TracedGroup, list[Sequence[int]]]
     mirrored: bool
     left_out: dict[str, int]
     assumptions: list[str]
@@ -41,7 +51,8 @@ class Plan:
         if self.memory > limit:
             raise TraceError(
                 f"the replay needs {format_size(self.memory)} of memory over its {self.world_size} rank(s), "
-                f"past the limit of {format_size(limit)}. If the machine has room, raise --max-memory."
+                f"past the limit of {format_size(limit)}. If the machine has room, pass --max-memory "
+                f"{-(-self.memory >> 20)}M."
             )
 
 
@@ -55,7 +66,7 @@ class Job:
     left_out: Counter[str]
     notes: Notes
 
-    def calls(self) -> Iterator[Call]:
+    def calls(self) -> Iterator[TracedCall]:
         return (call for trace in self.traces for call in trace.calls)
 
     def drop_tags(self) -> None:
@@ -77,8 +88,8 @@ def assemble(traces: list[RankTrace], world_size: int | None = None) -> Job:
             notes.add(remark)
     traces = identity.in_rank_order(traces, notes)
     traced_size = identity.world_size(traces, world_size, notes)
-    mirrored = len(traces) < traced_size
     world_size = world_size or traced_size
+    mirrored = len(traces) == 1 and max(traced_size, world_size) > 1
     if not mirrored and world_size != traced_size:
         raise TraceError(
             f"the traces are of {traced_size} rank(s), but {world_size} were asked for. Start {traced_size}, "
@@ -94,7 +105,7 @@ def assemble(traces: list[RankTrace], world_size: int | None = None) -> Job:
     return job
 
 
-def make_plan(job: Job, blocking: bool = False) -> Plan:
+def make_plan(job: Job, blocking: bool = False) -> ReplayPlan:
     """Plan a replay, in which each collective is waited for at once if ``blocking``, or else as traced."""
     notes = job.notes
     try:
@@ -102,9 +113,10 @@ def make_plan(job: Job, blocking: bool = False) -> Plan:
         steps = [to_steps(trace, blocking, notes) for trace in job.traces]
         programs = schedule.complete(steps, participants, notes)
     except TraceError as error:
+        fix = ["Try without --blocking."] * (blocking and isinstance(error, schedule.Deadlock))
         assumed = [f"Assumed: {remark}" for remark in notes.remarks()]
-        raise TraceError("\n".join([str(error), *assumed])) from None
-    return Plan(
+        raise TraceError("\n".join([str(error), *fix, *assumed])) from None
+    return ReplayPlan(
         world_size=job.world_size,
         traces=[trace.file for trace in job.traces],
         programs=programs,
@@ -118,11 +130,13 @@ def make_plan(job: Job, blocking: bool = False) -> Plan:
     )
 
 
-def _assume_the_rest(call: Call, notes: Notes) -> None:
+def _assume_the_rest(call: TracedCall, notes: Notes) -> None:
     assert call.sizes is not None
     if call.dtypes is None:
         call.dtypes = ("float32",) * (len(call.sizes) if call.is_coalesced else 1)
         notes.add("Where the trace holds no dtype, float32 is assumed.")
+    if call.totals_only and call.op in EXCHANGES:
+        notes.add("Where the trace holds no splits, an all-to-all is split as evenly as its buffers allow.")
     if call.op in REDUCTIONS and call.reduce_op is None:
         call.reduce_op = "sum"
         notes.add("Where the trace holds no reduce op, SUM is assumed.")

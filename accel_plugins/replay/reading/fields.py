@@ -14,9 +14,10 @@ from accel_plugins.replay.calls import (
     MAX_RANKS,
     OPERATIONS,
     REDUCE_SCATTERS,
-    Call,
-    Group,
+    MissingDetail,
     RankTrace,
+    TracedCall,
+    TracedGroup,
     TraceError,
     compact,
 )
@@ -59,6 +60,8 @@ _DTYPES = {name: name for name in ITEM_SIZES} | {
 
 
 class Tensor(NamedTuple):
+    """What a trace keeps of a tensor. ``storage`` is a number that tells one storage from another."""
+
     numel: int
     dtype: str | None = None
     storage: int | None = None
@@ -95,10 +98,7 @@ def reduce_op(name: str) -> str:
 
 def splits(values: Sequence[Any]) -> tuple[int, ...]:
     if "..." in values:
-        raise TraceError(
-            "its split list was shortened with '...' when it was recorded, as the profiler does to long "
-            "lists. Record an Execution Trace, which keeps them whole."
-        )
+        raise MissingDetail("its split list was shortened with '...' when it was recorded.")
     return tuple(whole(value) for value in values)
 
 
@@ -108,7 +108,7 @@ def group_size(value: Any) -> int:
     return value
 
 
-def group(name: Any, size: int | None, ranks: Sequence[int] | None) -> Group:
+def group(name: Any, size: int | None, ranks: Sequence[int] | None) -> TracedGroup:
     if not (name is None or type(name) in (str, int)):
         raise ValueError(f"{name!r} is not the name of a group")
     if size is not None:
@@ -122,7 +122,7 @@ def group(name: Any, size: int | None, ranks: Sequence[int] | None) -> Group:
     return _shared_group(name, len(ranks), compact(ranks))
 
 
-_shared_group = functools.lru_cache(maxsize=1024)(Group)
+_shared_group = functools.lru_cache(maxsize=1024)(TracedGroup)
 
 
 def spaced_ranks(start: Any, stride: Any, size: Any) -> range | None:
@@ -153,9 +153,9 @@ def sized_call(
     outputs: Sequence[Tensor],
     input_splits: Sequence[int] = (),
     output_splits: Sequence[int] = (),
-) -> Call:
+) -> TracedCall:
     """Describe a call by its tensors. Its ``sizes`` stay ``None`` if the ones that matter are missing."""
-    call = Call(op=op)
+    call = TracedCall(op=op)
     if op == "barrier":
         call.sizes = call.dtypes = ()
         return call
@@ -183,15 +183,15 @@ def _shares(tensors: Sequence[Tensor], row_splits: Sequence[int]) -> tuple[int, 
     total, rows = sum(tensor.numel for tensor in tensors), sum(row_splits)
     row_size = total // rows if rows else 0
     if row_size * rows != total:
-        raise TraceError(
-            f"its splits add up to {rows} rows, which doesn't divide its {total} elements. Was the split "
-            "list shortened?"
+        raise MissingDetail(
+            f"its splits add up to {rows} rows, which doesn't divide its {total} elements, so the list seems "
+            "to be shortened."
         )
     return tuple(split * row_size for split in row_splits)
 
 
 def _implied_group_size(
-    call: Call, parts: Sequence[Tensor], wholes: Sequence[Tensor], row_splits: Sequence[int]
+    call: TracedCall, parts: Sequence[Tensor], wholes: Sequence[Tensor], row_splits: Sequence[int]
 ) -> int | None:
     if call.op in EXCHANGES:
         return len(row_splits) or (len(parts) if call.op == "all_to_all" else None)

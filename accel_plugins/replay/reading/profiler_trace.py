@@ -6,11 +6,21 @@ import json
 import math
 from typing import Any
 
-from accel_plugins.replay.calls import MAX_RANKS, Call, RankTrace, Wait
-from accel_plugins.replay.reading import fields, records
+from accel_plugins.replay.calls import MAX_RANKS, RankTrace, TracedCall, Wait
+from accel_plugins.replay.reading import fields, nccl_annotations, records
 from accel_plugins.replay.reading.fields import Tensor
-from accel_plugins.replay.reading.layers import Layer, Record
+from accel_plugins.replay.reading.layers import Layer, TraceRecord
 from accel_plugins.replay.reading.records import DISPATCHER_PREFIX, PARAM_COMMS, SDK_PREFIX
+
+NAMES_OF_INTEREST = (PARAM_COMMS, SDK_PREFIX, DISPATCHER_PREFIX, nccl_annotations.PREFIX)
+
+
+def note_settings(event: dict[str, Any], trace: RankTrace) -> None:
+    """Learn from any event how the profiler was set up. Older traces don't say so themselves."""
+    if event.get("cat") == "cpu_op":
+        trace.has_cpu_operators = True
+    if isinstance(args := event.get("args"), dict) and "Input Dims" in args:
+        trace.has_shapes = True
 
 
 def read_distributed_info(info: dict[str, Any], trace: RankTrace) -> None:
@@ -21,15 +31,21 @@ def read_distributed_info(info: dict[str, Any], trace: RankTrace) -> None:
         trace.world_size = fields.group_size(info["world_size"])
 
 
-def read_event(event: dict[str, Any], trace: RankTrace) -> Record | None:
-    # Device kernels and annotations repeat the names and the metadata of the host's operators.
-    if event.get("cat") != "cpu_op":
-        return None
+def read_event(event: dict[str, Any], trace: RankTrace) -> TraceRecord | None:
     name, args = event["name"], event.get("args", {})
-    found: Call | Wait | None = None
+    is_annotation = name.startswith(nccl_annotations.PREFIX)
+    # The device's kernels and annotations repeat the names and the metadata of the host's.
+    if event.get("cat") not in (("cpu_op", "user_annotation") if is_annotation else ("cpu_op",)):
+        return None
+    found: TracedCall | Wait | None = None
     layer = Layer.NATIVE
-    if name == PARAM_COMMS and args.keys() & {"Collective name", "In msg nelems"}:  # Old ones have neither.
+    if is_annotation:
+        layer = Layer.ANNOTATION
+        found = _read_annotation(name, args)
+    elif name == PARAM_COMMS and args.keys() & {"Collective name", "In msg nelems"}:
         found = _read_param_comms(args)
+    elif name == PARAM_COMMS:
+        trace.has_bare_records = True
     elif name.startswith(SDK_PREFIX) and "call" in args:
         layer = Layer.SDK
         found = records.sdk_event(args["call"].replace("'", '"'), trace)
@@ -40,10 +56,17 @@ def read_event(event: dict[str, Any], trace: RankTrace) -> Record | None:
         return None
     if not math.isfinite(started := float(event["ts"])):
         raise ValueError(f"its time is {started}")
-    return Record(started, str(event.get("tid")), layer, found)
+    return TraceRecord(started, str(event.get("tid")), layer, found, end=started + float(event.get("dur", 0)))
 
 
-def _read_param_comms(args: dict[str, Any]) -> Call | Wait | None:
+def _read_annotation(name: str, args: dict[str, Any]) -> TracedCall | None:
+    arguments = zip(args.get("Input type", []), args.get("Input Dims", []), strict=True)
+    return nccl_annotations.read(
+        name, [tensor for kind, shape in arguments for tensor in _tensors(kind, shape)]
+    )
+
+
+def _read_param_comms(args: dict[str, Any]) -> TracedCall | Wait | None:
     name, size = args["Collective name"], args.get("Group size")
     ranks: Any = _list(args.get("Process Group Ranks", []))
     if not ranks or "..." in ranks:
@@ -73,7 +96,7 @@ def _read_param_comms(args: dict[str, Any]) -> Call | Wait | None:
     ).event()
 
 
-def _read_dispatcher(name: str, args: dict[str, Any]) -> Call | None:
+def _read_dispatcher(name: str, args: dict[str, Any]) -> TracedCall | None:
     types, dims = args.get("Input type", []), args.get("Input Dims", [])
     values = [_concrete(text) for text in args.get("Concrete Inputs", [""] * len(types))]
     tensors = [_tensors(kind, shape) for kind, shape in zip(types[:2], dims[:2], strict=True)]
@@ -81,9 +104,10 @@ def _read_dispatcher(name: str, args: dict[str, Any]) -> Call | None:
 
 
 def _tensors(kind: str, shape: list[Any]) -> list[Tensor]:
-    """The profiler keeps no dtype for a list of tensors, and nothing of a list of lists.
+    """Return the tensors in one argument.
 
-    It takes an empty list for one of scalars.
+    The profiler keeps no dtype for a list of tensors, and nothing of a list of lists. It gives an empty list
+    the type ``ScalarList``.
     """
     if kind == "TensorList":
         return [Tensor(_numel(each)) for each in shape]

@@ -12,9 +12,9 @@ from accel_plugins.replay.calls import (
     IN_PLACE,
     P2P,
     ROOTED,
-    Call,
-    Group,
     RankTrace,
+    TracedCall,
+    TracedGroup,
     TraceError,
     Wait,
     require_one_each,
@@ -28,7 +28,9 @@ SDK_PREFIX = "accel_plugins::"
 PARAM_COMMS = "record_param_comms"
 
 
-def dispatcher_call(name: str, tensors: Sequence[Sequence[Tensor]], values: Sequence[Any]) -> Call | None:
+def dispatcher_call(
+    name: str, tensors: Sequence[Sequence[Tensor]], values: Sequence[Any]
+) -> TracedCall | None:
     """Read a ``c10d::`` operator from the tensors in its first two arguments, and from all their values.
 
     Releases add arguments, so the others are told apart by type and order, never by position.
@@ -44,13 +46,14 @@ def dispatcher_call(name: str, tensors: Sequence[Sequence[Tensor]], values: Sequ
     flags = [value for value in others if type(value) is bool]
     if op == "all_to_all_single":
         lists = [fields.splits(value) for value in others if isinstance(value, list)]
-        if len(lists) != 2:
-            return Call(op=op)
-        call = fields.sized_call(op, inputs, outputs, input_splits=lists[1], output_splits=lists[0])
+        # Older profilers keep no lists, and newer ones no long ones.
+        output_splits, input_splits = lists if len(lists) == 2 else ((), ())
+        call = fields.sized_call(op, inputs, outputs, input_splits, output_splits)
+        call.totals_only = len(lists) != 2
     else:
         call = fields.sized_call(op, inputs, outputs)
     if op in P2P and not numbers:
-        return Call(op=op)
+        return TracedCall(op=op)
     if op in P2P:
         call.peer = None if "any_source" in name else fields.whole(numbers[0])
         call.tag = fields.whole(numbers[0 if "any_source" in name else 1], 1 << 31)
@@ -72,7 +75,7 @@ class ParamComms:
     """
 
     name: str
-    group: Group
+    group: TracedGroup
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     input_splits: Sequence[int]
@@ -82,7 +85,7 @@ class ParamComms:
     p2p: bool | None = None
     asynchronous: bool | None = None
 
-    def event(self) -> Call | Wait | None:
+    def event(self) -> TracedCall | Wait | None:
         if self.name == "wait":
             name = self.group.name if isinstance(self.group.name, str) else None
             return Wait(group_name=name, sequence=self.sequence, p2p=self.p2p)
@@ -101,7 +104,7 @@ class ParamComms:
             call = fields.sized_call(op, self.inputs, self.outputs)
         call.group = self.group if self.group.size else fields.group(self.group.name, call.group.size, None)
         call.sequence = self.sequence
-        # A barrier's flag is a constant in torch's macro.
+        # torch records the same flag for every barrier, so it says nothing.
         if self.asynchronous is not None and op != "barrier":
             call.blocking = not self.asynchronous
         if op in ROOTED or op in P2P:
@@ -111,8 +114,8 @@ class ParamComms:
         return call
 
 
-def sdk_event(text: str, trace: RankTrace) -> Call | Wait:
-    """Read a record that ``accel_plugins.engine.tracing`` wrote."""
+def sdk_event(text: str, trace: RankTrace) -> TracedCall | Wait:
+    """Read a record that an SDK backend wrote."""
     record = json.loads(text)
     if record["format"] != 1:
         raise TraceError(f"its format is {record['format']!r}, not 1. Upgrade accel-plugins to read it.")

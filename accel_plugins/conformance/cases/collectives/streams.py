@@ -12,15 +12,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accel_plugins.conformance.calls import OPS, POINT_TO_POINT, Call
-from accel_plugins.conformance.case import Case, Setting
+from accel_plugins.conformance.calls import OPS, POINT_TO_POINT, CallSpec
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operands import Operands
 from accel_plugins.conformance.operations import prepare, special_case, wait_for
+from accel_plugins.conformance.setting import Setting
 
 Scenario = Callable[[Operands], None]
 
-#: A race can be won by luck.
+#: A faulty backend can win a race by luck, so each case is repeated.
 _ROUNDS = 3
 _STALE = 0x5A
 
@@ -28,8 +29,8 @@ _STALE = 0x5A
 def cases(setting: Setting) -> Iterator[Case]:
     if setting.device_type == "cpu":
         return
-    calls = [Call(op, shape=(128,)) for op in OPS]
-    for blocking in (*calls, Call("batch_isend_irecv", shape=(128,), form="self_send")):
+    calls = [CallSpec(op, shape=(128,)) for op in OPS]
+    for blocking in (*calls, CallSpec("batch_isend_irecv", shape=(128,), form="self_send")):
         call = replace(blocking, asynchronous=True)
         if not call.possible(setting.world_size):
             continue
@@ -47,8 +48,8 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield from (_case(scenario, blocking) for scenario in (slow_producer, input_dropped))
 
 
-def _case(scenario: Scenario, call: Call) -> Case:
-    def run(context: Context, call: Call) -> None:
+def _case(scenario: Scenario, call: CallSpec) -> Case:
+    def run(context: Context, call: CallSpec) -> None:
         for step in range(_ROUNDS):
             scenario(Operands(context, call, step))
             context.synchronize()
@@ -82,7 +83,7 @@ def read_after_wait(operands: Operands) -> None:
 
 
 def read_after_future(operands: Operands) -> None:
-    """So does the future, both in its callbacks and for whoever waits for it."""
+    """The future orders its callbacks, and whoever waits for it, behind the call."""
     (work,) = _start_held_up(operands)
     try:
         future = work.get_future()
@@ -114,7 +115,7 @@ def output_dropped(operands: Operands) -> None:
 
 
 def never_waited(operands: Operands) -> None:
-    """The caller lets go of the work too."""
+    """The caller drops the work without waiting for it."""
     _start_held_up(operands)
     bystanders = _drop(operands, inputs=True)
     dist.barrier(operands.group)

@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
-from accel_plugins.conformance.case import Case, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.faults import calls
 from accel_plugins.conformance.faults.scenario import fault_case
 from accel_plugins.conformance.faults.trial import PROMPT_SECONDS, Trial
+from accel_plugins.conformance.setting import Setting
 
 # Large enough to take a transport several steps, so that the kill lands between two of them.
 _STREAMED_COUNT = 2**19
@@ -57,7 +58,7 @@ def dies_midway(trial: Trial, name: str) -> None:
 
 
 def dies_leaving_a_child(trial: Trial, name: str) -> None:
-    """A forked child, such as a DataLoader's worker, inherits the descriptors whose closing tells a death."""
+    """A forked child, such as a DataLoader's worker, keeps the dead rank's sockets open, hiding its death."""
     call = _prepare(trial, name)
     if trial.rank == trial.scenario.victim:
         if os.fork() == 0:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from accel_plugins.conformance.case import Case, Needs, Setting
+from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.cases.frameworks.job import (
     WIDTH,
     Job,
@@ -22,6 +22,7 @@ from accel_plugins.conformance.cases.frameworks.job import (
     seeded,
     train,
 )
+from accel_plugins.conformance.setting import Needs, Setting
 
 
 def cases(setting: Setting) -> Iterator[Case]:
@@ -52,6 +53,8 @@ def _average(state, bucket):  # type: ignore[no-untyped-def]
 
 
 class _Branches(nn.Module):
+    """A model of which each rank uses other parameters, and one layer is used by none."""
+
     def __init__(self) -> None:
         super().__init__()
         self.branches = seeded(nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3)))
