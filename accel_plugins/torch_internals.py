@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,10 @@ def find(name: str) -> Any:
     assert name in _OPTIONAL, f"list {name} with what depends on it"
     if name == _HAS_CALLBACKS:
         return _has_callbacks()
-    return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), torch)
+    found: Any = torch
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found
 
 
 def missing() -> list[str]:

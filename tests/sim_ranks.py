@@ -2,6 +2,8 @@
 
 import functools
 
+import pytest
+
 from ranks import run_ranks
 
 MINIMAL = {"ACCEL_PLUGINS_SIM_MINIMAL": "1"}
@@ -44,3 +46,13 @@ def in_sim_process(test=None, *, env=None):
         run_on_sim(lambda rank, world_size: test(**arguments), 1, env=env)
 
     return run
+
+
+def run_on(backend, function, world_size=2, **options):
+    """Call ``function(rank, device)`` on the device that the backend is made for."""
+    if backend == "simccl":
+        return run_on_sim(lambda rank, size: function(rank, f"sim:{rank}"), world_size, backend, **options)
+    return run_ranks(lambda rank, size: function(rank, "cpu"), world_size, backend, **options)
+
+
+on_every_backend = pytest.mark.parametrize("backend", ["shm", "relay", "simccl"])

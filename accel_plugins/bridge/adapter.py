@@ -116,12 +116,11 @@ class Adapter:
     def barrier(self, opts: Any = _OPTIONS) -> Work:
         return self._collective("barrier", (), (), opts)
 
-    def monitored_barrier(self, opts: Any, wait_all_ranks: bool) -> None:
-        """Any barrier names the ranks that it times out on."""
-        if opts.timeout == _NO_TIMEOUT:  # here, as in gloo, zero means at once
-            opts.timeout = timedelta(milliseconds=1)
-        opts.asyncOp = False
-        self.barrier(opts)
+    def monitored_barrier(self, timeout: Any, wait_all_ranks: bool = False) -> None:
+        """Any barrier names the ranks that it times out on. C++ passes options in place of the timeout."""
+        # Here, as in gloo, zero means at once.
+        limit = getattr(timeout, "timeout", timeout) or timedelta(milliseconds=1)
+        self.barrier(SimpleNamespace(asyncOp=False, timeout=limit))
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
         return self._message("send", tensors, peer, tag)
@@ -170,13 +169,11 @@ class Adapter:
     ) -> Work:
         group = self.groups[0] if len(self.groups) == 1 else self.group_for(outputs or inputs)
         batch = None
-        if self._open:
-            batch = self._open.get(threading.get_ident())
-            if isinstance(batch, Estimate):
-                batch.add(name, outputs, inputs)
+        if self._open and (opened := self._open.get(threading.get_ident())):
+            if isinstance(opened, Estimate):
+                opened.add(name, outputs, inputs)
                 return EngineWork(group, ())
-            if batch is not None and batch.listed:  # an exception has cut it short
-                batch = None
+            batch = None if opened.listed else opened  # a listed one is still open only after an exception
         try:
             # A ReduceOp's hash is its kind, and much quicker to get.
             reduction = None if reduce_op is None else _REDUCTIONS.get(hash(reduce_op)) or _scaled(reduce_op)

@@ -51,7 +51,7 @@ def create_group(
         wanted = None if device is None else torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise SetupError(f"device is {device!r}, which is no device: {error}") from None
-    plugin = registry.find(backend, wanted and wanted.type)
+    plugin = registry.find(backend, wanted.type if wanted else None)
     if not (isinstance(plugin, Plugin) or plugin.name in _TORCHS_OWN):
         raise SetupError(
             f"create_group serves backends built with the SDK, gloo and nccl, but not {backend!r}."
@@ -87,7 +87,7 @@ def create_group(
     group._set_default_backend(kind)
     for device_type in device_types(plugin):
         group._register_backend(torch.device(device_type), kind, made)
-    group._set_group_name(name)
+    group._set_group_name(name)  # type: ignore[arg-type]
     group._set_group_desc(DESCRIPTION + plugin.name)
     return group
 

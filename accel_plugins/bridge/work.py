@@ -52,8 +52,6 @@ class EngineWork(Work):
     :param operations: A function, for a call in a batch that has yet to end.
     """
 
-    #: Takes whatever torch has wrapped this in out of torch's registry.
-    unregister: Callable[[], None] | None = None
     _future: OrderedFuture | None = None
 
     def __init__(
@@ -70,16 +68,12 @@ class EngineWork(Work):
         # torch passes "no timeout" as zero.
         seconds = (timeout.total_seconds() if isinstance(timeout, timedelta) else timeout) or None
         deadline = seconds and time.monotonic() + seconds
-        try:
-            for operation in self.operations():
-                operation.wait(seconds)
-                note_wait(operation)
-                if tracing.is_active():
-                    tracing.waited(self.turns.recorder, operation.records)
-                seconds = deadline and max(deadline - time.monotonic(), 1e-3)
-        finally:
-            if self.unregister is not None and all(operation.done for operation in self.operations()):
-                self.unregister()
+        for operation in self.operations():
+            operation.wait(seconds)
+            note_wait(operation)
+            if tracing.is_active():
+                tracing.waited(self.turns.recorder, operation.records)
+            seconds = deadline and max(deadline - time.monotonic(), 1e-3)
         return True
 
     def synchronize(self) -> None:

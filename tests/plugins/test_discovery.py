@@ -56,7 +56,7 @@ def test_installed_plugins_work_and_broken_ones_explain_themselves_on_use(tmp_pa
     install(tmp_path, "squatter", "mpi")
     script = """
 import sys
-assert not {"accel_plugins.engine.group", "accel_shm.communicator", "rich", "click"} & set(sys.modules)
+assert not {"accel_plugins.engine", "accel_shm.communicator", "rich", "click"} & set(sys.modules)
 assert dist.get_default_backend_for_device("mtia") == "cardccl"
 assert "ipu" not in dist.Backend.default_device_backend_map
 assert init(None) == init("cpu:gloo") == "gloo"

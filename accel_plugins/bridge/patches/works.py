@@ -5,6 +5,7 @@ The caller keeps the holder, and not our Work, because only the holder keeps a P
 
 from __future__ import annotations
 
+import functools
 import re
 import weakref
 from typing import Any
@@ -41,8 +42,18 @@ class _Forwarded:
 
     def __get__(self, work: Work | None, owner: type) -> Any:
         if type(work) is Work and (ours := _held.get(work)) is not None:
+            if self._our_name == "wait" and is_registering():
+                return functools.partial(_wait, work, ours)
             return getattr(ours, self._our_name)
         return self._original.__get__(work, owner)
+
+
+def _wait(holder: Work, work: EngineWork, timeout: Any = None) -> bool:
+    try:
+        return work.wait(timeout)
+    finally:
+        if all(operation.done for operation in work.operations()):
+            Work.synchronize(holder)  # all that torch's own does is to take the holder out of the registry
 
 
 def _signatures(name: str) -> str:
@@ -71,6 +82,3 @@ def _note(group: ProcessGroup, holder: Work, work: EngineWork) -> None:
     ):
         return
     _held[holder] = work
-    if is_registering():
-        reference = weakref.ref(holder)
-        work.unregister = lambda: (alive := reference()) and Work.synchronize(alive)

@@ -71,7 +71,11 @@ class CollectiveCheck:
             call.root,
             route.shared if route else str(call),
         )
-        fields = digest(repr(shared), 6), call.splits is not None, self._balance(route and route.counts)
+        fields = (
+            digest(repr(shared), 6),
+            call.splits is not None,
+            self._balance(route.counts if route else None),
+        )
         plain = _HEADER.pack(*fields, b"", False)
         exchange, size = self._exchange_headers, len(self._global_ranks)
         has_counts = bool(route and route.counts)

@@ -135,7 +135,7 @@ class Channel:
 def is_plain(tensor: Tensor) -> bool:
     """Say quickly whether a tensor is dense, and lies inside its storage."""
     end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
-    return tensor.is_contiguous() and end <= tensor.untyped_storage().nbytes()
+    return tensor.is_contiguous() and end <= tensor.untyped_storage().nbytes()  # type: ignore[return-value]
 
 
 def _wait_for_device(waits: Iterable[Callable[[], None]], patience: float) -> None:

@@ -114,14 +114,18 @@ class CollectiveChannel(Channel):
                         pinned(each, operation, slot in plan.writes) for slot, each in enumerate(tensors)
                     ]
                 self._submit(plan, operation, functools.partial(run, aliases))
-                del aliases
-                if is_async:
-                    return operation
+            except (
+                BaseException
+            ):  # after a signal's exception, the call must not run behind its caller's back
+                self.health.interrupt(record)
+                operation.finish(self.health.error(record))
+                raise
+            if is_async:
+                return operation
+            try:
                 operation.wait()
             except BaseException:
-                if not operation.done:  # a signal's exception. The call must not run behind its caller's back
-                    self.health.interrupt(record)
-                    operation.finish(self.health.error(record))
+                executor.withdraw(operation)
                 raise
         return None
 
@@ -203,7 +207,7 @@ class CollectiveChannel(Channel):
 
     def _route(self, call: Call) -> tuple[Route, Program]:
         transport, fallback = self.transports[0], next(iter(self.transports[1:]), None)
-        route = forms.plan(call, transport.declaration, fallback and fallback.declaration)
+        route = forms.plan(call, transport.declaration, fallback.declaration if fallback else None)
         if route.derived:
             self._permit_derived(route.derived, route.uses_fallback)
         return route, interpret(route, transport, fallback)

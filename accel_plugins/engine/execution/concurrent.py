@@ -55,9 +55,8 @@ class ConcurrentExecutor(Executor):
         is_first = oldest.records[0].timeout == self._newest_timeout
         return [each.records[0] for each in ([oldest] if is_first else list(self.pending))]
 
-    def help(self, operation: Operation, may_block: bool) -> None:
-        super().help(operation, may_block)
-        if not (may_block and self._is_interruptible):
+    def help(self, operation: Operation) -> None:
+        if not self._is_interruptible:
             return
         try:
             self._awaited.append(operation)

@@ -42,9 +42,8 @@ class Executor:
         """Say whether a call has not returned. A mere handle doesn't count."""
         return False
 
-    def help(self, operation: Operation, may_block: bool) -> None:
+    def help(self, operation: Operation) -> None:
         """Called by a thread that is about to wait for an operation, and could do its work meanwhile."""
-        self.refuse_reentry("a wait")
 
     def refuse_reentry(self, what: object) -> None:
         """A signal handler can't wait for the call that it has interrupted."""

@@ -29,7 +29,8 @@ class Owner(Protocol):
 
     health: Health
 
-    def help(self, operation: Operation, may_block: bool) -> None: ...
+    def refuse_reentry(self, what: object) -> None: ...
+    def help(self, operation: Operation) -> None: ...
 
 
 class Operation(Latch):
@@ -113,9 +114,11 @@ class Operation(Latch):
 
     def join(self, deadline: float | None = None) -> None:
         """Block until the operation is done, however it ends, or until the deadline."""
+        if not self.done:
+            self.owner.refuse_reentry("a wait")
         try:
-            if not self.done:
-                self.owner.help(self, may_block=deadline is None)
+            if deadline is None:
+                self.owner.help(self)
             while not self.done and (deadline is None or time.monotonic() < deadline):
                 self.pause(1.0 if deadline is None else min(deadline - time.monotonic(), 1.0))
         except BaseException:

@@ -36,8 +36,8 @@ class Pin:
 
     __slots__ = ("memory", "storage", "users")
 
-    def __init__(self, storage: UntypedStorage, is_cpu: bool) -> None:
-        self.storage: Any = storage
+    def __init__(self, storage: Any, is_cpu: bool) -> None:
+        self.storage = storage
         #: Says of each operation whether it writes.
         self.users: dict[User, bool] = {}
         self.memory: Any = None
@@ -54,10 +54,10 @@ class Pin:
         with _lock:
             if self.memory is None or not self.users or nbytes == self.storage.nbytes():
                 return UntypedStorage.resize_(self.storage, nbytes)
-            fresh, kept = UntypedStorage(nbytes), min(nbytes, self.memory.nbytes())
-            fresh[:kept].copy_(self.memory[:kept])
-            _swap(fresh, self.storage)
+            _swap(UntypedStorage(0), self.storage)
             self._detach()
+            kept = min(nbytes, self.memory.nbytes())
+            self.storage.resize_(nbytes)[:kept].copy_(self.memory[:kept])
         return self.storage
 
     def release(self, user: User) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any
 from accel_plugins.communicator import Handle
 from accel_plugins.engine.execution.executor import Executor
 from accel_plugins.engine.execution.operation import Operation
-from accel_plugins.engine.supervision.health import Mismatch
+from accel_plugins.engine.supervision.health import Mismatch, unraised
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import first
 
@@ -53,6 +54,13 @@ class SequentialExecutor(Executor):
         self.pending[operation] = None
         self._worker.submit(self._run_next)
 
+    def withdraw(self, operation: Operation) -> None:
+        """Keep an interrupted call from running. Its peers expect it, so the group fails when its turn comes."""
+        if not operation.done:
+            operation.job = functools.partial(self.health.interrupt, operation.records[0])
+            if operation.records[0].started:
+                self.health.interrupt(operation.records[0])
+
     def running(self) -> list[Record]:
         return [record] if (record := self.current) else []
 
@@ -66,7 +74,7 @@ class SequentialExecutor(Executor):
         try:
             self.run(operation.records[0], lambda: operation.job and operation.job())
         except Exception as error:
-            outcome = error.with_traceback(None)
+            outcome = unraised(error)
         except BaseException:  # such as a vendor's sys.exit()
             outcome = self.health.error(operation.records[0])
         # First, so that a caller that wakes finds nothing queued, and can run its next call itself.

@@ -199,7 +199,7 @@ class Derived:
     def _scratch(self, like: Span, count: int) -> Sequence[Span]:
         """Return room for ``count`` elements from each peer, or for as many as the budget allows."""
         peers = max(self.size - 1, 1)
-        count = min(count, max(SCRATCH_BYTES // peers, SMALL_BYTES) // like.buffer.dtype.itemsize)
+        count = min(count, -(-max(SCRATCH_BYTES // peers, SMALL_BYTES) // like.buffer.dtype.itemsize))
         return self._draft.like(like, count * peers).equal_parts(peers)
 
     def _all_gathered(self, tensor: Span) -> Sequence[Span]:

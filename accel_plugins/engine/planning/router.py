@@ -48,7 +48,7 @@ class Router:
         what = op.removesuffix("_list") + (f" with {reduce_op.upper()}" if reduce_op else "")
         what += "" if op == "barrier" else f" on {dtype_name(dtype)}"
         if algorithm := self._native(op, dtype, reduce_op):
-            draft.choose("native", f"The plugin's declaration covers {what}.")
+            draft.choose("native", f"The plugin declares {what}, or an exact equivalent.")
             return algorithm
         draft.derived = draft.derived or what
         draft.passed_over["native"] = self._why_not_native(op, what)

@@ -1,0 +1,113 @@
+"""Plans a call as one rank would, without any rank, and puts the route into words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from accel_plugins.engine.call import Call, Reduction, Spec
+from accel_plugins.engine.execution.route import Exchange
+from accel_plugins.engine.planning import arguments, forms
+from accel_plugins.engine.transport.declaration import Declaration
+from accel_plugins.errors import SetupError
+from accel_plugins.plugin import Plugin
+from accel_plugins.units import format_size
+
+#: Planning takes time in proportion to the largest buffer.
+_MAX_BUFFER_BYTES = 64 << 30
+_REDUCING = ("all_reduce", "reduce", "reduce_scatter")
+_ROOTED = ("broadcast", "reduce", "gather", "scatter")
+
+
+def describe(
+    plugin: Plugin,
+    device_type: str,
+    *,
+    operation: str,
+    dtype: str,
+    size: int,
+    world_size: int,
+    rank: int,
+    root: int,
+    reduce_op: str,
+) -> dict[str, Any]:
+    """Return the route as JSON data. ``size`` is the bytes of one rank's part."""
+    try:
+        device, own = torch.device(device_type), torch.device(plugin.device_type)
+    except RuntimeError:
+        raise SetupError(
+            f"torch has no device {device_type!r}. Install its package, or name it with --import."
+        ) from None
+    if not hasattr(torch, dtype):
+        raise SetupError(f"torch {torch.__version__} has no dtype {dtype}. Choose another.")
+    if rank >= world_size:
+        raise SetupError(f"there is no rank {rank} in a world of {world_size}. Ranks count from 0.")
+    part = Spec(
+        torch.Size([-(-size // getattr(torch, dtype).itemsize)]), getattr(torch, dtype), device, torch.strided
+    )
+    reduction = Reduction(reduce_op, 0.5 if reduce_op == "premul_sum" else None)
+    call = _call(operation, part, world_size, rank == root, root, reduction)
+    for side in (call.outputs, call.inputs):
+        if sum(spec.numel * spec.dtype.itemsize for spec in side) > _MAX_BUFFER_BYTES:
+            raise SetupError(
+                f"a buffer would be over {format_size(_MAX_BUFFER_BYTES)}. Give a smaller --size."
+            )
+    declaration = Declaration(plugin, rank, tuple(range(world_size)), world_size, own)
+    try:
+        arguments.check_call(call, world_size, own, plugin.any_device)
+        route = forms.plan(call, declaration, declaration.fallback())
+    except (TypeError, ValueError) as error:
+        raise SetupError(f"{operation} would be refused: {error}.") from None
+    sent = [span.nbytes for step in route.steps if isinstance(step, Exchange) for span, _ in step.sends]
+    return {
+        "format": 1,
+        "backend": plugin.name,
+        "device": device.type,
+        "world_size": world_size,
+        "rank": rank,
+        "call": str(call),
+        "algorithm": route.algorithm,
+        "chosen": route.chosen,
+        "passed_over": route.passed_over,
+        "steps": [str(step) for step in route.steps],
+        "messages_sent": len(sent),
+        "bytes_sent": sum(sent),
+    }
+
+
+def lines(report: dict[str, Any], most_steps: int) -> Iterator[str]:
+    yield "{call:.200} on {backend} for {device}, rank {rank} of {world_size}".format(**report)
+    yield f"Route: {report['algorithm']}"
+    for heading, key in (("Chosen", "chosen"), ("Passed over", "passed_over")):
+        yield from [f"{heading}:"] if report[key] else ()
+        yield from (f"  {name}: {reason}" for name, reason in report[key].items())
+    steps = report["steps"]
+    yield "Steps:"
+    yield from (f"  {number}. {step}" for number, step in enumerate(steps[:most_steps], 1))
+    if len(steps) > most_steps:
+        yield f"  and {len(steps) - most_steps} more, which --json writes too"
+    if report["messages_sent"]:
+        yield f"It sends {report['messages_sent']} message(s), {format_size(report['bytes_sent'])} in all."
+
+
+def _call(operation: str, part: Spec, size: int, is_root: bool, root: int, reduction: Reduction) -> Call:
+    whole = part._replace(shape=torch.Size([part.numel * size]))
+    name, outputs, inputs = {
+        "barrier": (operation, (), ()),
+        "all_gather": ("all_gather_into_tensor", (whole,), (part,)),
+        "reduce_scatter": ("reduce_scatter_tensor", (part,), (whole,)),
+        "gather": (operation, (part,) * size * is_root, (part,)),
+        "scatter": (operation, (part,), (part,) * size * is_root),
+        "all_to_all": ("all_to_all_single", (whole,), (whole,)),
+        "all_to_all_v": ("all_to_all_single", (whole,), (whole,)),
+    }.get(operation, (operation, (part,), ()))
+    return Call(
+        name,
+        outputs,
+        inputs,
+        reduction if operation in _REDUCING else None,
+        root if operation in _ROOTED else None,
+        ((part.numel,) * size,) * 2 if operation == "all_to_all_v" else None,  # type: ignore[arg-type]
+    )
