@@ -85,6 +85,8 @@ class Adapter:
         outputs = [output] if opts.rootRank == self.groups[0].info.rank else []
         return self._collective("gather_into_tensor", outputs, [input], opts, None, opts.rootRank)
 
+    gather_into_tensor = gather_single
+
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = _OPTIONS) -> Work:
         return self._collective("scatter", outputs, _chain(inputs), opts, None, opts.rootRank)
 

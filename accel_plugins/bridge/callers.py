@@ -1,4 +1,4 @@
-"""The three facts that torch passes to no backend, found by their types among the callers' variables.
+"""The few facts that torch passes to no backend, found by their types among the callers' variables.
 
 Nothing here depends on a function's name, since vendors replace torch's functions and users reuse the names.
 """
@@ -45,6 +45,13 @@ def is_in_ddp_hook() -> bool:
         "bucket" in frame.f_code.co_varnames and isinstance(frame.f_locals.get("bucket"), GradBucket)
         for frame in itertools.islice(_frames(), _NEARBY)
     )
+
+
+def is_torchs_own_hook() -> bool:
+    """Say whether the nearest caller outside the SDK is one of the communication hooks that torch ships."""
+    modules = (frame.f_globals.get("__name__", "") for frame in _frames())
+    caller = next((module for module in modules if not module.startswith("accel_plugins.")), "")
+    return caller.startswith("torch.distributed.algorithms.ddp_comm_hooks.")
 
 
 def _frames() -> Iterator[FrameType]:

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import threading
 from pathlib import Path
 from typing import Any
 
 from accel_plugins.compiler import build_extension
 
+_lock = threading.Lock()
+
+
+def backend_class() -> Any:
+    with _lock:  # ranks may be threads, and the module can be loaded only once
+        return _load()
+
 
 @functools.cache
-def backend_class() -> Any:
+def _load() -> Any:
     library = build_extension(
         Path(__file__).with_suffix(".cpp"),
         python_module=True,

@@ -10,7 +10,7 @@ from typing import Any
 from torch.futures import Future
 
 from accel_plugins import torch_internals
-from accel_plugins.bridge.callers import is_in_ddp_hook
+from accel_plugins.bridge.callers import is_in_ddp_hook, is_torchs_own_hook
 from accel_plugins.engine.execution import callbacks
 from accel_plugins.engine.execution.callbacks import Callback, Callbacks
 from accel_plugins.engine.execution.operation import Operation
@@ -33,6 +33,7 @@ class OrderedFuture(Future):
         self._operations, self._turns, self._devices = operations, turns, devices
         self._flights = [operation.flight for operation in operations if operation.flight]
         self._callback: Callback | None = None
+        self._is_nested = False
 
     @classmethod
     def of(cls, operations: Sequence[Operation], turns: Callbacks) -> OrderedFuture:
@@ -40,6 +41,10 @@ class OrderedFuture(Future):
         outputs = [output for operation in operations for output in operation.outputs]
         devices |= {output.device for output in outputs if not output.is_cpu and has_streams(output.device)}
         future = cls(operations, turns, list(devices))
+        # A list's all_gather has a flat list as its value, as on gloo. torch's quantization hooks expect NCCL's.
+        future._is_nested = (
+            any(each.records[0].call.name == "all_gather" for each in operations) and is_torchs_own_hook()
+        )
         if not future.done():
             for operation in operations:
                 operation.when_done(lambda: turns.completer.submit(future.done))
@@ -99,7 +104,8 @@ class OrderedFuture(Future):
             with (
                 self._flights[0].streams.behind(self._flights) if self._flights else contextlib.nullcontext()
             ):
-                self.set_result([output for operation in self._operations for output in operation.outputs])
+                outputs = [output for operation in self._operations for output in operation.outputs]
+                self.set_result([outputs] if self._is_nested else outputs)
         except RuntimeError as error:  # the device has failed, or another thread has completed this meanwhile
             self._fail(RuntimeError(str(error)))
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import pkgutil
+import threading
 from typing import NamedTuple
 
 import torch
@@ -45,11 +46,17 @@ PATCHES = {
         None, "The functions that look up a group's ranks or backend know only the groups that torch made."
     ),
 }
+_lock = threading.RLock()
+
+
+def apply(name: str) -> None:
+    """Make a patch, once, if this release has its fault."""
+    with _lock:  # ranks may be threads
+        _apply_once(name)
 
 
 @functools.cache
-def apply(name: str) -> None:
-    """Make a patch, once, if this release has its fault."""
+def _apply_once(name: str) -> None:
     if PATCHES[name].bridge in (None, bridge_name()):
         try:
             pkgutil.resolve_name(f"{__name__}.{name}")()

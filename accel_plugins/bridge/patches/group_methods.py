@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._C._distributed_c10d import Backend
-from torch.distributed import GatherOptions, ProcessGroup
+from torch.distributed import BarrierOptions, GatherOptions, ProcessGroup
 
 from accel_plugins import torch_internals
 from accel_plugins.bridge.backend import engine_backend, unwrap
@@ -26,6 +26,14 @@ class _Replaced:
         return (self._replacement if owner is ProcessGroup else self._original).__get__(group, owner)
 
 
+class _Returning(Backend):
+    """Has torch put a Work in its holder, which it does only for what a backend's method returns."""
+
+    def __init__(self, work: Any) -> None:
+        super().__init__(0, 1)  # type: ignore[call-arg]
+        self.barrier = lambda options: work
+
+
 def replace_method(name: str, repair: Callable[[Method], Method]) -> None:
     setattr(ProcessGroup, name, _Replaced(vars(ProcessGroup)[name], repair(getattr(ProcessGroup, name))))
 
@@ -35,7 +43,8 @@ def forward_gather_single() -> None:
         def gather_single(self: ProcessGroup, output: Any, input: Any, opts: Any = None) -> Any:
             if (backend := unwrap(self, input.device)) is None:
                 return original(self, output, input, opts or GatherOptions())
-            return backend.gather_single(output, input, opts or GatherOptions())
+            work = backend.gather_single(output, input, opts or GatherOptions())
+            return Backend.barrier(_Returning(work), BarrierOptions())
 
         return gather_single
 

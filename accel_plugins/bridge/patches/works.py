@@ -75,10 +75,6 @@ def _note(group: ProcessGroup, holder: Work, work: EngineWork) -> None:
     if (backend := _backends.get(group)) is None:
         backend = _backends[group] = engine_backend(group)
     # Another backend may have used one of our groups inside its own call.
-    if (
-        holder is None
-        or holder is work
-        or not (backend and any(work.turns is each.callbacks for each in backend.groups))
-    ):
+    if holder is None or not (backend and any(work.turns is each.callbacks for each in backend.groups)):
         return
     _held[holder] = work
