@@ -26,6 +26,8 @@ ROWS = {
     "training": "training_step:measure",
     "import": "import_hook:measure",
     "suite": "suite_time:measure",
+    "messages": "many_messages:measure",
+    "deaths": "deaths:measure",
     "tracing": "tracing_overhead:measure",
 }
 

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.futures import Future
 
 from accel_plugins import torch_internals
@@ -33,7 +34,7 @@ class OrderedFuture(Future):
         self._operations, self._turns, self._devices = operations, turns, devices
         self._flights = [operation.flight for operation in operations if operation.flight]
         self._callback: Callback | None = None
-        self._is_nested = False
+        self._is_stacked = False
 
     @classmethod
     def of(cls, operations: Sequence[Operation], turns: Callbacks) -> OrderedFuture:
@@ -41,8 +42,8 @@ class OrderedFuture(Future):
         outputs = [output for operation in operations for output in operation.outputs]
         devices |= {output.device for output in outputs if not output.is_cpu and has_streams(output.device)}
         future = cls(operations, turns, list(devices))
-        # A list's all_gather has a flat list as its value, as on gloo. torch's quantization hooks expect NCCL's.
-        future._is_nested = (
+        # An all_gather's value is its list, as on gloo. torch's quantization hooks expect NCCL's one tensor.
+        future._is_stacked = (
             any(each.records[0].call.name == "all_gather" for each in operations) and is_torchs_own_hook()
         )
         if not future.done():
@@ -105,7 +106,7 @@ class OrderedFuture(Future):
                 self._flights[0].streams.behind(self._flights) if self._flights else contextlib.nullcontext()
             ):
                 outputs = [output for operation in self._operations for output in operation.outputs]
-                self.set_result([outputs] if self._is_nested else outputs)
+                self.set_result([torch.stack(outputs)] if self._is_stacked else outputs)
         except RuntimeError as error:  # the device has failed, or another thread has completed this meanwhile
             self._fail(RuntimeError(str(error)))
 

@@ -1,4 +1,4 @@
-"""Nothing hides a death. benchmarks/deaths.py times it; here the timeout is too long to be what ends a test."""
+"""Nothing hides a death. benchmarks/deaths.py times it; here the timeout is too long to end a test."""
 
 import ctypes
 import os

@@ -53,7 +53,7 @@ def test_an_interrupted_call_never_runs_later(backend, call):
 
 @contextlib.contextmanager
 def interrupt_at(moment):
-    """Raise at the n-th place in the SDK where Python could run a signal's handler: at a call, or after one."""
+    """Raise at the n-th place in the SDK where a signal's handler could run: at a call, or after one."""
     seen = 0
 
     def profile(frame, event, argument):

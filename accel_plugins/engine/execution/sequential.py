@@ -55,7 +55,7 @@ class SequentialExecutor(Executor):
         self._worker.submit(self._run_next)
 
     def withdraw(self, operation: Operation) -> None:
-        """Keep an interrupted call from running. Its peers expect it, so the group fails when its turn comes."""
+        """Keep an interrupted call from running. Peers expect it, so the group fails in its turn."""
         if not operation.done:
             operation.job = functools.partial(self.health.interrupt, operation.records[0])
             if operation.records[0].started:
