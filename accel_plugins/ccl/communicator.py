@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from accel_plugins.ccl.library import NonblockingConfig
 from accel_plugins.ccl.table import CclTable
 from accel_plugins.communicator import Communicator, GroupInfo, Message
 
@@ -17,9 +19,9 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-# How long abort() lets a call get from Python into the library, where aborting it is safe.
+# How long abort() lets a blocking call get from Python into the library, before its handle is freed.
 _ENTRY_SECONDS = 0.5
-_POLL_SECONDS = 0.0001
+_LONGEST_PAUSE_SECONDS = 0.001
 
 
 class CclCommunicator(Communicator):
@@ -34,7 +36,10 @@ class CclCommunicator(Communicator):
         super().__init__(group)
         self._library = self.table.library
         self._running = threading.Lock()
-        self._lifetime = threading.Lock()
+        # Held while the handle is polled or taken away. A Condition, so that a poll's pause lets go of it.
+        self._lifetime = threading.Condition()
+        # Keeps abort() out of the library while a call is in it. That can't be done if calls block.
+        self._inside: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self._acquired: list[tuple[Tensor, int]] = []
         self._in_flight: deque[tuple[torch.Event, list[tuple[Tensor, int]]]] = deque()
         self._releases = type(self).release is not CclCommunicator.release
@@ -50,12 +55,24 @@ class CclCommunicator(Communicator):
             group.store.set("unique_id", bytes(unique_id))  # type: ignore[arg-type]
         unique_id = library.id_type.from_buffer_copy(group.store.get("unique_id"))
         comm = ctypes.c_void_p()
+        name = "CommInitRank"
+        if self.table.nonblocking and library.has("CommInitRankConfig"):
+            name = "CommInitRankConfig"
+        config = ctypes.byref(NonblockingConfig())
         result = library.call(
-            "CommInitRank", comm_out=ctypes.byref(comm), size=group.size, id=unique_id, rank=group.rank
+            name, comm_out=ctypes.byref(comm), size=group.size, id=unique_id, rank=group.rank, config=config
         )
-        self._comm = comm.value or 0
-        self._settle("CommInitRank", result)
-        return self._comm
+        self._comm = handle = comm.value or 0
+        # NCCL_COMM_BLOCKING overrides the config, so only the result tells what was made.
+        if name == "CommInitRankConfig" and result == self.table.in_progress:
+            self._inside = self._lifetime
+        try:
+            self._settle(name, result, group.timeout.total_seconds() if self._is_nonblocking else math.inf)
+        except BaseException:
+            if self._is_nonblocking:
+                self.abort()
+            raise
+        return handle
 
     def stream(self) -> int | None:
         """Return the native handle of the stream to run on: if ``stream_ordered``, torch's current one."""
@@ -77,7 +94,8 @@ class CclCommunicator(Communicator):
 
     def call(self, name: str, **arguments: Any) -> None:
         """Make one of the table's calls on this communicator, and raise if it fails."""
-        self._settle(name, self._library.call(name, comm=self._comm, **arguments))
+        with self._inside:
+            self._settle(name, self._library.call(name, comm=self._comm, **arguments))
 
     def transfer(self, sends: Sequence[Message], recvs: Sequence[Message]) -> None:
         with self._operation(), self._grouped():
@@ -134,25 +152,33 @@ class CclCommunicator(Communicator):
     def abort(self) -> None:
         if not self._library.has("CommAbort"):
             return
-        with self._lifetime:
-            comm, self._comm = self._comm, None
-        # Aborting frees the communicator, so no call may be on its way in with the old handle.
-        if self._running.acquire(timeout=_ENTRY_SECONDS):
-            self._running.release()
-        if comm is not None:
-            self._library.check("CommAbort", self._library.call("CommAbort", comm=comm))
+        # A call in progress raises only after this block, since until then the library may use its buffers.
+        with self._inside:
+            with self._lifetime:
+                comm, self._comm = self._comm, None
+            if not self._is_nonblocking and self._running.acquire(timeout=_ENTRY_SECONDS):
+                self._running.release()
+            self._end("CommAbort", comm)
 
     def close(self) -> None:
         with self._lifetime:
             comm, self._comm = self._comm, None
         try:
-            if comm is not None:
-                self._library.check("CommDestroy", self._library.call("CommDestroy", comm=comm))
+            self._end("CommDestroy", comm)
         finally:
             with self._running:
                 for event, _ in self._in_flight:
                     event.synchronize()
                 self._release_ended()
+
+    @property
+    def _is_nonblocking(self) -> bool:
+        return self._inside is self._lifetime
+
+    def _end(self, name: str, comm: int | None) -> None:
+        # The handle is gone after this call, so one that is still in progress can't be polled.
+        if comm is not None and (result := self._library.call(name, comm=comm)) != self.table.in_progress:
+            self._library.check(name, result)
 
     @contextlib.contextmanager
     def _operation(self) -> Iterator[None]:
@@ -161,24 +187,35 @@ class CclCommunicator(Communicator):
                 yield
                 if not self.table.stream_ordered:
                     self.synchronize()
+            except BaseException:
+                self._abort_if_in_progress()
+                raise
             finally:
                 buffers, self._acquired = self._acquired, []
                 if self._releases:
                     self._release_when_done(buffers)
+
+    def _abort_if_in_progress(self) -> None:
+        """After an exception such as a Ctrl-C, the caller may free the buffers that the library is using."""
+        with self._inside:
+            if self._is_nonblocking and self._comm is not None and self._state() == self.table.in_progress:
+                self.abort()
 
     @contextlib.contextmanager
     def _grouped(self) -> Iterator[None]:
         if not self._library.has("GroupStart"):
             yield
             return
-        self.call("GroupStart")
-        try:
-            yield
-        except BaseException:
-            # An open group would swallow every later call of this thread.
-            self._library.call("GroupEnd")
-            raise
-        self.call("GroupEnd")
+        # An open group refers to the communicator, so it counts as being inside the library.
+        with self._inside:
+            self.call("GroupStart")
+            try:
+                yield
+            except BaseException:
+                # An open group would swallow every later call of this thread.
+                self._library.call("GroupEnd")
+                raise
+            self.call("GroupEnd")
 
     def _move(self, name: str, input: Tensor | None, output: Tensor | None, count: int, **more: int) -> None:
         source = self._address(input)
@@ -186,13 +223,14 @@ class CclCommunicator(Communicator):
         tensor = output if input is None else input
         assert tensor is not None
         dtype = self.table.dtypes[str(tensor.dtype).removeprefix("torch.")]
-        stream, comm = self.stream(), self._comm
-        if comm is None:
-            raise RuntimeError(f"{self.table.symbol(name)} was not called: its communicator is closed")
-        result = self._library.call(
-            name, input=source, output=target, count=count, dtype=dtype, comm=comm, stream=stream, **more
-        )
-        self._settle(name, result)
+        stream = self.stream()
+        with self._inside:
+            if (comm := self._comm) is None:
+                raise RuntimeError(f"{self.table.symbol(name)} was not called: its communicator is closed")
+            result = self._library.call(
+                name, input=source, output=target, count=count, dtype=dtype, comm=comm, stream=stream, **more
+            )
+            self._settle(name, result)
 
     def _address(self, tensor: Tensor | None) -> int | None:
         if tensor is None:
@@ -201,16 +239,21 @@ class CclCommunicator(Communicator):
         self._acquired.append((tensor, address))
         return address
 
-    def _settle(self, name: str, result: int) -> None:
-        while result == self.table.in_progress:
-            time.sleep(_POLL_SECONDS)
-            with self._lifetime:
+    def _settle(self, name: str, result: int, patience: float = math.inf) -> None:
+        """Poll a call until it is no longer in progress, and raise if it has failed."""
+        if result == self.table.success:
+            return
+        start = time.monotonic()
+        with self._lifetime:
+            while result == self.table.in_progress:
+                if (waited := time.monotonic() - start) > patience:
+                    problem = f"did not end within the timeout of {patience:g} s. Did every rank start?"
+                    raise TimeoutError(f"{self.table.symbol(name)} {problem}")
+                self._lifetime.wait(min(waited / 4, _LONGEST_PAUSE_SECONDS))
                 if self._comm is None:
                     raise RuntimeError(f"{self.table.symbol(name)} was aborted")
                 result = self._state()
-        if result != self.table.success:
-            with self._lifetime:
-                self._library.check(name, result, self._comm)
+            self._library.check(name, result, self._comm)
 
     def _state(self) -> int:
         state = ctypes.c_int()
@@ -238,7 +281,7 @@ class CclCommunicator(Communicator):
 
 
 @contextlib.contextmanager
-def _if_free(lock: threading.Lock) -> Iterator[bool]:
+def _if_free(lock: threading.Lock | threading.Condition) -> Iterator[bool]:
     is_held = lock.acquire(blocking=False)
     try:
         yield is_held

@@ -15,6 +15,20 @@ _SIZES = ("count", "size")
 _RETURN_TEXT = ("GetErrorString", "GetLastError")
 
 
+class NonblockingConfig(ctypes.Structure):
+    """``ncclConfig_t`` as NCCL 2.14 had it. Later releases read its version, and default their own fields."""
+
+    _fields_ = [
+        ("size", ctypes.c_size_t),
+        ("magic", ctypes.c_uint),
+        ("version", ctypes.c_uint),
+        ("blocking", ctypes.c_int),
+    ]
+
+    def __init__(self) -> None:
+        super().__init__(size=ctypes.sizeof(self), magic=0xCAFEBEEF, version=21400, blocking=0)
+
+
 class Library:
     """The calls of an NCCL-like library. Each can be made once it is bound.
 

@@ -18,6 +18,7 @@ CALLS = {
     "GetLastError": ("comm",),
     "GetUniqueId": ("id_out",),
     "CommInitRank": ("comm_out", "size", "id", "rank"),
+    "CommInitRankConfig": ("comm_out", "size", "id", "rank", "config"),
     "CommGetAsyncError": ("comm", "result_out"),
     "CommAbort": ("comm",),
     "CommDestroy": ("comm",),
@@ -66,6 +67,8 @@ class CclTable:
     :param min_max_keep_nan: A NaN wins MIN and MAX, as in torch. Otherwise these are derived for floats.
     :param success: The result of a call that worked.
     :param in_progress: The result of a call whose end must be polled with ``CommGetAsyncError``.
+    :param nonblocking: Start with ``CommInitRankConfig`` and NCCL's ``blocking=0``, if this release has that
+        call. NCCL can't safely abort any other communicator. Needs ``in_progress``.
     :param all_to_all_counts_total: ``AlltoAll`` counts the whole buffer's elements, not one peer's.
     :param stream_ordered: Calls are queued on the stream of torch's that ``CclCommunicator.stream`` names.
     :param multi_host: Ranks may be on different hosts.
@@ -86,6 +89,7 @@ class CclTable:
     min_max_keep_nan: bool = False
     success: int = 0
     in_progress: int | None = None
+    nonblocking: bool = False
     all_to_all_counts_total: bool = False
     stream_ordered: bool = False
     multi_host: bool = True
@@ -110,7 +114,7 @@ class CclTable:
         wanted = [call for call in CALLS if call not in self.lacks]
         for call in wanted:
             library.bind(call, self.arguments.get(call, CALLS[call]))
-        required = [call for call in wanted if call not in self.optional]
+        required = [call for call in wanted if call not in (*self.optional, "CommInitRankConfig")]
         if missing := ", ".join(self.symbol(call) for call in required if not library.has(call)):
             raise SetupError(
                 f"{library.path} does not export {missing}. Install a release that does, or correct "
@@ -136,6 +140,11 @@ class CclTable:
             yield f"`id_bytes` is {self.id_bytes!r}. Set it to the size of the library's unique id."
         if self.in_progress is not None and "CommGetAsyncError" in self.lacks:
             yield "`in_progress` is set, but `lacks` has CommGetAsyncError, which polls it. Drop one."
+        if self.nonblocking and self.in_progress is None:
+            yield "`nonblocking` is set without `in_progress`. Set that too: NCCL's is 7."
+        for call in ("CommAbort", "CommGetAsyncError") if self.nonblocking else ():
+            if call in (*self.lacks, *self.optional):
+                yield f"`nonblocking` needs {call}, which is in `lacks` or `optional`. Drop one."
 
 
 def _unknown(member: str, names: Collection[str], known: Collection[str]) -> Iterator[str]:

@@ -24,6 +24,7 @@ class NcclCommunicator(CclCommunicator):
         path_variable="ACCEL_PLUGINS_NCCL_LIBRARY",
         prefix="nccl",
         in_progress=7,
+        nonblocking=True,
         stream_ordered=True,
     )
 

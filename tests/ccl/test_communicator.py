@@ -1,18 +1,24 @@
 """CclCommunicator through torch.distributed, on the stand-in C library."""
 
+import itertools
 import os
+import signal
 import threading
+from concurrent import futures
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from accel_plugins import CclCommunicator, CclPlugin, CclTable, GroupInfo, PluginError, SetupError
+import accel_plugins
+from accel_plugins import CclCommunicator, CclPlugin, CclTable, GroupInfo, Message, PluginError, SetupError
 from collective_checks import check_collectives
 from ranks import run_ranks
 from sim_ranks import run_on_sim
 
 REDUCED = ("int32", "int64", "float32", "float64", "bfloat16")
+NONBLOCKING = {"nonblocking": True, "in_progress": 7}
 
 
 def make_plugin(library, hooks=(), **fields):
@@ -23,11 +29,12 @@ def make_plugin(library, hooks=(), **fields):
     )
 
 
-def connect(plugin, rank, size, device):
+def connect(plugin, rank, size, device, seconds=60):
     """Make the Communicator itself, without the engine."""
     store = dist.FileStore(os.environ["INIT_METHOD"].removeprefix("file://"))
     place = {"rank": rank, "size": size, "global_ranks": tuple(range(size)), "device": torch.device(device)}
-    return plugin.communicator(GroupInfo(store=store, name="", timeout=None, channel="p2p", **place))
+    timeout = timedelta(seconds=seconds)
+    return plugin.communicator(GroupInfo(store=store, name="", timeout=timeout, channel="p2p", **place))
 
 
 def run(function, library, size=3, hooks=(), group_timeout=60, may_die=(), **fields):
@@ -39,6 +46,7 @@ def run(function, library, size=3, hooks=(), group_timeout=60, may_die=(), **fie
     "fields",
     [
         {},
+        NONBLOCKING,
         {"lacks": ("Broadcast", "AllReduce", "Reduce", "AllGather", "ReduceScatter", "AlltoAll")},
         {"lacks": ("GroupStart", "GroupEnd", "CommAbort", "CommGetAsyncError")},
         {
@@ -56,7 +64,13 @@ def run(function, library, size=3, hooks=(), group_timeout=60, may_die=(), **fie
             "in_progress": 7,
         },
     ],
-    ids=["like nccl", "only send and receive", "no groups or abort", "other spellings and orders"],
+    ids=[
+        "blocking",
+        "like nccl",
+        "only send and receive",
+        "no groups or abort",
+        "other spellings and orders",
+    ],
 )
 def test_every_collective_is_right_whatever_the_library_lacks(library, fields):
     run(check_collectives, library, **fields)
@@ -96,21 +110,25 @@ def test_a_failed_call_gives_the_librarys_own_words(library):
     run(job, library, 2, reduce_ops={"sum": 99})
 
 
-def test_a_timeout_aborts_the_call_that_is_blocked_in_the_library(library):
+@pytest.mark.parametrize(
+    "fields", [NONBLOCKING, {"symbols": {"CommAbort": "OddAbort"}}], ids=["like nccl", "blocking"]
+)
+def test_a_timeout_aborts_the_call_that_is_blocked_in_the_library(library, fields):
     def job(rank, size):
         dist.all_reduce(torch.ones(1))
         store = dist.FileStore(os.environ["INIT_METHOD"].removeprefix("file://") + ".done")
         if rank == 1:
             return store.wait(["raised"])
+        dist.group.WORLD._get_backend(torch.device("cpu")).target.set_timeout(timedelta(seconds=0.3))
         with pytest.raises(dist.DistBackendError, match="all_reduce"):
             dist.all_reduce(torch.ones(1))
         return store.set("raised", "")
 
-    run(job, library, 2, group_timeout=4)
+    run(job, library, 2, **fields)
 
 
 def test_abort_frees_a_blocked_call_and_later_ones_never_reach_the_library(library):
-    plugin = make_plugin(library)
+    plugin = make_plugin(library, **NONBLOCKING)
 
     def job(rank, size):
         communicator = connect(plugin, rank, size, "cpu")
@@ -131,6 +149,83 @@ def test_abort_frees_a_blocked_call_and_later_ones_never_reach_the_library(libra
         communicator.check()
 
     run_ranks(job, 2)
+
+
+def test_abort_waits_for_a_thread_that_has_a_group_open(library):
+    def job(rank, size):
+        def stream(self):
+            if next(calls) == 1:
+                aborting.append(pool.submit(self.abort))
+                futures.wait(aborting, timeout=0.7)  # longer than abort() would wait for a blocking call
+
+        plugin, calls = make_plugin(library, {"stream": stream}, **NONBLOCKING), itertools.count()
+        communicator, pool, aborting = connect(plugin, rank, size, "cpu"), futures.ThreadPoolExecutor(), []
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="GroupEnd was aborted"):
+                communicator.transfer([], [Message(torch.ones(1), 1) for _ in range(2)])
+            aborting[0].result()
+            communicator.group.store.set("aborted", "")
+        communicator.group.store.wait(["aborted"])
+
+    run_ranks(job, 2)
+
+
+def test_a_peer_that_never_connects_is_an_error_at_the_timeout_and_leaves_nothing_behind(library):
+    def job(rank, size):
+        threads = set(os.listdir("/proc/self/task"))
+        with pytest.raises(TimeoutError, match=r"standinCommInitRankConfig did not end within .* 0\.2 s"):
+            connect(make_plugin(library, **NONBLOCKING), rank, 2, "cpu", seconds=0.2)
+        assert set(os.listdir("/proc/self/task")) == threads
+
+    run_ranks(job, 1, timeout=30)
+
+
+def test_a_release_without_the_config_call_starts_blocking(library):
+    def job(rank, size):
+        dist.all_reduce(total := torch.ones(1))
+        return total.item()
+
+    assert run(job, library, 2, symbols={"CommInitRankConfig": "absent"}, **NONBLOCKING) == [2, 2]
+
+
+def test_a_ctrl_c_takes_the_buffers_away_from_the_library_before_they_are_released(library):
+    def job(rank, size):
+        def interrupt(number, frame):
+            if frame.f_code.co_name == "wait":
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                raise KeyboardInterrupt
+
+        communicator = connect(make_plugin(library, **NONBLOCKING), rank, size, "cpu")
+        if rank == 0:
+            signal.signal(signal.SIGALRM, interrupt)
+            signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+            with pytest.raises(KeyboardInterrupt):
+                communicator.broadcast(torch.ones(4), 1)
+            communicator.group.store.set("interrupted", "")
+        communicator.group.store.wait(["interrupted"])
+        if rank == 1:
+            with pytest.raises(RuntimeError, match="a peer has gone"):
+                communicator.broadcast(torch.ones(4), 1)
+            communicator.group.store.set("sent", "")
+        communicator.group.store.wait(["sent"])
+
+    run_ranks(job, 2)
+
+
+def test_stream_ordered_groups_launch_in_the_programs_order(library):
+    def job(rank, size):
+        host = torch.zeros(4)
+        hooks = {"acquire": lambda self, tensor: host.data_ptr(), "stream": lambda self: 1}
+        plugin = make_plugin(library, hooks, stream_ordered=True, **NONBLOCKING)
+        accel_plugins.register(type("OnSim", (plugin,), {"device_type": "sim"}))
+        dist.init_process_group("tabled", os.environ["INIT_METHOD"], timedelta(seconds=20), size, rank)
+        groups, tensor = [dist.new_group() for _ in range(3)], torch.zeros(4, device="sim")
+        host += 1
+        for work in [dist.all_reduce(tensor, group=group, async_op=True) for group in groups * 7]:
+            work.wait()
+        return host[0].item()
+
+    assert run_on_sim(job, 2) == [2**21] * 2
 
 
 def test_a_missing_library_names_what_was_tried(tmp_path, monkeypatch):
@@ -164,6 +259,8 @@ def test_a_missing_symbol_is_named_with_its_library(library):
         ({"reduce_ops": {"prod": 1}}, "unknown name 'prod'"),
         ({"id_bytes": 0}, "id_bytes"),
         ({"in_progress": 7, "lacks": ["CommGetAsyncError"]}, "polls"),
+        ({"nonblocking": True}, "without `in_progress`"),
+        ({**NONBLOCKING, "lacks": ["CommAbort"]}, "needs CommAbort"),
     ],
 )
 def test_a_wrong_table_names_the_member_and_the_fix(fields, message):

@@ -10,6 +10,7 @@ import torch
 
 from accel_nccl import PyNccl
 from accel_nccl.pynccl import NcclCommunicator
+from accel_plugins.ccl.library import NonblockingConfig
 from accel_plugins.ccl.table import CALLS
 
 WHEELS = [
@@ -32,6 +33,7 @@ PARAMETERS = {
     "comm": ("ncclComm_t", "comm"),
     "stream": ("cudaStream_t", "stream"),
     "id": ("ncclUniqueId", "commId"),
+    "config": ("ncclConfig_t*", "config"),
     "result": ("ncclResult_t", "result"),
     "id_out": ("ncclUniqueId*", "uniqueId"),
     "comm_out": ("ncclComm_t*", "comm"),
@@ -68,6 +70,14 @@ def test_the_codes_are_the_headers(header):
     assert TABLE.reduce_ops == {name: enums[word] for name, word in spelled.items()}
     assert (TABLE.success, TABLE.in_progress) == (enums["Success"], enums["InProgress"])
     assert re.search(rf"#define NCCL_UNIQUE_ID_BYTES {TABLE.id_bytes}\b", header)
+
+
+def test_the_config_begins_as_the_headers_does(header):
+    members = re.findall(r"([\w ]+) (\w+);", header.partition("typedef struct ncclConfig_v")[2])
+    c_types = {"size_t": ctypes.c_size_t, "unsigned int": ctypes.c_uint, "int": ctypes.c_int}
+    assert NonblockingConfig._fields_ == [(name, c_types[kind.strip()]) for kind, name in members[:4]]
+    assert hex(NonblockingConfig().magic) in header
+    assert TABLE.nonblocking and TABLE.library.has("CommInitRankConfig")
 
 
 @pytest.mark.parametrize("call", CALLS)
