@@ -134,7 +134,8 @@ def _posts_open_receive(context: Context) -> bool:
 
 def _pending_receive(context: Context, call: CallSpec) -> None:
     """A collective neither waits for a pending receive nor feeds it."""
-    perform(context, call)
+    # In NCCL the first message in a direction blocks its caller, so rank 1 must have sent one before.
+    perform(context, replace(call, root=1))
     o = Operands(context, call, step=1)
     works = [dist.irecv(o.output("tensor", o.part(1)), 1)] if o.rank == 0 else []
     for step, op in enumerate(("all_reduce", "all_gather"), start=2):
