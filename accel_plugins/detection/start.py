@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 import warnings
@@ -11,12 +12,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from accel_plugins.bridge import registration
+from accel_plugins.bridge import patches, registration
+from accel_plugins.bridge.patches import bound_device
 from accel_plugins.detection.choice import BACKEND_VARIABLE, choose, split_backend_list
 from accel_plugins.detection.probing import probe_here
 from accel_plugins.errors import SetupError
 from accel_plugins.placement import Placement, find_placement, rendezvous_arguments
 from accel_plugins.plugin import BasePlugin, NativePlugin
+from accel_plugins.registry import registry
 
 
 def init_process_group(
@@ -48,6 +51,8 @@ def init_process_group(
     """
     if dist.is_initialized():
         raise SetupError("the default process group exists already. Destroy it before making another.")
+    # torch's autoload has not done this if torch_npu, which switches it off, was imported first.
+    registry.watch(functools.partial(registration.announce, prepare=prepare_on_first_use))
     device_type, index = _requested_device(device, device_id, local_rank)
     place = find_placement(rank, world_size, index, init_method)
     meeting: dict[str, Any] = {"init_method": init_method, "store": store}
@@ -81,6 +86,8 @@ def init_process_group(
         **meeting,
         **torch_options,
     )
+    if "device_id" in torch_options:
+        _limit_binding(plugins)
     return bound
 
 
@@ -138,6 +145,21 @@ def _with_companions(plugin: BasePlugin, requested: str, cpu_backend: str | None
         backends.setdefault("cpu", cpu_backend)
     backends.pop(plugin.device_type, None)
     return [*(choose(name, device, probe_here)[0] for device, name in backends.items()), plugin]
+
+
+def _limit_binding(plugins: list[BasePlugin]) -> None:
+    """Keep the world bound to its device only where ``split_group``, which needs that, can work."""
+    world = dist.group.WORLD
+    assert world is not None
+    if world.bound_device_id is None:
+        return
+    # gloo splits on every release on which torch would ask it to.
+    others = [torch.device(each.device_type) for each in plugins[:-1] if each.name != "gloo"]
+    if all(world._get_backend(device).supports_splitting for device in (world.bound_device_id, *others)):
+        bound_device.worlds.add(world)
+        patches.apply("bound_device:keep_from_other_backends")
+    else:
+        world.bound_device_id = None  # or DeviceMesh would split it without asking
 
 
 def _torch_accepts(device: torch.device) -> bool:

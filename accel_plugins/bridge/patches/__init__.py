@@ -39,7 +39,12 @@ PATCHES = {
         "C++", 'Once any backend is registered, a group such as "cpu:gloo" gets no default backend.'
     ),
     "default_backend:set_for_vendors": Patch(
-        "C++", "A vendor's backend that was detected or listed isn't made its group's default, so DDP fails."
+        None,
+        "Up to 2.13, and beside torch-npu, a backend that was detected or listed isn't its group's default.",
+    ),
+    "bound_device:keep_from_other_backends": Patch(
+        None,
+        "In a world with a device_id, new_group fails for a backend that lacks that device, such as gloo.",
     ),
     "standalone:answer_for_groups": Patch(
         None, "The functions that look up a group's ranks or backend know only the groups that torch made."

@@ -4,7 +4,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from habana_frameworks.torch import hpu
+from habana_frameworks.torch import hpu, overwrites
 
 built_for = Path(__file__).with_name("required_version.txt").read_text()
 assert torch.__version__.split(".")[:2] == built_for.split(".")[:2], f"built for torch {built_for}"
@@ -27,3 +27,4 @@ def create_backend(options, pg_options):
 torch._register_device_module("hpu", hpu)
 if not os.environ.get("STAND_IN_WITHOUT_BACKEND"):
     dist.Backend.register_backend("hccl", create_backend, devices=["hpu"], extended_api=True)
+dist.init_process_group, dist.new_group = overwrites.init_process_group, overwrites.new_group

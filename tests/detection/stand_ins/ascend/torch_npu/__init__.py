@@ -3,8 +3,13 @@
 import os
 import types
 
+# So a script that imports this package before torch gets no other package's autoload.
+os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+
 import torch
 import torch.distributed as dist
+
+from torch_npu import replacements
 
 npu = types.ModuleType("npu")
 npu.current = None
@@ -21,3 +26,5 @@ torch.utils.rename_privateuse1_backend("npu")
 torch._register_device_module("npu", npu)
 dist.is_hccl_available = lambda: not os.environ.get("STAND_IN_WITHOUT_BACKEND")
 dist.Backend.register_backend("hccl", create_backend, extended_api=True, devices=["npu"])
+dist.distributed_c10d._new_process_group_helper = replacements.make_group
+dist.batch_isend_irecv = dist.distributed_c10d.batch_isend_irecv = replacements.start_batch
