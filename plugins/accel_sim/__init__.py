@@ -27,7 +27,13 @@ class Simccl(Plugin):
     # Nobody has this device by accident.
     priority = 1000
     evidence = "simulator"
-    environment = (settings.COUNT, settings.SCHEDULE, settings.MINIMAL, settings.COALESCING)
+    environment = (
+        settings.COUNT,
+        settings.SCHEDULE,
+        settings.MINIMAL,
+        settings.COALESCING,
+        settings.NCCL_RULES,
+    )
 
     @property
     def communicator(self) -> str:  # type: ignore[override]

@@ -9,12 +9,14 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from accel_sim import driver, settings
+from accel_sim import driver, graphs, settings
 
 Device = torch.device | str | int | None
 
 Stream = torch.Stream
 Event = torch.Event
+graph = graphs.graph
+thread_capture_mode = graphs.thread_capture_mode
 
 
 def schedules() -> tuple[str, ...]:
@@ -40,7 +42,8 @@ def launch(kernel: Callable[..., object], *tensors: torch.Tensor) -> None:
     """Queue ``kernel`` on the current stream. It is called with a CPU view of each tensor's memory.
 
     Like a real kernel it does not keep the tensors allocated, and must not use the device itself. If it
-    raises, so does the next call that waits for the stream. Without streams it runs at once.
+    raises, so does the next call that waits for the stream. Without streams it runs at once. During a
+    capture it does not run, and each replay calls it.
     """
     devices = {tensor.device for tensor in tensors}
     if len(devices) > 1:
@@ -58,6 +61,12 @@ def launch(kernel: Callable[..., object], *tensors: torch.Tensor) -> None:
 def memory_allocated(device: Device = None) -> int:
     """Return the bytes that tensors hold on a device."""
     return torch.ops.accel_sim.memory_allocated(_device(device))
+
+
+def contexts() -> list[int]:
+    """Return the indices of the devices on which this process has made a context."""
+    bits = driver.load().sim_contexts()
+    return [index for index in range(driver.device_count) if bits >> index & 1]
 
 
 def is_available() -> bool:

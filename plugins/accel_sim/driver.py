@@ -27,7 +27,17 @@ def load() -> ctypes.CDLL:
     """Compile and load the C++ part. This leaves torch as it is."""
     library = ctypes.CDLL(str(build_extension(_SOURCE, alternative=f"unset {settings.COUNT}")))
     library.sim_install.restype = ctypes.c_bool
+    library.sim_contexts.restype = ctypes.c_uint64
+    library.sim_graph_new.restype = ctypes.c_void_p
+    for name in ("sim_launch", "sim_graph_begin", "sim_graph_end", "sim_graph_replay"):
+        getattr(library, name).restype = ctypes.c_char_p
     return library
+
+
+def check(error: bytes | None) -> None:
+    """Raise the error that a C function has returned, if any."""
+    if error is not None:
+        raise RuntimeError(error.decode(errors="replace"))
 
 
 def start() -> bool:
@@ -51,13 +61,15 @@ def launch(function: Callable[[], object], index: int) -> None:
     """Queue ``function`` on the current stream of a device that has streams."""
     number = next(_numbers)
     _host_functions[number] = function
-    load().sim_launch(index, ctypes.c_int64(number))
+    check(load().sim_launch(index, ctypes.c_int64(number)))
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int64)
-def _call_host_function(number: int) -> None:
+@ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_bool, ctypes.c_bool)
+def _call_host_function(number: int, runs: bool, forgets: bool) -> None:
     try:
-        _host_functions.pop(number)()
+        function = _host_functions.pop(number) if forgets else _host_functions[number]
+        if runs:
+            function()
     except BaseException as error:
         message = f"work queued on a sim stream failed: {type(error).__name__}: {error}"
         load().sim_fail(message.encode(errors="replace"))

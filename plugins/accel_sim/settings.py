@@ -10,6 +10,7 @@ COUNT = "ACCEL_PLUGINS_SIM"
 SCHEDULE = "ACCEL_PLUGINS_SIM_SCHEDULE"
 MINIMAL = "ACCEL_PLUGINS_SIM_MINIMAL"
 COALESCING = "ACCEL_PLUGINS_SIM_COALESCING"
+NCCL_RULES = "ACCEL_PLUGINS_SIM_NCCL_RULES"
 
 MAX_DEVICES = 64
 #: In the order of ``Schedule`` in streams.h.
@@ -41,8 +42,12 @@ def coalesces() -> bool:
     return _choice(COALESCING, ("1", "0")) == "1"
 
 
+def has_nccl_rules() -> bool:
+    return _choice(NCCL_RULES, ("0", "1")) == "1"
+
+
 def validate() -> None:
-    for read in (device_count, schedule, is_minimal, coalesces):
+    for read in (device_count, schedule, is_minimal, coalesces, has_nccl_rules):
         read()
 
 

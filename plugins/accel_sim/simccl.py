@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.distributed import PrefixStore
 
 from accel_plugins import Communicator, GroupInfo, Handle, Message
 from accel_shm.communicator import ShmCommunicator
@@ -17,13 +18,17 @@ _READY_TAG = 1
 _FOLDS: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum}
 
 
+def _open_wire(group: GroupInfo) -> ShmCommunicator:
+    # Only shm's p2p channel watches for a peer's death.
+    return ShmCommunicator(replace(group, device=torch.device("cpu"), channel="p2p"))
+
+
 class HostDriven(Communicator):
     """The host moves the bytes, so the device needs only to copy them."""
 
     def __init__(self, group: GroupInfo) -> None:
         super().__init__(group)
-        # Only shm's p2p channel watches for a peer's death.
-        self._wire = ShmCommunicator(replace(group, device=torch.device("cpu"), channel="p2p"))
+        self._wire = _open_wire(group)
 
     def transfer(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Handle | None:
         outgoing = [replace(each, tensor=each.tensor.cpu()) for each in sends]
@@ -65,21 +70,30 @@ class StreamOrdered(HostDriven):
 
     Two sends that face each other therefore block, unless they are in a batch with their receives. Without
     coalescing there are no batches, and the host drives the user's messages.
+
+    With NCCL's rules, the first message in each direction also blocks the host until the peer posts its own.
     """
 
     def __init__(self, group: GroupInfo) -> None:
         super().__init__(group)
         self._is_host_driven = group.channel == "p2p" and not settings.coalesces()
         self._failure: Exception | None = None
+        # The host connects on a wire of its own, since a kernel may be using the other.
+        self._host_wire: ShmCommunicator | None = None
+        if settings.has_nccl_rules() and not self._is_host_driven:
+            self._host_wire = _open_wire(replace(group, store=PrefixStore("connections", group.store)))
+        self._sent_to: set[int] = set()
+        self._received_from: set[int] = set()
 
     def transfer(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Handle | None:
         if self._is_host_driven:
             return super().transfer(sends, recvs)
+        self._connect({each.peer for each in sends}, {each.peer for each in recvs})
         peers, split = [message.peer for message in (*sends, *recvs)], len(sends)
 
         def kernel(*views: Tensor) -> None:
             messages = list(map(Message, views, peers))
-            self._exchange(messages[:split], messages[split:])
+            self._exchange(self._wire, messages[:split], messages[split:])
 
         self._launch(kernel, *(message.tensor for message in (*sends, *recvs)))
         return None
@@ -102,10 +116,25 @@ class StreamOrdered(HostDriven):
     def abort(self) -> None:
         self._failure = self._failure or ConnectionAbortedError("the simccl communicator was aborted")
         super().abort()
+        if self._host_wire is not None:
+            self._host_wire.abort()
 
     def close(self) -> None:
         self._failure = self._failure or ConnectionAbortedError("the simccl communicator was closed")
         super().close()
+        if self._host_wire is not None:
+            self._host_wire.close()
+
+    def _connect(self, targets: set[int], sources: set[int]) -> None:
+        if self._host_wire is None:
+            return
+        self._exchange(
+            self._host_wire,
+            [Message(torch.empty(0, device="cpu"), peer) for peer in targets - self._sent_to],
+            [Message(torch.empty(0, device="cpu"), peer) for peer in sources - self._received_from],
+        )
+        self._sent_to |= targets
+        self._received_from |= sources
 
     def _launch(self, kernel: Callable[..., None], *tensors: Tensor) -> None:
         if (device := tensors[0].device) != self.group.device:
@@ -127,17 +156,19 @@ class StreamOrdered(HostDriven):
         parts = output.view(self.group.size, -1)
         peers = [peer for peer in range(self.group.size) if peer != self.group.rank]
         self._exchange(
-            [Message(input, peer) for peer in peers], [Message(parts[peer], peer) for peer in peers]
+            self._wire,
+            [Message(input, peer) for peer in peers],
+            [Message(parts[peer], peer) for peer in peers],
         )
         parts[self.group.rank].copy_(input)
 
-    def _exchange(self, sends: list[Message], recvs: list[Message]) -> None:
+    def _exchange(self, wire: ShmCommunicator, sends: list[Message], recvs: list[Message]) -> None:
         """Each receiver says that it is ready, so that no send ends before its receive starts."""
 
         def signals(messages: list[Message]) -> list[Message]:
-            return [Message(torch.empty(0), message.peer, _READY_TAG) for message in messages]
+            return [Message(torch.empty(0, device="cpu"), message.peer, _READY_TAG) for message in messages]
 
         if sends or recvs:
-            handle = self._wire.transfer(sends + signals(recvs), recvs + signals(sends))
+            handle = wire.transfer(sends + signals(recvs), recvs + signals(sends))
             while not handle.wait(0.1):
                 self.check()

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.distributed import DistBackendError
 
 import accel_plugins
+from accel_plugins import Message
 from sim_ranks import run_on_sim
 
 
@@ -91,6 +92,43 @@ def test_ungrouped_sends_that_face_each_other_block_only_with_coalescing(coalesc
 
     results = run_on_sim(main, 2, "simccl", env={"ACCEL_PLUGINS_SIM_COALESCING": coalescing})
     assert results == (["blocked"] * 2 if coalescing == "1" else [2, 1])
+
+
+def test_the_library_can_be_captured_and_replayed():
+    def main(rank, size):
+        library, tensor, received = accel_plugins.get_communicator(), full(0), full(0)
+        with torch.sim.graph() as graph:
+            library.transfer([Message(tensor, 1 - rank)], [Message(received, 1 - rank)])
+            library.all_reduce(tensor, "sum")
+        for value in 10, 20:
+            tensor.fill_(value + rank)
+            graph.replay()
+            assert (tensor.tolist(), received.tolist()) == ([2 * value + 1] * 4, [value + 1 - rank] * 4)
+
+    run_on_sim(main, 2, "simccl")
+
+
+def test_with_nccls_rules_only_the_first_message_in_each_direction_blocks_the_host(tmp_path):
+    def main(rank, size):
+        for sender in 0, 1:
+            first, second = tmp_path / f"first{sender}", tmp_path / f"second{sender}"
+            if rank == sender:
+                works = [dist.isend(full(1), 1 - rank)]
+                assert first.exists()
+                works.append(dist.isend(full(2), 1 - rank))
+                second.touch()
+            else:
+                time.sleep(0.2)  # a sender that doesn't block gets ahead
+                first.touch()
+                works = [dist.irecv(one := full(0), sender)]
+                while not second.exists():
+                    time.sleep(0.01)
+                works.append(dist.irecv(two := full(0), sender))
+            for work in works:
+                work.wait()
+        return one[0].item(), two[0].item()
+
+    assert run_on_sim(main, 2, "simccl", env={"ACCEL_PLUGINS_SIM_NCCL_RULES": "1"}) == [(1, 2)] * 2
 
 
 @pytest.mark.parametrize("backend", ["simccl", "relay"])

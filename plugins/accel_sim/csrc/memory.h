@@ -5,15 +5,19 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
-#include <torch/version.h>
 
 #include <cstring>
 #include <ranges>
 #include <unordered_set>
 
-#include "streams.h"
+#include "capture.h"
 
-#define SIM_HAS_DEVICE_ALLOCATOR (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 9)
+#define SIM_HAS_DEVICE_ALLOCATOR SIM_TORCH_AT_LEAST(9)
+#define SIM_HAS_HOST_ALLOCATOR SIM_TORCH_AT_LEAST(12)
+
+#if SIM_HAS_HOST_ALLOCATOR
+#include <ATen/core/CachingHostAllocator.h>
+#endif
 
 namespace sim {
 
@@ -24,8 +28,8 @@ constexpr int kPoison = 0xFF;
 
 // Queued tasks share the ownership, so a tensor that is freed too early gives poison and never a crash.
 struct Block {
-  Block(size_t size, c10::Stream stream)
-      : memory(c10::GetDefaultCPUAllocator()->allocate(size)), size(size), stream(stream) {
+  Block(size_t size, c10::Stream stream, CaptureId capture)
+      : memory(c10::GetDefaultCPUAllocator()->allocate(size)), size(size), stream(stream), capture(capture) {
     poison();
   }
   void poison() { std::memset(memory.get(), kPoison, size); }
@@ -34,6 +38,7 @@ struct Block {
   c10::DataPtr memory;
   size_t size;
   c10::Stream stream;
+  CaptureId capture;  // Only the capture that allocated a block reuses it, so it stays its graph's.
   std::atomic<bool> has_other_streams = false;  // As told by record_stream.
   bool is_poison_queued = false;
 };
@@ -48,8 +53,10 @@ class Heap {
   std::mutex mutex;
 
   void* allocate(size_t size, c10::Stream stream) {
-    auto block = reuse(size, stream);
-    if (!block) block = std::make_shared<Block>(size, stream);
+    touch(stream.device_index());
+    CaptureId capture = captures->id_of(stream);
+    auto block = reuse(size, stream, capture);
+    if (!block) block = std::make_shared<Block>(size, stream, capture);
     Lock lock(mutex);
     Usage& usage = usage_[stream.device_index()];
     usage.current += size;
@@ -90,15 +97,15 @@ class Heap {
  private:
   // A caching allocator may give this allocation any block that was freed on its stream, even one that tasks
   // still use. So all of those are poisoned, in stream order, and one that fits is returned.
-  std::shared_ptr<Block> reuse(size_t size, c10::Stream stream) {
+  std::shared_ptr<Block> reuse(size_t size, c10::Stream stream, CaptureId capture) {
     Lock lock(mutex);
     std::erase_if(freed_in_use_, [](const auto& block) { return block.expired(); });
     std::shared_ptr<Block> chosen;
     for (auto& candidate : freed_in_use_ | std::views::reverse) {
       auto block = candidate.lock();
-      if (!block || block->stream != stream) continue;
+      if (!block || block->stream != stream || block->capture != capture) continue;
       if (!std::exchange(block->is_poison_queued, true)) {
-        scheduler->enqueue(stream, [candidate] {
+        enqueue(stream, [candidate] {
           if (auto block = candidate.lock()) block->poison();
         });
       }
@@ -149,8 +156,7 @@ inline at::Tensor host_view(const at::Tensor& tensor) {
 
 inline void copy_bytes(c10::Storage to, c10::Storage from, c10::Device device) {
   if (size_t size = std::min(to.nbytes(), from.nbytes())) {
-    scheduler->submit(current_stream(device),
-                      [to, from, size] { std::memcpy(to.mutable_data(), from.data(), size); });
+    submit(current_stream(device), [to, from, size] { std::memcpy(to.mutable_data(), from.data(), size); });
   }
 }
 
@@ -192,7 +198,7 @@ using AllocatorBase = c10::Allocator;
 #endif
 
 struct Allocator final : AllocatorBase {
-  c10::DataPtr allocate(size_t size) override { return allocate_on({kSim, current_device}, size); }
+  c10::DataPtr allocate(size_t size) override { return allocate_on({kSim, current_device()}, size); }
   void copy_data(void* target, const void* source, size_t size) const override {
     if (size)
       copy_bytes(host_storage(target, size), host_storage(source, size), heap.find(target)->stream.device());
@@ -201,10 +207,24 @@ struct Allocator final : AllocatorBase {
 
 inline Allocator& allocator = *new Allocator;
 
+#if SIM_HAS_HOST_ALLOCATOR
+// torch.accelerator.Graph empties the host allocator's cache, and crashes if there is no such allocator.
+struct PinnedAllocatorBase : at::HostAllocator {
+  bool record_event(void*, void*, c10::Stream) override { return true; }  // Tasks keep what they use.
+  void empty_cache() override {}
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
+};
+#else
+using PinnedAllocatorBase = c10::Allocator;
+#endif
+
 // Ordinary host memory that says it is pinned, which DDP insists on.
-class PinnedAllocator final : public c10::Allocator {
+class PinnedAllocator final : public PinnedAllocatorBase {
  public:
   c10::DataPtr allocate(size_t size) override {
+    if (!contexts) touch(current_device());  // Pinning needs a context, and any will do.
     void* data = c10::GetDefaultCPUAllocator()->raw_allocate(size);
     Lock lock(heap.mutex);
     if (data) addresses_.insert(data);

@@ -1,112 +1,30 @@
-// The sim device as torch sees it, and the C functions that runtime.py calls.
+// The sim device as torch sees it, and the C functions that driver.py calls.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <pthread.h>
 
+#include "graph.h"
+#include "guard.h"
 #include "kernels.h"
 
 namespace sim {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-struct Event {
-  Mark mark;
-  std::shared_ptr<Clock::time_point> time;  // Only with enable_timing.
-};
-
-void require_streams() {
-  TORCH_CHECK_NOT_IMPLEMENTED(!minimal, "the minimal sim device has no streams or events.");
-}
-
-struct Guard final : c10::impl::DeviceGuardImplInterface {
-  static constexpr c10::StreamId kPoolSize = 32;
-
-  c10::DeviceType type() const override { return kSim; }
-  c10::DeviceIndex deviceCount() const noexcept override { return device_count; }
-  c10::Device getDevice() const override { return {kSim, current_device}; }
-  void setDevice(c10::Device device) const override { current_device = resolve(device).index(); }
-  void uncheckedSetDevice(c10::Device device) const noexcept override {
-    if (device.has_index() && device.index() < device_count) current_device = device.index();
-  }
-  c10::Device exchangeDevice(c10::Device device) const override {
-    return {kSim, std::exchange(current_device, resolve(device).index())};
-  }
-
-  c10::Stream getStream(c10::Device device) const override { return current_stream(device); }
-  c10::Stream getDefaultStream(c10::Device device) const override { return make_stream(device, 0); }
-  c10::Stream getNewStream(c10::Device device, int) const override {
-    static std::atomic<c10::StreamId> last{kPoolSize};
-    require_streams();
-    return make_stream(device, ++last);
-  }
-  c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
-    static std::atomic<c10::StreamId> turn{0};
-    require_streams();
-    return make_stream(device, 1 + turn++ % kPoolSize);
-  }
-  c10::Stream exchangeStream(c10::Stream stream) const override {
-    c10::Device device = resolve(stream.device());
-    return make_stream(device, std::exchange(current_stream_ids[device.index()], stream.id()));
-  }
-  bool queryStream(const c10::Stream& stream) const override {
-    return scheduler->reached(scheduler->mark(stream));
-  }
-  void synchronizeStream(const c10::Stream& stream) const override { synchronize(stream); }
-  void synchronizeDevice(c10::DeviceIndex index) const override {
-    scheduler->synchronize_device(resolve({kSim, index}).index());
-  }
-  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
-    heap.record_stream(data.get(), stream);
-  }
-
-  void record(void** event, const c10::Stream& stream, c10::DeviceIndex index,
-              c10::EventFlag flag) const override {
-    require_streams();
-    TORCH_CHECK(index == -1 || index == stream.device_index(), "an event of sim:", +index,
-                " can't be recorded on a stream of ", stream.device(), ".");
-    std::shared_ptr<Clock::time_point> time;
-    if (flag == c10::EventFlag::BACKEND_DEFAULT) {
-      time = std::make_shared<Clock::time_point>();
-      scheduler->enqueue(stream, [time] { *time = Clock::now(); });
-    }
-    destroyEvent(std::exchange(*event, new Event{scheduler->mark(stream), time}), index);
-  }
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
-    delete static_cast<Event*>(event);
-  }
-  void block(void* event, const c10::Stream& stream) const override {
-    if (event) scheduler->wait(stream, static_cast<Event*>(event)->mark);
-  }
-  bool queryEvent(void* event) const override {
-    return !event || scheduler->reached(static_cast<Event*>(event)->mark);
-  }
-  void synchronizeEvent(void* event) const override {
-    if (event) scheduler->synchronize(static_cast<Event*>(event)->mark);
-  }
-  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
-    auto time_of = [this](void* event) {
-      TORCH_CHECK(event && static_cast<Event*>(event)->time,
-                  "both events must be recorded, with enable_timing=True.");
-      TORCH_CHECK(queryEvent(event), "both events must be completed before their elapsed time is read.");
-      return *static_cast<Event*>(event)->time;
-    };
-    return std::chrono::duration<double, std::milli>(time_of(end) - time_of(start)).count();
-  }
-};
-
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
-  bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  bool hasPrimaryContext(c10::DeviceIndex index) const override {
+    return has_context(resolve({kSim, index}).index());
+  }
   c10::DeviceIndex deviceCount() const override { return device_count; }
-  c10::DeviceIndex getCurrentDevice() const override { return current_device; }
-  void setCurrentDevice(c10::DeviceIndex index) const override { exchangeDevice(index); }
+  c10::DeviceIndex getCurrentDevice() const override { return current_device(); }
+  void setCurrentDevice(c10::DeviceIndex index) const override { set_device(resolve({kSim, index}).index()); }
   c10::DeviceIndex exchangeDevice(c10::DeviceIndex index) const override {
-    return std::exchange(current_device, resolve({kSim, index}).index());
+    return exchange_device(resolve({kSim, index}).index());
   }
   c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex index) const override {
-    return exchangeDevice(index);
+    c10::DeviceIndex previous = current_device();
+    maybe_set_device(resolve({kSim, index}).index());
+    return previous;
   }
   c10::Device getDeviceFromPtr(void* data) const override { return heap.find(data)->stream.device(); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
@@ -129,6 +47,7 @@ void survive_forks() {
   auto in_child = [] {
     heap.mutex.unlock();
     scheduler = scheduler->successor();
+    captures = new Captures;
   };
   pthread_atfork(before, in_parent, in_child);
 }
@@ -145,24 +64,66 @@ void register_operators() {
           [](c10::Device device) { return heap.usage(resolve(device).index()).current; });
 }
 
-// Runs the Python function with this number. It reports a failure through sim_fail.
-void (*call_host_function)(int64_t) = nullptr;
+// Runs the Python function with this number, forgets it, or both. It reports a failure through sim_fail.
+using HostCallback = void (*)(int64_t number, bool runs, bool forgets);
+HostCallback host_callback = nullptr;
 thread_local std::optional<std::string> host_function_failure;
+std::atomic<bool> is_python_exiting{false};
+
+// A Python function, which Python keeps for as long as a stream or a graph may run it.
+class HostFunction {
+ public:
+  HostFunction(int64_t number, bool runs_once) : number_(number), runs_once_(runs_once) {}
+  ~HostFunction() {
+    if (!is_forgotten_ && !is_python_exiting) host_callback(number_, false, true);
+  }
+
+  void run() {
+    is_forgotten_ = runs_once_;
+    host_callback(number_, true, runs_once_);
+    auto failure = std::exchange(host_function_failure, std::nullopt);
+    TORCH_CHECK(!failure, *failure);
+  }
+
+ private:
+  int64_t number_;
+  bool runs_once_;
+  bool is_forgotten_ = false;
+};
+
+// No exception may pass through ctypes, so this returns its message, or null.
+template <typename Work>
+const char* error_of(Work work) {
+  thread_local std::string message;
+  try {
+    work();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    message = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    message = error.what();
+  }
+  return message.c_str();
+}
 
 }  // namespace
 
-extern "C" bool sim_install(int count, bool is_minimal, void (*callback)(int64_t)) {
+extern "C" bool sim_install(int count, bool is_minimal, HostCallback callback) {
   if (at::isPrivateUse1HooksRegistered() || c10::impl::hasDeviceGuardImpl(kSim)) return false;
   device_count = count;
   minimal = is_minimal;
-  call_host_function = callback;
+  host_callback = callback;
   scheduler = new Scheduler;
   if (minimal) scheduler->schedule = Schedule::kImmediate;
   c10::SetAllocator(kSim, &allocator);
+#if SIM_HAS_HOST_ALLOCATOR
+  at::setHostAllocator(kSim, &pinned_allocator);
+#endif
   c10::impl::DeviceGuardImplRegistrar(kSim, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   register_kernels();
   register_operators();
+  register_graph();
   survive_forks();
   return true;
 }
@@ -171,18 +132,41 @@ extern "C" int sim_exchange_schedule(int schedule) {
   return static_cast<int>(scheduler->schedule.exchange(static_cast<Schedule>(schedule)));
 }
 
-extern "C" void sim_launch(int device, int64_t function) {
-  auto work = [function] {
-    call_host_function(function);
-    auto failure = std::exchange(host_function_failure, std::nullopt);
-    TORCH_CHECK(!failure, *failure);
-  };
-  scheduler->submit(current_stream({kSim, static_cast<c10::DeviceIndex>(device)}), work,
-                    /*communicates=*/true);
+extern "C" uint64_t sim_contexts() { return contexts; }
+
+extern "C" const char* sim_launch(int device, int64_t number) {
+  return error_of([&] {
+    c10::Stream stream = current_stream({kSim, static_cast<c10::DeviceIndex>(device)});
+    auto function = std::make_shared<HostFunction>(number, /*runs_once=*/!is_capturing(stream));
+    submit(stream, [function] { function->run(); }, /*communicates=*/true);
+  });
 }
 
 extern "C" void sim_fail(const char* message) { host_function_failure = message; }
 
-extern "C" void sim_stop() { scheduler->stop(); }
+extern "C" int sim_exchange_capture_mode(int mode) {
+  return static_cast<int>(std::exchange(thread_mode, static_cast<CaptureMode>(mode)));
+}
+
+extern "C" Graph* sim_graph_new() { return new Graph; }
+
+extern "C" void sim_graph_delete(Graph* graph) { delete graph; }
+
+extern "C" const char* sim_graph_begin(Graph* graph, int mode) {
+  return error_of([&] { graph->begin(static_cast<CaptureMode>(mode)); });
+}
+
+extern "C" const char* sim_graph_end(Graph* graph) {
+  return error_of([&] { graph->end(); });
+}
+
+extern "C" const char* sim_graph_replay(Graph* graph) {
+  return error_of([&] { graph->replay(); });
+}
+
+extern "C" void sim_stop() {
+  is_python_exiting = true;
+  scheduler->stop();
+}
 
 }  // namespace sim

@@ -273,32 +273,7 @@ class Scheduler {
   bool stopped_ = false;
 };
 
-constexpr c10::DeviceType kSim = c10::DeviceType::PrivateUse1;
-constexpr int kMaxDevices = 64;
-
 // Never destroyed: tensors are still being freed while the process exits.
 inline Scheduler* scheduler = nullptr;
-inline int device_count = 0;
-inline bool minimal = false;
-inline thread_local c10::DeviceIndex current_device = 0;
-inline thread_local c10::StreamId current_stream_ids[kMaxDevices] = {};
-
-// Gives a device without an index the current one, and checks that the device exists.
-inline c10::Device resolve(c10::Device device) {
-  c10::DeviceIndex index = device.has_index() ? device.index() : current_device;
-  TORCH_CHECK(index < device_count, "sim:", +index, " does not exist: there are ", device_count,
-              " sim device(s). Raise ACCEL_PLUGINS_SIM to have more.");
-  return {kSim, index};
-}
-
-inline c10::Stream make_stream(c10::Device device, c10::StreamId id) {
-  return c10::Stream(c10::Stream::UNSAFE, resolve(device), id);
-}
-
-inline c10::Stream current_stream(c10::Device device) {
-  return make_stream(device, current_stream_ids[resolve(device).index()]);
-}
-
-inline void synchronize(c10::Stream stream) { scheduler->synchronize(scheduler->mark(stream)); }
 
 }  // namespace sim
