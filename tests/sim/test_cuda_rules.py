@@ -37,6 +37,11 @@ def let_the_watchdog_look():
     time.sleep(0.2)
 
 
+def wait_for_file(path):
+    while not path.exists():
+        time.sleep(0.01)
+
+
 def exchange(outgoing, incoming, rank):
     operations = [dist.P2POp(dist.isend, outgoing, 1 - rank), dist.P2POp(dist.irecv, incoming, 1 - rank)]
     for work in dist.batch_isend_irecv(operations):
@@ -225,18 +230,29 @@ def test_a_call_is_captured_and_replayed_with_new_data(add_up, mode):
     "mode", [pytest.param("global", marks=fails("the engine's threads query the device")), "thread_local"]
 )
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_watching_a_pending_receive_spoils_no_capture(backend, mode):
+def test_a_receive_that_ends_during_a_capture_does_not_spoil_it(backend, mode, tmp_path):
     def main(rank, size):
-        tensor, graph = full(0), torch.accelerator.Graph(capture_error_mode=mode)
-        with pending_receive(rank):
+        capturing, sent = tmp_path / "capturing", tmp_path / "sent"
+        if rank == 0:
+            wait_for_file(capturing)
+            dist.send(full(5), 1)
+            torch.sim.synchronize()
+            sent.touch()
+        else:
+            tensor, graph = full(0), torch.accelerator.Graph(capture_error_mode=mode)
+            work = dist.irecv(received := full(0), 0)
             with torch.Stream():
                 graph.capture_begin()  # `with graph` would wait for the receive
                 tensor.add_(1)
                 let_the_watchdog_look()
+                capturing.touch()
+                wait_for_file(sent)
+                let_the_watchdog_look()
                 graph.capture_end()
-            dist.barrier()
-        graph.replay()
-        assert tensor.tolist() == [1] * 4
+            work.wait()
+            graph.replay()
+            assert (tensor.tolist(), received.tolist()) == ([1] * 4, [5] * 4)
+        dist.barrier()
 
     run_on_sim(main, 2, backend, timeout=60)
 
