@@ -78,8 +78,8 @@ def messages(rank):
 
 
 def timeout(rank):
-    group, tensor = dist.new_group(), full(1)
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.3), group)
+    dist.barrier()  # the short timeout is for making the group too
+    group, tensor = dist.new_group(timeout=timedelta(seconds=2)), full(1)
     if rank == 1:
         with pytest.raises(RuntimeError, match=r"timed out|sim stream failed"):
             dist.all_reduce(tensor, group=group, async_op=True).get_future().wait()[0].cpu()
