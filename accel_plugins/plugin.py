@@ -104,6 +104,12 @@ class BasePlugin:
         """Make this rank's device the current one, and return it."""
         return bind_device(self.device_type, local_rank)
 
+    def prepare_thread(self) -> None:
+        """Called on each of the engine's threads before it uses a device of this type, for any backend.
+
+        If the device has graphs, keep this thread's queries and waits from spoiling another's capture.
+        """
+
     def rank_environment(self, world_size: int) -> Mapping[str, str]:
         """Return variables that a rank started by ``accel-plugins`` needs before it imports torch."""
         return {}

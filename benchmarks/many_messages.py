@@ -19,9 +19,7 @@ def measure() -> Iterator[Figure]:
             run_on_ranks("many_messages:rank_main", (count,), target, timeout=600)[0] / count
             for count in (10_000, 100_000)
         )
-        print(
-            f"{backend}: {few * 1e6:.0f} us for each of 10,000 messages, {many * 1e6:.0f} us for each of 100,000"
-        )
+        print(f"{backend}: {few * 1e6:.0f} us a message among 10,000, {many * 1e6:.0f} us among 100,000")
         yield Figure(
             f"{backend}'s time for each of 100,000 messages over each of 10,000", many / few, at_most=1.5
         )

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ReduceOp, Work
 
@@ -17,7 +18,7 @@ from accel_plugins import torch_internals
 from accel_plugins.bridge import callers
 from accel_plugins.bridge.batch import Batch
 from accel_plugins.bridge.estimates import Estimate
-from accel_plugins.bridge.work import EngineWork, finished_work, is_registering
+from accel_plugins.bridge.work import EngineWork, LastWork, finished_work, is_registering
 from accel_plugins.capabilities import REDUCE_OPS
 from accel_plugins.engine.call import Reduction, Splits
 from accel_plugins.engine.group.group import Group
@@ -44,6 +45,8 @@ class Adapter:
         self._finished = finished_work()
         # Without coalescing torch doesn't say where a batch ends, and messages that run in order must know.
         coalesces = groups[0].plugin.capabilities.supports_coalescing
+        # Nor does torch-npu's replacement of its function, for CPU tensors.
+        coalesces &= dist.batch_isend_irecv.__module__ == dist.distributed_c10d.__name__
         self._finds_batches = groups[0].messages.runs_in_order and not coalesces
 
     def group_for(self, tensors: Sequence[Tensor]) -> Group:
@@ -133,6 +136,13 @@ class Adapter:
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self._message("recv", tensors, None, tag)
 
+    def batch_isend_irecv(self, kinds: Sequence[str], tensors: Tensors, peers: Sequence[int]) -> Work:
+        """torch-npu calls this instead of coalescing, on some chips and releases of CANN."""
+        self.start_coalescing()
+        for kind, tensor, peer in zip(kinds, tensors, peers, strict=True):
+            self._message(kind.removeprefix("i"), [tensor], peer, 0)
+        return self.end_coalescing()
+
     def start_coalescing(self) -> None:
         if not isinstance(self._open.get(threading.get_ident()), Estimate):
             self._start_batch()
@@ -142,7 +152,9 @@ class Adapter:
             return EngineWork(self.groups[0], ())
         if not isinstance(batch := self._open.pop(threading.get_ident(), None), Batch):
             raise RuntimeError("no batch is open: one of its calls was waited for before the batch's end")
-        return EngineWork(self.groups[0], batch.end())
+        work = _work_of(batch, self.groups[0])
+        batch.end()
+        return work
 
     def _start_time_estimate(self) -> None:
         info = self.groups[0].info
@@ -188,7 +200,7 @@ class Adapter:
             if batch is None:
                 raise
             batch.error = batch.error or error
-            return EngineWork(group, batch.started)
+            return _work_of(batch, group)
         if operation is None:
             return EngineWork(group, ()) if is_registering() or not self._finished else self._finished
         if batch is not None:
@@ -217,8 +229,16 @@ class Adapter:
         except BaseException as error:
             batch.error = batch.error or error
         if batch.listed and (batch.error or sum(map(len, batch.messages.values())) == len(batch.listed)):
-            self.end_coalescing()
-        return EngineWork(group, batch.started)
+            return self.end_coalescing()
+        return _work_of(batch, group)
+
+
+def _work_of(batch: Batch, group: Group) -> Work:
+    if batch.work is None:
+        batch.work = EngineWork(group, batch.started)
+    else:
+        LastWork.note(batch.work)
+    return batch.work
 
 
 def _chain(lists: list[Tensors]) -> Tensors:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -25,10 +26,12 @@ class Batch:
         self.operations: list[Operation] = []
         self.error: BaseException | None = None
         self.listed = listed
+        #: The one Work that stands for each of its calls, until the batch ends.
+        self.work: Any = None
         self._abandon: Callable[[], object] | None = abandon
 
     def end(self) -> Sequence[Operation]:
-        self._abandon = None
+        self._abandon = self.work = None
         messages, self.messages = self.messages, {}
         if self.error is not None:
             try:
@@ -43,7 +46,7 @@ class Batch:
         """Return the operations of the whole batch, for which the Work of each of its calls stands."""
         if self._abandon is not None:
             self._abandon()
-            self._abandon, self.messages = None, {}
+            self._abandon, self.work, self.messages = None, None, {}
             self.error = RuntimeError(
                 "this call was made inside a batch that has not ended, so it was never started. Wait only "
                 "after the batch. If an exception cut an earlier batch short, make a new group."

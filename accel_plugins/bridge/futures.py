@@ -16,7 +16,7 @@ from accel_plugins.engine.execution import callbacks
 from accel_plugins.engine.execution.callbacks import Callback, Callbacks
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.supervision.health import log, unraised
-from accel_plugins.engine.transport.devices import has_streams
+from accel_plugins.engine.transport.devices import has_streams, make_current
 
 _backward_id = torch_internals.find("_C._current_graph_task_id")
 _at_end_of_backward = torch_internals.find("autograd.Variable._execution_engine.queue_callback")
@@ -123,6 +123,8 @@ class OrderedFuture(Future):
                 child._fail(RuntimeError(f"a future's callback raised {type(error).__name__}: {error}"))
                 interruptions.extend([] if isinstance(error, Exception) else [error])
 
+        for device in self._devices:
+            make_current(device)
         self.done()
         # torch's method calls it at once, on a stream that waits for this future.
         super().add_done_callback(call) if self._devices else call()

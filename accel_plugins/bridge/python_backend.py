@@ -13,6 +13,7 @@ _OTHER_NAMES = {
         name: name
         for name in ("start_coalescing", "end_coalescing", "_start_time_estimate", "_end_time_estimate")
     },
+    "batch_isend_irecv": "batch_isend_irecv",
     "registerAbortHook": "register_abort_hook",
     "unregisterAbortHook": "unregister_abort_hook",
 }

@@ -41,9 +41,9 @@ class LastWork:
         cls._this_thread.made = stamp, weakref.ref(work)
 
     @classmethod
-    def take(cls, since: int) -> EngineWork | None:
-        stamp, work = vars(cls._this_thread).pop("made", (0, None))
-        return work() if stamp > since else None
+    def take(cls, since: int) -> weakref.ref[EngineWork] | None:
+        stamp, work = cls._this_thread.__dict__.pop("made", (0, None))
+        return work if stamp > since else None
 
 
 class EngineWork(Work):
@@ -58,7 +58,9 @@ class EngineWork(Work):
         self, group: Group, operations: Sequence[Operation] | Callable[[], Sequence[Operation]]
     ) -> None:
         Work.__init__(self)
-        self.turns, self._operations = group.callbacks, operations
+        self.group, self._operations = group, operations
+        #: For the patch that sees through torch's holders.
+        self.links: list[object] = []
         LastWork.note(self)
 
     def operations(self) -> Sequence[Operation]:
@@ -72,7 +74,7 @@ class EngineWork(Work):
             operation.wait(seconds)
             note_wait(operation)
             if tracing.is_active():
-                tracing.waited(self.turns.recorder, operation.records)
+                tracing.waited(self.group.recorder, operation.records)
             seconds = deadline and max(deadline - time.monotonic(), 1e-3)
         return True
 
@@ -119,7 +121,7 @@ class EngineWork(Work):
 
     def _ordered(self) -> OrderedFuture:
         if self._future is None:
-            self._future = OrderedFuture.of(self.operations(), self.turns)
+            self._future = OrderedFuture.of(self.operations(), self.group.callbacks)
         return self._future
 
     def _hold_up_backward(self) -> None:

@@ -16,6 +16,16 @@ class Abandoned(Exception):
     """The call did not return in time, and its thread was left behind."""
 
 
+class EngineThread(threading.Thread):
+    """One of the engine's own threads, whose device the engine may set."""
+
+    #: The device that it was last given.
+    device: object = None
+
+    def __init__(self, name: str, target: Callable[[], object]) -> None:
+        super().__init__(target=target, name=f"accel-plugins {name}", daemon=True)
+
+
 class Latch:
     """Opens once. Unlike ``threading.Event`` it is cheap to make, and safe in a signal handler."""
 
@@ -55,7 +65,7 @@ class Worker:
             if not self._is_stopped:
                 self._jobs.put(job)
                 if self._thread is None:  # noted before it starts, so that a signal handler starts no second
-                    self._thread = _daemon(self._name, self._work)
+                    self._thread = EngineThread(self._name, self._work)
                     self._thread.start()
                 return
         job()
@@ -81,7 +91,7 @@ def first(items: Iterable[Result]) -> Result | None:
 
 
 def start_daemon(name: str, target: Callable[[], object]) -> threading.Thread:
-    thread = _daemon(name, target)
+    thread = EngineThread(name, target)
     thread.start()
     return thread
 
@@ -104,7 +114,3 @@ def call_with_timeout(name: str, function: Callable[[], Result], timeout: float)
     if not outcome.done():
         raise Abandoned(name)
     return outcome.result()
-
-
-def _daemon(name: str, target: Callable[[], object]) -> threading.Thread:
-    return threading.Thread(target=target, name=f"accel-plugins {name}", daemon=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 from collections.abc import Mapping
 
 from accel_plugins import Capabilities, CclPlugin, NativePlugin, Probe, Support
@@ -27,6 +29,7 @@ _ENVIRONMENT = (
 # Two ranks on one GPU are experimental, from NCCL 2.30, and hang if their kernels don't fit side by side.
 _SHARING = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": "4"}
 _PRIORITY = -20
+_THREAD_LOCAL_CAPTURE = 1
 
 
 class Nccl(NativePlugin):
@@ -59,6 +62,15 @@ class Nccl(NativePlugin):
             reason = f"torch {torch.__version__} was built without NCCL"
             return Probe(0, "not built in", reason, "install a Linux build of torch that has it")
         return gpus
+
+    def prepare_thread(self) -> None:
+        """As torch's watchdog does. ``pynccl`` and ``relay`` share the device, so they get this too."""
+        import torch
+
+        library, call = ("libamdhip64.so", "hip") if torch.version.hip else ("libcuda.so.1", "cu")
+        with contextlib.suppress(OSError, AttributeError):  # then only graphs in global mode suffer
+            exchange = ctypes.CDLL(library)[f"{call}ThreadExchangeStreamCaptureMode"]
+            exchange(ctypes.byref(ctypes.c_int(_THREAD_LOCAL_CAPTURE)))
 
     def versions(self) -> Mapping[str, str]:
         import torch

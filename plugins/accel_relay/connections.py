@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import os
 import queue
 import threading
@@ -33,23 +34,32 @@ class Completion:
     """A handle that ends after ``count`` steps, or at the first error."""
 
     def __init__(self, count: int) -> None:
-        self._remaining = threading.Semaphore(count - 1)
-        self._ended = threading.Event()
+        self._count, self._steps = count, itertools.count(1)
+        # Held until the end. An Event takes ten times as long to make, and a message has several of these.
+        self._gate = threading.Lock()
+        self._gate.acquire()
+        self._has_ended = False
         self._error: Exception | None = None
 
     def step(self) -> None:
-        if not self._remaining.acquire(blocking=False):
-            self._ended.set()
+        if next(self._steps) == self._count:
+            self._end()
 
     def fail(self, error: Exception) -> None:
         self._error = self._error or error
-        self._ended.set()
+        self._end()
 
     def wait(self, timeout: float) -> bool:
-        ended = self._ended.wait(timeout)
+        if timeout and not self._has_ended:
+            self._gate.acquire(timeout=timeout)
         if self._error is not None:
             raise self._error
-        return ended
+        return self._has_ended
+
+    def _end(self) -> None:
+        self._has_ended = True
+        with contextlib.suppress(RuntimeError):  # it has ended before
+            self._gate.release()
 
 
 class Posted(NamedTuple):

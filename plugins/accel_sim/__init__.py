@@ -80,6 +80,11 @@ class Simccl(Plugin):
         runtime.install()
         return super().bind(local_rank)
 
+    def prepare_thread(self) -> None:
+        from accel_sim import graphs
+
+        graphs.set_thread_capture_mode("thread_local")
+
     def rank_environment(self, world_size: int) -> Mapping[str, str]:
         return {settings.COUNT: str(settings.device_count() or world_size)}
 

@@ -51,11 +51,16 @@ def thread_capture_mode(mode: str) -> Iterator[None]:
 
     With ``thread_local`` only its own do, and with ``relaxed`` none.
     """
-    previous = driver.load().sim_exchange_capture_mode(_number_of(mode))
+    previous = set_thread_capture_mode(mode)
     try:
         yield
     finally:
         driver.load().sim_exchange_capture_mode(previous)
+
+
+def set_thread_capture_mode(mode: str) -> int:
+    """Set it for good, and return the number of the mode that was in force."""
+    return driver.load().sim_exchange_capture_mode(_number_of(mode))
 
 
 def _number_of(mode: str) -> int:

@@ -56,7 +56,8 @@ def test_gaudis_wrapper_is_given_no_device_id(tmp_path):
     assert run_on_sim(start, 1) == [("simccl", 1)]
 
 
-@pytest.mark.parametrize(("chip", "coalesces"), [("", False), ("new", False), ("new", True)])
+@pytest.mark.parametrize("coalesces", [True, False])
+@pytest.mark.parametrize("chip", ["", "new", "old"], ids=["cpu", "new chip", "old chip"])
 def test_torch_npus_batches_start_together(tmp_path, chip, coalesces):
     site = install_stand_in("ascend", tmp_path)
 

@@ -17,17 +17,6 @@ BACKENDS = ["simccl", "relay"]
 POOL_SIZE = 32
 
 
-def fails(reason):
-    return pytest.mark.xfail(strict=True, raises=AssertionError, reason=reason)
-
-
-ON_DEVICE_0 = fails("the engine's threads use events and streams without having set their device")
-SIMCCL_SHARES_STREAMS = [
-    pytest.param("simccl", marks=fails("a channel's side stream comes from the pool that everyone uses")),
-    "relay",
-]
-
-
 def full(value):
     return torch.full((4,), float(value), device="sim")
 
@@ -105,18 +94,8 @@ def abort(rank):
 USES = [blocking, asynchronous, timed_wait, future, callback, messages, timeout, destroy, abort]
 
 
-@pytest.mark.parametrize(
-    ("backend", "use"),
-    [
-        pytest.param(
-            backend,
-            use,
-            marks=[] if (backend, use) in [("simccl", abort), ("relay", blocking)] else ON_DEVICE_0,
-        )
-        for backend in BACKENDS
-        for use in USES
-    ],
-)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("use", USES)
 def test_no_rank_touches_a_device_but_its_own(backend, use):
     def main(rank, size):
         use(rank)
@@ -150,7 +129,7 @@ def no_deadlock():
     faulthandler.cancel_dump_traceback_later()
 
 
-@pytest.mark.parametrize("backend", SIMCCL_SHARES_STREAMS)
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_pending_receive_holds_up_no_collective_after_many_callbacks(backend):
     def main(rank, size):
         with pending_receive(rank):
@@ -161,7 +140,7 @@ def test_a_pending_receive_holds_up_no_collective_after_many_callbacks(backend):
     run_on_sim(main, 2, backend, timeout=60)
 
 
-@pytest.mark.parametrize("backend", SIMCCL_SHARES_STREAMS)
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_the_callbacks_of_a_pending_receive_hold_up_no_collective(backend):
     def main(rank, size):
         asynchronous(rank)
@@ -173,7 +152,7 @@ def test_the_callbacks_of_a_pending_receive_hold_up_no_collective(backend):
     run_on_sim(main, 2, backend, timeout=60)
 
 
-@pytest.mark.parametrize("backend", SIMCCL_SHARES_STREAMS)
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_pending_receive_holds_up_no_collective_of_many_groups(backend):
     def main(rank, size):
         groups = [dist.new_group() for _ in range(POOL_SIZE + 2)]
@@ -203,7 +182,6 @@ def sum_by_messages(output, input, rank):
     output.add_(input)
 
 
-@fails("a captured call waits for the event of an earlier call, and its own event is queried")
 @pytest.mark.parametrize("mode", ["global", "thread_local"])
 @pytest.mark.parametrize("add_up", [blocking_sum, async_sum, derived_sum, sum_by_messages])
 def test_a_call_is_captured_and_replayed_with_new_data(add_up, mode):
@@ -226,9 +204,7 @@ def test_a_call_is_captured_and_replayed_with_new_data(add_up, mode):
 
 
 @pytest.mark.skipif(not hasattr(torch.accelerator, "Graph"), reason="this torch has no device-neutral graphs")
-@pytest.mark.parametrize(
-    "mode", [pytest.param("global", marks=fails("the engine's threads query the device")), "thread_local"]
-)
+@pytest.mark.parametrize("mode", ["global", "thread_local"])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_receive_that_ends_during_a_capture_does_not_spoil_it(backend, mode, tmp_path):
     def main(rank, size):
@@ -257,7 +233,6 @@ def test_a_receive_that_ends_during_a_capture_does_not_spoil_it(backend, mode, t
     run_on_sim(main, 2, backend, timeout=60)
 
 
-@fails("the device's error fails the group for good")
 @pytest.mark.parametrize("add_up", [blocking_sum, async_sum, sum_by_messages])
 def test_relay_refuses_a_capture_and_works_afterwards(add_up):
     """The host moves its bytes, which no graph can replay."""

@@ -12,12 +12,19 @@ from typing import Any
 
 from torch.distributed import ProcessGroup, Work
 
-from accel_plugins.bridge.backend import EngineBackend, engine_backend
+from accel_plugins.bridge.backend import engine_backend
 from accel_plugins.bridge.patches.group_methods import Method, replace_method
 from accel_plugins.bridge.work import EngineWork, LastWork, is_registering
+from accel_plugins.engine.group.group import Group
 
-_held: weakref.WeakKeyDictionary[Work, EngineWork] = weakref.WeakKeyDictionary()
-_backends: weakref.WeakKeyDictionary[ProcessGroup, EngineBackend | None] = weakref.WeakKeyDictionary()
+_engine_groups: weakref.WeakKeyDictionary[ProcessGroup, list[Group]] = weakref.WeakKeyDictionary()
+
+
+class _Link(weakref.ref):
+    """Refers to a holder, and leads from it to the Work inside, which owns this. A table would be slower."""
+
+    __slots__ = ("work",)
+    work: weakref.ref[EngineWork]
 
 
 def see_through_holders() -> None:
@@ -41,14 +48,15 @@ class _Forwarded:
         self._original, self._our_name = original, our_name
 
     def __get__(self, work: Work | None, owner: type) -> Any:
-        if type(work) is Work and (ours := _held.get(work)) is not None:
-            if self._our_name == "wait" and is_registering():
-                return functools.partial(_wait, work, ours)
-            return getattr(ours, self._our_name)
+        for link in weakref.getweakrefs(work):
+            if type(link) is _Link:
+                if self._our_name == "wait" and is_registering():
+                    return functools.partial(_wait, work, link.work())
+                return getattr(link.work(), self._our_name)
         return self._original.__get__(work, owner)
 
 
-def _wait(holder: Work, work: EngineWork, timeout: Any = None) -> bool:
+def _wait(holder: Any, work: Any, timeout: Any = None) -> bool:
     try:
         return work.wait(timeout)
     finally:
@@ -64,17 +72,18 @@ def _noting_what_is_held(original: Method) -> Method:
     def method(group: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         stamp = LastWork.stamp
         holder = original(group, *args, **kwargs)
-        if LastWork.stamp != stamp and (work := LastWork.take(since=stamp)) is not None:
-            _note(group, holder, work)
+        if LastWork.stamp != stamp and holder is not None and (made := LastWork.take(since=stamp)):
+            _link(group, holder, made)
         return holder
 
     return method
 
 
-def _note(group: ProcessGroup, holder: Work, work: EngineWork) -> None:
-    if (backend := _backends.get(group)) is None:
-        backend = _backends[group] = engine_backend(group)
+def _link(group: ProcessGroup, holder: Work, made: weakref.ref[EngineWork]) -> None:
+    if (ours := _engine_groups.get(group)) is None:
+        backend = engine_backend(group)
+        ours = _engine_groups[group] = backend.groups if backend else []
     # Another backend may have used one of our groups inside its own call.
-    if holder is None or not (backend and any(work.turns is each.callbacks for each in backend.groups)):
-        return
-    _held[holder] = work
+    if (work := made()) is not None and work.group in ours:
+        work.links.append(link := _Link(holder))
+        link.work = made

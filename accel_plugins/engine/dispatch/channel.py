@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed import DistBackendError
 
 from accel_plugins.engine import switches
+from accel_plugins.engine.call import Call
 from accel_plugins.engine.execution.callbacks import Callbacks
 from accel_plugins.engine.execution.executor import Executor
 from accel_plugins.engine.execution.operation import Operation
@@ -34,6 +35,8 @@ class Channel:
 
     :param transports: The one that it mainly uses comes first.
     """
+
+    _stream_priority: int
 
     def __init__(
         self,
@@ -63,6 +66,8 @@ class Channel:
         return self.executor.is_blocked() or any(streams.oldest() for streams in self._all_streams())
 
     def fail_pending(self) -> None:
+        for streams in self._all_streams():
+            devices.make_current(streams.device)  # the operations' events may be dropped here
         self.executor.fail_pending()
 
     def wait_for(self, operations: Iterable[Operation], patience: float) -> None:
@@ -89,7 +94,9 @@ class Channel:
         if (key := (device, to_self)) not in self._streams:
             is_ordered = to_self or (self._capabilities.stream_ordered and device == self._device)
             self._streams[key] = (
-                Streams(device, is_ordered, self.health) if devices.has_streams(device) else None
+                Streams(device, is_ordered, self.health, self._stream_priority)
+                if devices.has_streams(device)
+                else None
             )
         return self._streams[key]
 
@@ -103,6 +110,13 @@ class Channel:
 
     def _refusal(self, name: str, error: Exception) -> Exception:
         return type(error)(f"{self.health.label}: {name}: {error}.")
+
+    def _refuse_capture(self, call: Call, device: torch.device) -> None:
+        if devices.is_capturing(device):
+            raise RuntimeError(
+                f"{self.health.label}: {call} can't be captured into a graph, since the host takes part "
+                "in it. Make the call outside the capture. `accel-plugins explain` shows its route."
+            )
 
     def _check_memory(self, name: str, tensor: Tensor, is_written: bool) -> None:
         """Check a tensor that isn't plainly dense and inside its storage."""
@@ -134,8 +148,9 @@ class Channel:
 
 def is_plain(tensor: Tensor) -> bool:
     """Say quickly whether a tensor is dense, and lies inside its storage."""
-    end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
-    return tensor.is_contiguous() and end <= tensor.untyped_storage().nbytes()  # type: ignore[return-value]
+    offset = tensor.storage_offset()
+    end = tensor.nbytes + offset * tensor.itemsize if offset else tensor.nbytes
+    return end <= tensor.untyped_storage().nbytes() and tensor.is_contiguous()  # type: ignore[return-value]
 
 
 def _wait_for_device(waits: Iterable[Callable[[], None]], patience: float) -> None:

@@ -53,6 +53,7 @@ class CollectiveChannel(Channel):
     """A group's collectives, which run in the order of their calls."""
 
     executor: SequentialExecutor
+    _stream_priority = -1
     #: The stamp of the last call that the program made while some callback had not ended.
     _last_overtaking_call = 0
 
@@ -91,6 +92,8 @@ class CollectiveChannel(Channel):
                 aliases.append(tensor.data)
             if tensor.is_inference() and run is plan.run:
                 run = torch.inference_mode()(run)
+        if plan.streams is not None and not plan.only_queues:
+            self._refuse_capture(plan.call, plan.streams.device)
         if executor.thread_inside is not None:
             executor.refuse_reentry(plan.call)
         if callbacks.unfinished and (origin := self._origin(plan)):

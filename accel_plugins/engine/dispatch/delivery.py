@@ -19,27 +19,27 @@ from accel_plugins.engine.transport.transport import Transport, poll
 
 
 class Delivery:
-    """``start`` is an operation's job, and returns this object as its handle.
+    """For tensors that need staging, comparing or a stream. ``start`` is a job, and this object its handle.
 
-    :param messages: One for each of the operation's records, with the caller's tensor.
+    :param sends: With the caller's tensors, as are ``recvs``.
     :param limits: Those of the tensors' device, which need not be the transport's.
     """
 
     def __init__(
         self,
         operation: Operation,
-        messages: Sequence[Message],
+        sends: Sequence[Message],
+        recvs: Sequence[Message],
         transport: Transport,
         limits: DeviceLimits,
         check: MessageCheck | None,
     ) -> None:
-        self._operation, self._messages = operation, messages
+        self._operation, self._sends, self._recvs = operation, sends, recvs
         self._transport, self._limits, self._check = transport, limits, check
         #: Makes the operation's stream current, where its executor leaves that to this object.
         self.on_stream: Callable[[], AbstractContextManager[None]] | None = None
         self._needs_inference_mode = False
         self._handle: Handle | None = None
-        self._last_receive: Message | None = None
         self._epilogue: Epilogue = []
 
     def run(self) -> None:
@@ -47,7 +47,7 @@ class Delivery:
         self._transport.finish(self.start())
 
     def start(self) -> Handle:
-        for message in self._messages:
+        for message in (*self._sends, *self._recvs):
             self._needs_inference_mode |= message.tensor.is_inference()
         self._in_its_modes(self._start)
         return self
@@ -62,8 +62,8 @@ class Delivery:
             self._handle = None
         if self._epilogue or self.on_stream:
             self._in_its_modes(functools.partial(run_all, self._epilogue))
-        if self._last_receive is not None:
-            self._operation.source = self._last_receive.peer
+        if self._recvs:
+            self._operation.source = self._recvs[-1].peer
         return True
 
     def _in_its_modes(self, function: Callable[[], None]) -> None:
@@ -73,18 +73,14 @@ class Delivery:
             function()
 
     def _start(self) -> None:
-        sends: list[Message] = []
-        recvs: list[Message] = []
         afterwards: Epilogue = []
-        for message, record in zip(self._messages, self._operation.records, strict=True):
-            receiving = bool(record.call.outputs)
-            if self._check is not None:
-                compare = functools.partial(_compare, self._check, message.tensor, message, receiving)
-                compare() if message.peer >= 0 else afterwards.append(compare)
-            message.tensor = self._dense(message.tensor, receiving, afterwards)
-            (recvs if receiving else sends).append(message)
-        self._last_receive = recvs[-1] if recvs else None
-        self._handle = self._transport.start_exchange(sends, recvs, self._epilogue)
+        for receiving, messages in ((False, self._sends), (True, self._recvs)):
+            for message in messages:
+                if self._check is not None:
+                    compare = functools.partial(_compare, self._check, message.tensor, message, receiving)
+                    compare() if message.peer >= 0 else afterwards.append(compare)
+                message.tensor = self._dense(message.tensor, receiving, afterwards)
+        self._handle = self._transport.start_exchange(self._sends, self._recvs, self._epilogue)
         self._epilogue += afterwards
 
     def _dense(self, tensor: Tensor, receiving: bool, afterwards: Epilogue) -> Tensor:

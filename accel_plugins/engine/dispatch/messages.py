@@ -26,12 +26,16 @@ from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import first
 from accel_plugins.engine.transport.declaration import Declaration
 
+_COPIED_BYTES = 16 << 10
+
 
 class MessageChannel(Channel):
     """A group's sends and receives.
 
     :param declaration: The group's own. The transport is another backend's if that has no ``transfer``.
     """
+
+    _stream_priority = -2
 
     def __init__(self, declaration: Declaration, store: Store, *parts: Any) -> None:
         super().__init__(*parts)
@@ -46,6 +50,7 @@ class MessageChannel(Channel):
             self._check = MessageCheck(PrefixStore("check", store), carrier.rank, carrier.global_ranks)
         self.checks_through_store = self._check is not None
         self.runs_in_order = not carrier.capabilities.independent_p2p
+        self._only_queues = carrier.capabilities.stream_ordered and self.runs_in_order and not self._check
 
     def running(self) -> list[Record]:
         oldest = first(self._loopback.pending)
@@ -114,6 +119,8 @@ class MessageChannel(Channel):
             self.executor.refuse_reentry(calls[0][0])
         if len(calls) > 1 and len({tensor.device for _, tensor in calls}) > 1:
             raise self._refusal("batch_isend_irecv", ValueError("its tensors must all be on one device"))
+        if not (self._only_queues or calls[0][1].is_cpu) and self.streams(calls[0][1].device):
+            self._refuse_capture(calls[0][0], calls[0][1].device)
         if len(self.executor.pending) + len(self._loopback.pending) >= MAX_BACKLOG:
             raise DistBackendError(
                 f"{self.health.label}: {calls[0][0]} was not started, since {MAX_BACKLOG:,} sends, "
@@ -127,12 +134,28 @@ class MessageChannel(Channel):
         self._loopback.post(operation, alias)
 
     def _submit(self, operation: Operation, tensors: Sequence[Tensor]) -> None:
-        messages = [
-            Message(pinned(tensor, operation, bool(record.call.outputs)), record.call.peer, record.call.tag)  # type: ignore[arg-type]
-            for record, tensor in zip(operation.records, tensors, strict=True)
-        ]
-        limits = self._declaration.limits
-        delivery = Delivery(operation, messages, self.transports[0], limits, self._check)
+        transport, limits = self.transports[0], self._declaration.limits
+        sends: list[Message] = []
+        recvs: list[Message] = []
+        needs_delivery = self._check is not None or not tensors[0].is_cpu
+        for record, tensor in zip(operation.records, tensors, strict=False):
+            call = record.call
+            # A send that starts at once may as well start from a copy, which takes less time than a pin.
+            if call.inputs and not self.runs_in_order and tensor.nbytes <= _COPIED_BYTES and tensor.is_cpu:
+                alias = tensor.data.clone()
+            else:
+                alias = pinned(tensor, operation, bool(call.outputs))
+            view = None if needs_delivery or call.peer == -1 else transport.as_it_is(alias)
+            needs_delivery = view is None
+            (recvs if call.outputs else sends).append(
+                Message(alias if view is None else view, call.peer, call.tag)
+            )  # type: ignore[arg-type]
+        if not needs_delivery:
+            operation.job = functools.partial(transport.transfer, sends, recvs)
+            operation.source = recvs[-1].peer if recvs else None
+            self.executor.submit(operation, not self.runs_in_order)
+            return
+        delivery = Delivery(operation, sends, recvs, transport, limits, self._check)
         if tensors[0].is_cpu or (streams := self.streams(tensors[0].device)) is None:
             operation.job = delivery.start
             self.executor.submit(operation, may_start_here=not self.runs_in_order)
@@ -140,16 +163,13 @@ class MessageChannel(Channel):
         flight = operation.flight = Flight(streams, operation.records, operation.release)
         if self.runs_in_order:
             operation.job = streams.on_side_stream(flight)(delivery.run)
-            operation.is_queued_at_once = self._capabilities.stream_ordered and self._capabilities.abort
-            operation.is_queued_at_once &= not self._check and all(
-                limits.computes(each.dtype) for each in tensors
-            )
         else:
             operation.job, delivery.on_stream = (
                 delivery.start,
                 functools.partial(streams.on_side_stream, flight),
             )
-        operation.is_queued_at_once &= not self.executor.pending
+        if self._only_queues and self._capabilities.abort and not self.executor.pending:
+            operation.is_queued_at_once = all(limits.computes(tensor.dtype) for tensor in tensors)
         self.executor.submit(operation, may_start_here=operation.is_queued_at_once)
 
     def _plan(self, key: tuple[Any, ...]) -> Call:

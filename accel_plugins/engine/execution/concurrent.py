@@ -94,7 +94,9 @@ class ConcurrentExecutor(Executor):
             try:
                 self.thread_inside = threading.get_ident()
                 while self._unstarted and self.health.failure is None:
-                    self._start(self._unstarted.popleft())
+                    operation = self._unstarted.popleft()
+                    self.current, self._started[operation] = operation.records[0], None
+                    operation.handle = operation.job() if operation.job else None
                 self._poll(self._due(awaited, patience), patience)
             except BaseException as error:
                 if self.health.fail_with(error, self.current) is error:
@@ -104,10 +106,6 @@ class ConcurrentExecutor(Executor):
         if self.health.failure is not None:
             self.fail_pending()
         return True
-
-    def _start(self, operation: Operation) -> None:
-        self.current, self._started[operation] = operation.records[0], None
-        operation.handle = operation.job() if operation.job else None
 
     def _poll(self, due: list[Operation], patience: float) -> None:
         for operation in due:

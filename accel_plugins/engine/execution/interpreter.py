@@ -54,18 +54,25 @@ def interpret(route: Route, transport: Transport, fallback: Transport | None) ->
             if slot in route.writes:
                 limits.write(tensors[slot], buffers[slot])
 
-    match route.steps:
-        case [Native(op, [Span(view=None), *options], fit)] if not (route.apart or _any_span(options)):
+    match route.steps:  # the commonest calls go straight to the vendor, and mostly need none of the above
+        case [Native(op, [Span(view=None), *options], fit)] if route.reads == range(1):
             collective = transport.collective(op, fit)
 
             def run_in_place(tensors: Sequence[Tensor]) -> None:
-                """The commonest call needs none of the above."""
-                if len(tensors) == 1 and (view := flat_view(tensors[0])) is not None:
-                    collective(view, *options)
-                else:
-                    run(tensors)
+                run(tensors) if (view := flat_view(tensors[0])) is None else collective(view, *options)
 
             return run_in_place
+        case [Native(op, [Span(view=None), Span(view=None), *options], fit)] if route.reads == range(1, 2):
+            collective = transport.collective(op, fit)
+
+            def run_out_of_place(tensors: Sequence[Tensor]) -> None:
+                output, input = flat_view(tensors[0]), flat_view(tensors[1])
+                if output is None or input is None or overlap(output, input):
+                    run(tensors)
+                else:
+                    collective(output, input, *options)
+
+            return run_out_of_place
     return run
 
 
@@ -120,7 +127,3 @@ def _getter(argument: Any) -> Callable[[Buffers], Any]:
     if argument.length == argument.buffer.length:
         return operator.itemgetter(slot)
     return lambda buffers: buffers[slot][part]
-
-
-def _any_span(arguments: Sequence[Any]) -> bool:
-    return any(isinstance(each, Span) for each in arguments)

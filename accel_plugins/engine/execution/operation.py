@@ -75,6 +75,8 @@ class Operation(Latch):
         is_on_stream = self.flight is not None and self.flight.end is not None
         if not is_on_stream:
             self.release()
+        elif self.flight.is_captured:  # type: ignore[union-attr]
+            self._unpin()  # nothing would tell when to
         if error is None and self.has_lost_output:
             error = DistBackendError(
                 f"{self.owner.health.label}: the result of {self.records[0]} is lost, since its output's "
@@ -93,9 +95,8 @@ class Operation(Latch):
     def release(self) -> None:
         """Let go of the inputs, and of every storage."""
         self.job = self.handle = None
-        for pin in self.pins:
-            pin.release(self)
-        self.pins = []
+        if self.pins:
+            self._unpin()
         if self.flight is not None:
             self.flight.release = None
 
@@ -142,12 +143,17 @@ class Operation(Latch):
         if (flight := self.flight) is not None and flight.end is not None:
             if deadline is not None and not flight.has_ended():
                 with contextlib.suppress(Abandoned):
-                    call_with_timeout("wait", flight.end.synchronize, max(deadline - time.monotonic(), 0))
+                    call_with_timeout("wait", flight.synchronize, max(deadline - time.monotonic(), 0))
                 if not flight.has_ended():
                     raise self._expired(timeout)
             if self.owner.health.failure is not None and not self.records[0].finished:
                 raise self.owner.health.error(self.records[0])
             flight.order_caller()
+
+    def _unpin(self) -> None:
+        for pin in self.pins:
+            pin.release(self)
+        self.pins = []
 
     def _tell_listeners(self) -> None:
         with contextlib.suppress(IndexError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -92,9 +93,15 @@ def pinned(tensor: Tensor, user: User, writes: bool) -> Tensor:
         user.pins.append(pin)
     if pin.memory is None:
         return tensor.data
-    alias = tensor.new_empty(0).set_(pin.memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+    alias = _empty(tensor.dtype).data.set_(pin.memory, tensor.storage_offset(), tensor.shape, tensor.stride())
     alias = alias.conj() if tensor.is_conj() else alias
     return torch._neg_view(alias) if tensor.is_neg() else alias
+
+
+@functools.cache
+def _empty(dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device="cpu")
 
 
 def _unlock_in_child() -> None:

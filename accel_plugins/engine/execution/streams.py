@@ -12,6 +12,7 @@ import torch
 
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Record
+from accel_plugins.engine.transport import devices
 
 
 class Flight:
@@ -20,19 +21,26 @@ class Flight:
     :param release: Lets go of its tensors.
     """
 
-    __slots__ = ("end", "origin", "ready", "records", "release", "streams")
+    __slots__ = ("end", "is_captured", "origin", "ready", "records", "release", "streams")
 
     def __init__(
         self, streams: Streams, records: Sequence[Record], release: Callable[[], None] | None
     ) -> None:
         self.streams, self.records, self.release = streams, records, release
         self.origin = torch.accelerator.current_stream(streams.device)
+        #: It runs only when its graph is replayed, so its events must not be queried.
+        self.is_captured = devices.is_capturing(streams.device)
         self.ready = self.origin.record_event()
         #: Set once the operation is queued. It stays ``None`` if the host saw the operation to its end.
         self.end: torch.Event | None = None
 
     def has_ended(self) -> bool:
-        return self.end is None or self.end.query()
+        return self.end is None or self.is_captured or self.end.query()
+
+    def synchronize(self) -> None:
+        devices.make_current(self.streams.device)
+        if self.end is not None:
+            self.end.synchronize()
 
     def order_caller(self) -> None:
         """Make the caller's current stream wait for the operation."""
@@ -49,11 +57,15 @@ class Flight:
 
 
 class Streams:
-    """One channel's side stream on one device, and the operations that the device has yet to finish."""
+    """One channel's side stream on one device, and the operations that the device has yet to finish.
 
-    def __init__(self, device: torch.device, stream_ordered: bool, health: Health) -> None:
+    :param priority: Streams come round robin from a small pool for each priority. With pools of their own,
+        neither a pending receive nor the user's streams can be in the way of a collective.
+    """
+
+    def __init__(self, device: torch.device, stream_ordered: bool, health: Health, priority: int) -> None:
         self.device, self._stream_ordered, self._health = device, stream_ordered, health
-        self._side = torch.Stream(device)
+        self._side = torch.Stream(device, priority=priority)
         self._last: torch.Event | None = None
         self._flights: deque[Flight] = deque()
         self._kept: deque[tuple[torch.Event, object]] = deque()
@@ -66,7 +78,12 @@ class Streams:
             yield
             return
         flight = Flight(self, records, None)
-        if self._last is not None:
+        if flight.is_captured:  # it may wait only for what is in the same capture
+            with _current(self._side):
+                is_side_captured = devices.is_capturing(self.device)
+            if is_side_captured:
+                flight.origin.wait_stream(self._side)
+        elif self._last is not None:
             flight.origin.wait_event(self._last)
         yield
         self._queued(flight, flight.origin)
@@ -76,7 +93,7 @@ class Streams:
         """Run a call behind whatever its caller had queued, and behind the channel's earlier calls."""
         with _current(self._side):
             self._side.wait_event(flight.ready)
-            if self._last is not None:
+            if self._last is not None and not flight.is_captured:
                 self._side.wait_event(self._last)
             yield
             if self._stream_ordered:
@@ -86,18 +103,25 @@ class Streams:
 
     def behind(self, flights: Sequence[Flight]) -> contextlib.AbstractContextManager[None]:
         """Make a stream current that waits for these operations, and for no later one."""
+        devices.make_current(self.device)
         ends = [flight.end for flight in flights if flight.end is not None]
-        stream = self._side if all(end is self._last for end in ends) else torch.Stream(self.device)
+        stream = (
+            self._side
+            if flights[0].is_captured or all(end is self._last for end in ends)
+            else torch.Stream(self.device)
+        )
         for end in ends:
             stream.wait_event(end)
         return _current(stream)
 
     def keep(self, objects: object) -> None:
         """Keep these alive until the current stream has run all that is queued on it."""
-        self._kept.append((torch.accelerator.current_stream(self.device).record_event(), objects))
+        if not devices.is_capturing(self.device):  # a graph keeps its memory itself
+            self._kept.append((torch.accelerator.current_stream(self.device).record_event(), objects))
 
     def oldest(self) -> Record | None:
         """Forget the operations that have ended, and return the first that has not."""
+        devices.make_current(self.device)
         with self._sweeping:
             while self._kept and self._kept[0][0].query():
                 self._kept.popleft()
@@ -112,12 +136,14 @@ class Streams:
 
     def drain(self) -> None:
         """Block the host until every queued operation has ended."""
+        devices.make_current(self.device)
         if self._last is not None:
             self._last.synchronize()
         self.oldest()
 
     def retire(self) -> None:
         """Wait for the side stream, so that no failure is left on it for an unrelated call to find."""
+        devices.make_current(self.device)
         self._side.synchronize()
         for event, _ in self._kept.copy():
             event.synchronize()
@@ -133,13 +159,19 @@ class Streams:
         return False
 
     def _queued(self, flight: Flight, stream: torch.Stream) -> None:
-        self._last = flight.end = stream.record_event()
-        self.oldest()
-        self._flights.append(flight)
+        flight.end = stream.record_event()
+        if flight.is_captured:  # no timeout applies, since nobody knows when it will be replayed
+            for record in flight.records:
+                record.finished = time.monotonic()
+        else:
+            self._last = flight.end
+            self.oldest()
+            self._flights.append(flight)
 
 
 @contextlib.contextmanager
 def _current(stream: torch.Stream) -> Iterator[None]:
+    devices.make_current(stream.device)
     device_index = torch.accelerator.current_device_index()
     previous = torch.accelerator.current_stream(stream.device)
     torch.accelerator.set_stream(stream)

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import functools
+import threading
 
 import torch
+
+from accel_plugins.engine.threads import EngineThread
+from accel_plugins.registry import registry
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -24,6 +28,22 @@ def has_streams(device: torch.device) -> bool:
 
 
 def make_current(device: torch.device) -> None:
-    """Give one of the engine's threads the group's device."""
-    if is_accelerator(device) and device.index not in (None, torch.accelerator.current_device_index()):
-        torch.accelerator.set_device_index(device.index)
+    """Give this thread the device, if it is one of the engine's. A user's thread is left as it is.
+
+    A new thread is on device 0, where dropping an event or leaving a stream would make a context.
+    """
+    thread = threading.current_thread()
+    if isinstance(thread, EngineThread) and thread.device != device and is_accelerator(device):
+        thread.device = device
+        if device.index not in (None, torch.accelerator.current_device_index()):
+            torch.accelerator.set_device_index(device.index)
+        for plugin in registry.plugins():
+            if plugin.device_type == device.type and plugin.installed():
+                plugin.prepare_thread()
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Say whether the device's current stream is being captured into a graph."""
+    if hasattr(torch.Stream, "is_capturing"):
+        return torch.accelerator.current_stream(device).is_capturing()
+    return getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)()

@@ -17,9 +17,11 @@ from accel_plugins.engine.threads import Abandoned, call_with_timeout, start_dae
 from accel_plugins.engine.transport import devices
 from accel_plugins.engine.transport.declaration import Declaration
 from accel_plugins.engine.transport.fit import Epilogue, Fit, Role, roles, run_all
+from accel_plugins.engine.transport.tensors import flat_view
 
 _POLL_SECONDS = 0.05
 _CLOSE_SECONDS = 10
+_UNKNOWN = object()
 _SENT, _RECEIVED = Role(1, True, False), Role(1, False, True)
 
 
@@ -34,7 +36,8 @@ class Transport:
         self.communicator = declaration.communicator_class(info)
         self._drains_stream = devices.has_streams(self.device) and not self.capabilities.stream_ordered
         self._wants_call: dict[str, bool] = {}
-        self._transfer = self._starter("transfer") if declaration.supports("transfer") else None
+        #: The Communicator's own, for tensors that ``as_it_is`` accepts.
+        self.transfer: Any = self._starter("transfer") if declaration.supports("transfer") else None
         #: For ``transfer``, by dtype. It is ``None`` where a tensor goes as it is.
         self._fits: dict[torch.dtype, Fit | None] = {}
         self._checking = threading.Lock()
@@ -63,19 +66,24 @@ class Transport:
         self, sends: Sequence[Message], recvs: Sequence[Message], epilogue: Epilogue
     ) -> Handle | None:
         """Start one batch. The caller keeps ``epilogue`` until the batch has ended, and then runs it."""
-        assert self._transfer is not None
         sends, recvs = self._fitted(sends, _SENT, epilogue), self._fitted(recvs, _RECEIVED, epilogue)
         if not self.capabilities.blocking_only:
-            return self._transfer(sends, recvs)
+            return self.transfer(sends, recvs)
         # Every rank follows one order of the group's edges, so no two wait for each other.
         rank, last = self.declaration.rank, self.declaration.size
         turns: list[tuple[tuple[int, int, int], list[Message], list[Message]]]
         turns = [((rank, each.peer, each.tag), [each], []) for each in sends]
         turns += [((last if each.peer < 0 else each.peer, rank, each.tag), [], [each]) for each in recvs]
         for _, send, recv in sorted(turns, key=lambda turn: turn[0]):
-            if (handle := self._transfer(send, recv)) is not None:
+            if (handle := self.transfer(send, recv)) is not None:
                 self.finish(handle)
         return None
+
+    def as_it_is(self, tensor: Tensor) -> Tensor | None:
+        """Return a flat view that ``transfer`` takes with nothing done before or after, if there is one."""
+        if self._fits.get(tensor.dtype, _UNKNOWN) is not None or self.capabilities.blocking_only:
+            return None
+        return flat_view(tensor) if tensor.numel() and not tensor.is_inference() else None
 
     def finish(self, handle: Handle) -> None:
         while not poll(handle, _POLL_SECONDS):
@@ -83,6 +91,7 @@ class Transport:
                 raise self._health.error()
 
     def check(self) -> None:
+        devices.make_current(self.device)
         with self._checking:
             if self._health.failure is None:  # otherwise it may be closed
                 self.communicator.check()
@@ -90,21 +99,20 @@ class Transport:
     def abort(self) -> None:
         """Have the Communicator free its blocked calls, if it can."""
         if self.capabilities.abort:
-            self._aborting = start_daemon("abort", self.communicator.abort)
+            self._aborting = start_daemon("abort", lambda: self._on_device(self.communicator.abort))
 
     def close(self, patience: float) -> None:
         """Close the Communicator. One that is stuck in ``abort``, ``check`` or ``close`` is left behind."""
-
-        def close_on_device() -> None:
-            devices.make_current(self.device)
-            self.communicator.close()
-
         if self._aborting is not None:
             self._aborting.join(patience)
         if not (self._aborting and self._aborting.is_alive()) and self._checking.acquire(timeout=1):
             self._checking.release()
             with contextlib.suppress(Abandoned):
-                call_with_timeout("close", close_on_device, _CLOSE_SECONDS)
+                call_with_timeout("close", lambda: self._on_device(self.communicator.close), _CLOSE_SECONDS)
+
+    def _on_device(self, method: Callable[[], None]) -> None:
+        devices.make_current(self.device)
+        method()
 
     def _starter(self, op: str) -> Callable[..., Handle | None]:
         """Return the Communicator's method, safe to call on tensors that a stream is still writing."""
