@@ -79,6 +79,8 @@ def _():
 def test_torch_still_has_the_fault(patch):
     if patches.PATCHES[patch].bridge not in (None, bridge_name()):
         pytest.skip("this release needs no such patch")
+    if patch == "default_backend:set_for_vendors" and bridge_name() == "Python":
+        pytest.skip("only torch-npu's copy of torch has this fault here; see test_beside_vendors.py")
 
     def main(rank, size):
         apply = patches.apply
@@ -90,7 +92,8 @@ def test_torch_still_has_the_fault(patch):
 
 
 def test_every_patch_has_its_fault_shown():
-    assert FAULTS.keys() == patches.PATCHES.keys()
+    needs_a_device = {"bound_device:keep_from_other_backends"}  # shown in test_bound_device.py
+    assert FAULTS.keys() | needs_a_device == patches.PATCHES.keys()
 
 
 def test_this_release_has_the_private_names_that_the_sdk_looks_for():

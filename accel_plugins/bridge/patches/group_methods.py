@@ -44,7 +44,7 @@ def forward_gather_single() -> None:
             if (backend := unwrap(self, input.device)) is None:
                 return original(self, output, input, opts or GatherOptions())
             work = backend.gather_single(output, input, opts or GatherOptions())
-            return Backend.barrier(_Returning(work), BarrierOptions())
+            return Backend.barrier(_Returning(work), BarrierOptions())  # type: ignore[attr-defined]
 
         return gather_single
 

@@ -147,9 +147,9 @@ class MessageChannel(Channel):
                 alias = pinned(tensor, operation, bool(call.outputs))
             view = None if needs_delivery or call.peer == -1 else transport.as_it_is(alias)
             needs_delivery = view is None
-            (recvs if call.outputs else sends).append(
-                Message(alias if view is None else view, call.peer, call.tag)
-            )  # type: ignore[arg-type]
+            assert call.peer is not None
+            message = Message(alias if view is None else view, call.peer, call.tag)
+            (recvs if call.outputs else sends).append(message)
         if not needs_delivery:
             operation.job = functools.partial(transport.transfer, sends, recvs)
             operation.source = recvs[-1].peer if recvs else None

@@ -44,7 +44,7 @@ def _input_resized(context: Context, call: CallSpec) -> None:
     work = dist.all_gather_into_tensor(output, input, context.group, async_op=True)
     input.untyped_storage().resize_(0)
     context.keep.append([torch.full(call.shape, 7.0).to(context.device) for _ in range(8)])
-    work.wait()
+    work.wait()  # type: ignore[union-attr]
     operands.check()
 
 
