@@ -36,13 +36,12 @@ def watch_growth(ranks: Ranks, what: str, count: int) -> Iterator[Figure]:
     ranks.start()
     wrong, usage = 0, []
     for tenth in range(10):
-        wrong += sum(values(ranks.call(f"soak_ranks:{what}", max(1, count // 10), tenth, timeout=600)))
+        share = max(1, count // 10)
+        wrong += sum(values(ranks.call(f"soak_ranks:{what}", share, tenth, timeout=600 + share / 20)))
         usage.append(values(ranks.call("soak_ranks:usage", timeout=60)))
+        memory = ", ".join(f"{each['memory (MiB)']:.1f}" for each in usage[-1])
+        print(f"{'':7} {share * (tenth + 1)} {what}: {wrong} wrong, MiB by rank {memory}", flush=True)
     values(ranks.stop())
-    for rank, tenths in enumerate(zip(*usage, strict=True)):
-        print(
-            f"{'':7} rank {rank}, MiB after each tenth:", *(f"{each['memory (MiB)']:.1f}" for each in tenths)
-        )
     yield Figure(f"{count} {what}, wrong elements", wrong, "", at_most=0)
     for name, allowed in ALLOWED_GROWTH.items():
         growth = max(last[name] - first[name] for first, last in zip(usage[0], usage[-1], strict=True))

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy.random  # noqa: F401 - a worker that is forked while a thread imports it would hang
 import torch
 import torch.distributed as dist
 from extra_memory import status_bytes

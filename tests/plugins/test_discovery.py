@@ -45,6 +45,21 @@ def run(site, script):
     assert result.returncode == 0, result.stderr
 
 
+def test_a_blocked_plugin_is_never_imported_and_the_others_work(tmp_path, monkeypatch):
+    install(tmp_path, "good", "goodccl")
+    install(tmp_path, "crashes", "crashccl", top="import os; os.abort()")
+    monkeypatch.setenv("ACCEL_PLUGINS_BLOCK", "crashccl, typo")
+    script = """
+import accel_plugins, pytest, subprocess, sys
+assert init("goodccl") == "custom"
+with pytest.raises(accel_plugins.SetupError, match="blocked. Take it out of ACCEL_PLUGINS_BLOCK"):
+    accel_plugins.init_process_group("crashccl")
+doctor = subprocess.run([sys.executable, "-m", "accel_plugins", "doctor"], capture_output=True, text=True)
+assert "blocks crashccl" in doctor.stdout and "blocks typo" in doctor.stdout, doctor
+"""
+    run(tmp_path, INIT + script)
+
+
 def test_installed_plugins_work_and_broken_ones_explain_themselves_on_use(tmp_path):
     install(tmp_path, "good", "goodccl")
     install(tmp_path, "card", "cardccl", "mtia")
