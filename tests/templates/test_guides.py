@@ -41,6 +41,12 @@ def test_the_autodetection_page_runs(clean_place):
     assert "1 rank(s) on cpu, through gloo" in follow("autodetection.md", clean_place)
 
 
+@pytest.mark.slow
+def test_the_api_references_example_runs(clean_place):
+    assert "create_group(" in (DOCS / "api.md").read_text()
+    follow("api.md", clean_place)  # the example asserts its own result
+
+
 def test_the_readmes_backend_passes(clean_place):
     assert " pass" in follow("../README.md", clean_place)
 
