@@ -165,5 +165,6 @@ def bind_device(device_type: str, index: int) -> torch.device:
             f"local rank {index} needs {device_type}:{index}, but {count} {device_type} device(s) are "
             f"visible. Start at most {count} rank(s) on this host."
         )
-    module.set_device(index)
+    if count > 1 or hasattr(module, "set_device"):  # the module of torch's Python hook has one device
+        module.set_device(index)
     return torch.device(device_type, index)

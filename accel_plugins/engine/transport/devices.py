@@ -21,10 +21,11 @@ def has_streams(device: torch.device) -> bool:
     if not is_accelerator(device):
         return False
     try:
-        torch.Stream(device).record_event()
+        (stream := torch.Stream(device)).record_event()
     except (RuntimeError, NotImplementedError):
         return False
-    return True
+    # A device made with torch's Python hook only pretends: it gives the same stream to all who ask.
+    return stream != torch.Stream(device)
 
 
 def make_current(device: torch.device) -> None:
