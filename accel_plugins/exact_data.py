@@ -39,17 +39,21 @@ class Pattern:
         """Return some of the values of the rank ``source``, or with ``None`` of the reduction."""
         if source is None:
             return Segment(self.reduced, start, count, self.tolerance)
-        return Segment(self.inputs[source], start, count)
+        return Segment(self.inputs[source], start, count, is_moved=True)
 
 
 @dataclass(frozen=True)
 class Segment:
-    """``count`` of the repeating ``values`` from ``start`` on: what a flat buffer is given or must hold."""
+    """``count`` of the repeating ``values`` from ``start`` on: what a flat buffer is given or must hold.
+
+    :param is_moved: No arithmetic touches the values, so they are compared bit for bit.
+    """
 
     values: Tensor
     start: int
     count: int
     tolerance: float = 0.0
+    is_moved: bool = False
 
     def poison(self) -> Segment:
         """Return a segment that differs from this one in every element, for an output to start with."""
@@ -85,7 +89,9 @@ class Segment:
             got = piece.cpu()
             if np.array_equal(got.view(torch.uint8).numpy(), expected.view(torch.uint8).numpy()):
                 continue
-            if got.is_floating_point() or got.is_complex():
+            if self.is_moved:
+                wrong = (got.view(torch.uint8) != expected.view(torch.uint8)).view(len(got), -1).any(1)
+            elif got.is_floating_point() or got.is_complex():
                 wide = torch.complex128 if got.is_complex() else torch.float64
                 wrong = ~torch.isclose(got.to(wide), expected.to(wide), rtol=self.tolerance, atol=0)
             elif got.dtype == torch.bool:
@@ -138,13 +144,39 @@ def _period(ranks: int) -> int:
 
 
 def _any_bits(random: np.random.Generator, dtype: torch.dtype, ranks: int) -> Tensor:
-    """Draw random bytes, and replace those that make an infinity or a NaN."""
-    raw = torch.from_numpy(random.integers(0, 256, (ranks, _period(ranks) * dtype.itemsize), dtype=np.uint8))
-    if dtype.is_floating_point or dtype.is_complex:
-        real = dtype.to_real()
-        infinite = ~raw.view(real).double().isfinite()
-        raw.view(ranks, -1, real.itemsize)[infinite] = 0x3C
-    return raw.view(dtype)
+    """Draw random bytes, and make every other number a special one. Any 24 in a row have every kind."""
+    real = dtype.to_real()
+    raw = random.integers(0, 256, (ranks, _period(ranks) * dtype.itemsize), dtype=np.uint8)
+    words = raw.view(f"u{real.itemsize}")
+    kept, forced = np.array(_special_bits(real), dtype=words.dtype).T
+    # Neighbouring ranks have their special numbers at different places.
+    for rank, row in enumerate(words):
+        special = row[rank % 2 :: 2]
+        kinds = (np.arange(len(special)) + rank // 2) % len(kept)
+        special[:] = special & kept[kinds] | forced[kinds]
+    return torch.from_numpy(raw).view(dtype)
+
+
+def _special_bits(dtype: torch.dtype) -> list[tuple[int, int]]:
+    """Return each kind of special number as the bits that stay random, and the bits that are set."""
+    sign = 1 << (8 * dtype.itemsize - 1)
+    # As integers: zero, the least, the greatest and -1. As floats: both zeros, and NaN of both signs.
+    kinds = [(0, 0), (0, sign), (0, sign - 1), (0, 2 * sign - 1)]
+    if not (dtype.is_floating_point and dtype.is_signed):
+        return [*kinds, (0, 1)]
+    quiet = 1 << (_digits(dtype) - 2)
+    mantissa = 2 * quiet - 1
+    infinity = sign - 1 - mantissa
+    return [
+        *kinds,
+        (0, infinity),
+        (0, sign | infinity),
+        (sign | mantissa, infinity | quiet),  # a quiet NaN with a payload
+        (sign | (quiet - 1), infinity | 1),  # a signalling NaN
+        (sign | mantissa, 1),  # a subnormal
+        (sign, mantissa + 1),  # the smallest normal number
+        (sign, infinity - 1),  # the largest
+    ]
 
 
 def _sparse_bits(random: np.random.Generator, ranks: int) -> np.ndarray:

@@ -21,6 +21,7 @@ class Buffer:
     """A tensor on the device, and what it must hold afterwards.
 
     :param initial: ``None`` for an output, which starts as poison.
+    :param is_moved: No arithmetic touches it, so it is compared bit for bit. So is every input.
     """
 
     def __init__(
@@ -31,11 +32,13 @@ class Buffer:
         device: torch.device,
         layout: Layout = "dense",
         tolerance: float = 0.0,
+        is_moved: bool = False,
     ) -> None:
         self.name = name
         self.is_input = initial is expected
-        self._expected = expected
-        self._tolerance = tolerance
+        self.expected = expected
+        #: ``None`` asks for the same bits.
+        self.tolerance = None if is_moved or self.is_input else tolerance
         self._strides = _strides(tuple(expected.shape), layout)
         self._start = GUARD_BYTES // expected.itemsize + (layout == "offset")
         self._span = expected.numel() * (2 if layout == "strided" else 1)
@@ -54,19 +57,21 @@ class Buffer:
         """Return the cause and the description of what is wrong, if anything is."""
         image = self._memory.cpu()
         got = self._view(image)
-        if difference := first_difference(self.name, got, self._expected, self._tolerance):
+        if difference := first_difference(self.name, got, self.expected, self.tolerance):
             if self.is_input:
                 return "an input was changed", difference
-            return ("output not written" if "poison" in difference else "wrong values"), difference
+            if "poison" in difference:
+                return "output not written", difference
+            return ("bits were changed" if "has the bits" in difference else "wrong values"), difference
         return self.overrun(image)
 
     def overrun(self, image: Tensor | None = None) -> tuple[str, str] | None:
         """Like ``problem``, for the bytes around and between the elements only."""
         raw = _bytes(self._memory.cpu() if image is None else image)
-        itemsize = self._expected.itemsize
+        itemsize = self.expected.itemsize
         start, end = self._start * itemsize, (self._start + self._span) * itemsize
         regions = {"before": raw[:start], "after": raw[end:]}
-        if self._span > self._expected.numel():
+        if self._span > self.expected.numel():
             regions["between the elements of"] = raw[start:end].reshape(-1, 2, itemsize)[:, 1]
         for place, region in regions.items():
             if changed := np.count_nonzero(region != self._poison):
@@ -74,11 +79,15 @@ class Buffer:
         return None
 
     def _view(self, memory: Tensor) -> Tensor:
-        return memory.as_strided(self._expected.shape, self._strides, self._start)
+        return memory.as_strided(self.expected.shape, self._strides, self._start)
 
 
-def first_difference(name: str, got: Tensor, expected: Tensor, tolerance: float = 0.0) -> str | None:
-    """Describe the first element that differs. Any NaN equals any other, and the two zeros are equal."""
+def first_difference(name: str, got: Tensor, expected: Tensor, tolerance: float | None = 0.0) -> str | None:
+    """Describe the first element that differs.
+
+    :param tolerance: With a number, any NaN equals any other and the two zeros are equal. ``None`` asks for
+        the same bits.
+    """
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         return f"{name} is {got.dtype} {list(got.shape)}, expected {expected.dtype} {list(expected.shape)}"
     got_bytes, expected_bytes = _bytes(got), _bytes(expected)
@@ -90,18 +99,21 @@ def first_difference(name: str, got: Tensor, expected: Tensor, tolerance: float 
     for start in range(0, len(differing), _BLOCK):
         block = differing[start : start + _BLOCK]
         values, right = _numbers(got_bytes[block], got.dtype), _numbers(expected_bytes[block], got.dtype)
-        first = 0
+        first, only_bits = 0, False
         if got.is_floating_point() or got.is_complex():
-            close = torch.isclose(values, right, rtol=tolerance, atol=0, equal_nan=True).numpy()
-            if close.all():
+            close = torch.isclose(values, right, rtol=tolerance or 0, atol=0, equal_nan=True).numpy()
+            first, only_bits = int(close.argmin()), bool(close.all())
+            if only_bits and tolerance is not None:
                 continue
-            first = int(close.argmin())
         index = ", ".join(str(i) for i in np.unravel_index(block[first], tuple(got.shape))) or "()"
+        count = f"{len(differing)} of {got.numel()} differ"
+        if only_bits:
+            bits, wanted = (raw[block[first]][::-1].tobytes().hex() for raw in (got_bytes, expected_bytes))
+            return (
+                f"{name}[{index}] has the bits 0x{bits}, expected 0x{wanted} ({right[first].item()}); {count}"
+            )
         note = " (still poison)" if (got_bytes[block[first]] == POISON).all() and got.itemsize > 1 else ""
-        return (
-            f"{name}[{index}] is {values[first].item()}{note}, expected {right[first].item()}; "
-            f"{len(differing)} of {got.numel()} differ"
-        )
+        return f"{name}[{index}] is {values[first].item()}{note}, expected {right[first].item()}; {count}"
     return None
 
 

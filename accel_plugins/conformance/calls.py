@@ -1,11 +1,11 @@
-"""A description of one call, from which its id, its needs and its data all follow."""
+"""A description of one call, from which its id, its needs and its data all follow. It loads no torch."""
 
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
-
-import torch
+from typing import Literal
 
 from accel_plugins.conformance.setting import Needs
 
@@ -49,6 +49,12 @@ _DECLARED_FORM = {
 }
 
 
+def item_size(dtype: str) -> int:
+    """Return the bytes of one element. A dtype's name has its bits."""
+    bits = re.search(r"\d+", dtype)
+    return int(bits[0]) // 8 if bits else 1
+
+
 @dataclass(frozen=True)
 class CallSpec:
     """One call as every rank of a group makes it.
@@ -58,6 +64,8 @@ class CallSpec:
     :param root: A group rank.
     :param layout: A ``Layout``, or ``mixed`` or ``half_strided``, in which neighbours differ.
     :param form: A way to call the operation, which its function in ``operations`` knows.
+    :param in_place: The input and the output overlap. The form ``in_place`` is short for this.
+    :param data: Data from ``rounding``, in place of the exact data.
     """
 
     op: str
@@ -68,6 +76,17 @@ class CallSpec:
     layout: str = "dense"
     form: str = ""
     asynchronous: bool = False
+    in_place: bool = False
+    data: Literal["", "inexact", "unbiased"] = ""
+
+    def __post_init__(self) -> None:
+        if self.form == "in_place":
+            object.__setattr__(self, "form", "")
+            object.__setattr__(self, "in_place", True)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * item_size(self.dtype)
 
     @property
     def reduction(self) -> str | None:
@@ -82,7 +101,9 @@ class CallSpec:
             f"root{self.root}" if self.op in ROOTED else "",
             self.layout if self.layout != "dense" else "",
             self.form,
+            "in_place" if self.in_place else "",
             "async" if self.asynchronous else "",
+            self.data,
         )
         return "-".join(filter(None, words))
 
@@ -101,7 +122,7 @@ class CallSpec:
             dtype=self.dtype,
             reduce_op=self.reduction,
             forms=tuple(filter(None, forms)),
-            nbytes=None if uneven else math.prod(self.shape) * getattr(torch, self.dtype).itemsize,
+            nbytes=None if uneven else self.nbytes,
         )
 
     def possible(self, group_size: int) -> bool:

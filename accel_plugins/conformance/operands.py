@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from accel_plugins.conformance import rounding
 from accel_plugins.conformance.buffers import Buffer, Layout
 from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.context import Context
@@ -23,6 +24,14 @@ def torch_reduce_op(name: str) -> Any:
     if name == "premul_sum":
         return dist._make_nccl_premul_sum(PREMUL_FACTOR)
     return getattr(dist.ReduceOp, name.upper())
+
+
+def _pattern_for(call: CallSpec, ranks: int) -> Pattern:
+    if call.data == "inexact":
+        return rounding.inexact(call.dtype, call.reduce_op, ranks)
+    if call.data == "unbiased":
+        return rounding.two_terms(call.dtype, ranks)
+    return pattern(call.dtype, call.reduction, ranks)
 
 
 class Operands:
@@ -49,7 +58,7 @@ class Operands:
         self.global_root = context.ranks[call.root]
         self.buffers: list[Buffer] = []
         self._advice: dict[Buffer, str] = {}
-        self._data = data or pattern(call.dtype, call.reduction, self.size)
+        self._data = data or _pattern_for(call, self.size)
         self._requires_grad = requires_grad
         self._start = context.seed + 101 * step
         self._layout = cast(Layout, _LAYOUTS_BY_PARITY.get(call.layout, [call.layout] * 2)[self.rank % 2])
@@ -90,8 +99,10 @@ class Operands:
 
     def in_place(self, name: str, initial: Tensor | None, expected: Tensor, advice: str = "") -> Tensor:
         """Make a tensor on the device. With ``advice``, a wrong value in it is reported as that advice."""
-        tolerance = 0.0 if initial is expected else self._data.tolerance
-        buffer = Buffer(name, initial, expected, self.context.device, self._layout, tolerance)
+        is_moved = self.call.reduction is None
+        buffer = Buffer(
+            name, initial, expected, self.context.device, self._layout, self._data.tolerance, is_moved
+        )
         # torch promises nothing for a separate output that requires a gradient.
         overwritten = initial is None and self.call.op != "broadcast"
         if self._requires_grad and (self.context.setting.strict or not overwritten):
@@ -107,7 +118,7 @@ class Operands:
         :param advice: Report wrong values in an output as this advice.
         """
         for buffer in sorted(self.buffers, key=lambda buffer: buffer.is_input):
-            if (problem := buffer.problem()) is None:
+            if (problem := buffer.problem() or self._bias(buffer)) is None:
                 continue
             cause = self._advice.get(buffer) or ("" if buffer.is_input else advice)
             if cause and buffer.overrun() is None:
@@ -115,6 +126,11 @@ class Operands:
                 self.context.advise(cause, f"{where}{cause}: {problem[1]}", binds_sdk=binds)
             else:
                 self.context.wrong(problem[0], where + problem[1])
+
+    def _bias(self, buffer: Buffer) -> tuple[str, str] | None:
+        if self.call.data == "unbiased" and (leaning := rounding.bias(buffer.tensor.cpu(), buffer.expected)):
+            return "rounding is biased", f"in {buffer.name}, {leaning}"
+        return None
 
     def _window(self, values: Tensor, index: int, shape: tuple[int, ...] | None) -> Tensor:
         return window(values, self._start + index * _PART_STEP, self.call.shape if shape is None else shape)

@@ -104,10 +104,10 @@ def all_gather(o: Operands) -> Start:
 def all_gather_into_tensor(o: Operands) -> Start:
     function = getattr(dist, "all_gather_single" if o.call.form == "single" else "all_gather_into_tensor")
     everything = o.joined([o.part(peer) for peer in o.peers])
-    if o.call.form == "in_place":
+    if o.call.in_place:
         stale = o.joined([o.part(peer, 0 if peer == o.rank else 1) for peer in o.peers])
         output = o.in_place("output", stale, everything)
-        return partial(function, output, output.chunk(o.size)[o.rank], o.group)
+        return partial(function, output, _own_part(o, output), o.group)
     tensor = o.input("input", o.part(o.rank))
     return partial(function, o.output("output", everything), tensor, o.group)
 
@@ -127,7 +127,7 @@ def scatter(o: Operands) -> Start:
     inputs = None
     if o.is_root:
         inputs = [o.input(f"scatter_list[{peer}]", o.part(o.rank, peer)) for peer in o.peers]
-    if inputs and o.call.form == "in_place":
+    if inputs and o.call.in_place:
         tensor = inputs[o.rank]
     else:
         tensor = o.output("tensor", o.part(o.call.root, o.rank))
@@ -144,10 +144,10 @@ def reduce_scatter(o: Operands) -> Start:
 def reduce_scatter_tensor(o: Operands) -> Start:
     function = getattr(dist, "reduce_scatter_single" if o.call.form == "single" else "reduce_scatter_tensor")
     parts = [o.part(o.rank, peer) for peer in o.peers]
-    if o.call.form == "in_place":
+    if o.call.in_place:
         after = [o.reduced(peer) if peer == o.rank else parts[peer] for peer in o.peers]
         tensor = o.in_place("input", o.joined(parts), o.joined(after))
-        return partial(function, tensor.chunk(o.size)[o.rank], tensor, o.reduce_op, o.group)
+        return partial(function, _own_part(o, tensor), tensor, o.reduce_op, o.group)
     tensor = o.input("input", o.joined(parts))
     return partial(function, o.output("output", o.reduced(o.rank)), tensor, o.reduce_op, o.group)
 
@@ -161,7 +161,7 @@ def all_to_all(o: Operands) -> Start:
 
 def all_to_all_single(o: Operands) -> Start:
     sent, received = _exchanged_parts(o)
-    if o.call.form == "in_place":
+    if o.call.in_place:
         advice = "all_to_all_single can't use its input as its output"
         output = tensor = o.in_place("output", o.joined(sent), o.joined(received), advice)
     else:
@@ -241,8 +241,14 @@ def _in_manager(o: Operands) -> Start:
     return begin
 
 
+def _own_part(o: Operands, joined: Any) -> Any:
+    if o.call.form == "stacked" or not o.call.shape:
+        return joined[o.rank]
+    return joined.narrow(0, o.rank * o.call.shape[0], o.call.shape[0])
+
+
 def _output_or(o: Operands, own: Any, name: str, expected: Any, peer: int) -> Any:
-    return own if o.call.form == "in_place" and peer == o.rank else o.output(name, expected)
+    return own if o.call.in_place and peer == o.rank else o.output(name, expected)
 
 
 def _exchanged_parts(o: Operands) -> tuple[list[Any], list[Any]]:

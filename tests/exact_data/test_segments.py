@@ -52,3 +52,8 @@ def test_a_wrong_element_is_found_anywhere_in_a_large_buffer():
     assert segment.first_wrong(buffer.roll(1024)).startswith("element 0 is")
     right, buffer[2_400_001] = buffer[2_400_001].item(), float("nan")
     assert segment.first_wrong(buffer) == f"element 2400001 is nan, not {right}"
+
+
+def test_moved_data_is_compared_bit_for_bit():
+    segment = pattern("float32", None, 2).segment(0, 0, 100)
+    assert segment.count_wrong(filled(segment) + 0.0)  # which changes -0.0 and signalling NaNs only

@@ -13,7 +13,8 @@ from accel_plugins.conformance.calls import FAMILY, OPS, REDUCING, CallSpec
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operands import Operands
-from accel_plugins.conformance.operations import special_case, start, wait_for
+from accel_plugins.conformance.operations import case_for, special_case, start, wait_for
+from accel_plugins.conformance.rounding import error_bound
 from accel_plugins.conformance.setting import Setting
 from accel_plugins.exact_data import PERIOD, Pattern, pattern
 
@@ -37,6 +38,19 @@ def cases(setting: Setting) -> Iterator[Case]:
     for dtype in ("float32", "bfloat16"):
         for length in (256, 2**17):
             yield special_case("same_bits", _same_bits, CallSpec("all_reduce", dtype, (length,)))
+    if setting.world_size > 1:
+        yield from map(case_for, _rounded(setting.world_size))
+
+
+def _rounded(ranks: int) -> Iterator[CallSpec]:
+    """Libraries have one loop for short buffers and another for long ones, and each rounds in its own way."""
+    for op in REDUCING:
+        for dtype in ("float16", "bfloat16", "float32", "float64"):
+            yield from (CallSpec(op, dtype, (length,), data="unbiased") for length in (2048, 65536))
+            # A wider bound would let a missing rank through.
+            if error_bound(dtype, ranks) < 0.1:
+                for reduce_op in ("sum", "product", "avg", "premul_sum"):
+                    yield CallSpec(op, dtype, (2048,), reduce_op, data="inexact")
 
 
 def _run(context: Context, call: CallSpec, inputs: torch.Tensor, reduced: torch.Tensor) -> Operands:
