@@ -35,6 +35,11 @@ def special_case(word: str, run: Callable[..., object], call: CallSpec, **member
     return case_for(call, variant=f"{call.variant}-{word}", run=partial(run, call=call), **members)
 
 
+def plain_call(case: Case) -> CallSpec | None:
+    """Return the call of a case that does nothing but make it and check its tensors."""
+    return case.run.keywords["call"] if isinstance(case.run, partial) and case.run.func is perform else None
+
+
 def perform(context: Context, call: CallSpec, step: int = 0) -> None:
     operands = Operands(context, call, step)
     wait_for(start(operands))

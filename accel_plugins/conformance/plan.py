@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from accel_plugins.capabilities import KnownFault
+from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.outcome import Outcome
 
@@ -55,12 +56,16 @@ class BackendFacts:
 
 @dataclass(frozen=True)
 class Listed:
-    """A case as the command knows it. Its ``run`` is left out, since only the ranks call that."""
+    """A case as the command knows it. Its ``run`` is left out, since only the ranks call that.
+
+    :param call: Set if the case does nothing but make this call and check its tensors.
+    """
 
     case: Case
     level: str
     module: str
     declared: bool
+    call: CallSpec | None = None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.context import Context, Skipped
 from accel_plugins.conformance.inventory import has_streams
-from accel_plugins.conformance.operations import case_for
+from accel_plugins.conformance.operations import case_for, plain_call
 from accel_plugins.conformance.outcome import Outcome
 from accel_plugins.conformance.plan import Listed, RankOutcome, SuitePlan
 from accel_plugins.conformance.setting import Setting
@@ -34,12 +34,13 @@ def list_cases(rank: Rank, plan: SuitePlan) -> list[Listed]:
     modules = [(level, module) for level in plan.levels for module in catalogue.modules_of(level)]
     modules += [(plan.levels[0], module) for module in plan.modules]
     setting = _setting(rank, plan)
-    # A later module's case replaces one of the same id.
-    listed = {
-        case_id: Listed(replace(case, run=None), level, module, setting.declares(case.needs, case.ranks))
-        for level, module in modules
-        for case_id, case in _cases_in(rank, plan, module).items()
-    }
+    listed: dict[str, Listed] = {}
+    for level, module in modules:
+        for case_id, case in _cases_in(rank, plan, module).items():
+            # The user's case replaces one of the same id. Of the suite's own, that of the first level stays.
+            if case_id not in listed or module in plan.modules or listed[case_id].level == level:
+                declared = setting.declares(case.needs, case.ranks)
+                listed[case_id] = Listed(replace(case, run=None), level, module, declared, plain_call(case))
     return sorted(listed.values(), key=lambda item: (plan.levels.index(item.level), bool(item.case.drive)))
 
 

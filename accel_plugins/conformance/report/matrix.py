@@ -12,7 +12,7 @@ from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.results import CaseResult, Run
 
 #: The modules whose cases vary the dtype. Those of the others go into the last two columns.
-_ABOUT_DTYPES = ("values", "groups", "numerics")
+_ABOUT_DTYPES = ("values", "groups", "numerics", "combinations", "triples")
 _SHORT_NAMES = "bool u8 i8 i16 i32 i64 e4m3 e5m2 f16 bf16 f32 f64 c64 c128"
 #: The heading of each column, by dtype. ``forms`` has layouts, tags and the like.
 COLUMNS = {**dict(zip(DTYPES, _SHORT_NAMES.split(), strict=True)), "forms": "forms", "other": "other"}

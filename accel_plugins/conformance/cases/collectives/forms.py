@@ -48,7 +48,7 @@ def cases(setting: Setting) -> Iterator[Case]:
     for op in OPS:
         for call in (*_layouts(op), *_forms(op, setting)):
             if call.possible(setting.world_size):
-                yield case_for(call, skip=_obstacle(call, setting))
+                yield case_for(call, skip=obstacle(call, setting))
 
 
 def _layouts(op: str) -> Iterator[CallSpec]:
@@ -75,11 +75,14 @@ def _forms(op: str, setting: Setting) -> Iterator[CallSpec]:
         yield from (CallSpec(op, shape=(length,), form="in_place") for length in (37, 40009))
 
 
-def _obstacle(call: CallSpec, setting: Setting) -> str:
+def obstacle(call: CallSpec, setting: Setting, ranks: tuple[int, ...] | None = None) -> str:
+    """Say why the call can't be tried here, if it can't."""
+    if call.op == "all_to_all_single" and call.in_place and not setting.strict:
+        return "torch doesn't promise that all_to_all_single works in place"
     if call.form == "single" and not hasattr(dist, _NEWER_NAMES[call.op]):
         return f"torch {torch.__version__} has no {_NEWER_NAMES[call.op]}"
     lopsided = (call.op, call.form) in _NO_CLEAN_REFUSAL or call.layout == "half_strided"
-    if lopsided and not setting.declares(call.needs):
+    if lopsided and not setting.declares(call.needs, ranks):
         return "it is not declared, and part of it would be under way before a backend could refuse"
     if call.form == "manager_on_device" and not setting.has("supports_coalescing"):
         return "supports_coalescing is not declared"

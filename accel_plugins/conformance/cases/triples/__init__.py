@@ -1,0 +1,1 @@
+"""The level at which three dimensions of a call vary at once."""
