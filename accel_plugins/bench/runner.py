@@ -69,6 +69,8 @@ class Runner:
                 failed |= {(result.backend, series) for result in results if result.error}
                 self.report.results.extend(results)
                 yield results
+            if self._ranks.lost:
+                return
 
     def _measure(self, cell: Cell, backends: list[str], repeats: Repeats) -> list[Result]:
         try:
@@ -76,8 +78,9 @@ class Runner:
             by_rank = values(self._ranks.call(f"{_TIMING}:measure", cell, repeats, timeout=self._timeout))
         except RankFailure as failure:
             self._ranks.kill()
-            if len(backends) == 1:
-                return [Result(backends[0], cell, self.report.world_size, error=_causes(failure))]
+            if len(backends) == 1 or self._ranks.lost:
+                error = _causes(failure) + " (--in-process ends the run here)" * self._ranks.lost
+                return [Result(backend, cell, self.report.world_size, error=error) for backend in backends]
             alone = [result for backend in backends for result in self._measure(cell, [backend], repeats)]
             if any(result.error for result in alone):
                 return alone

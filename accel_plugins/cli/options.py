@@ -14,6 +14,11 @@ backends = click.option("--backend", "backends", multiple=True, metavar="NAME", 
 device = click.option("--device", metavar="TYPE", help="The device type, such as cpu or cuda.")
 world_size = click.option("--world-size", type=click.IntRange(min=1), help="How many ranks to start.")
 share_devices = click.option("--share-devices", is_flag=True, help="Allow more ranks than devices.")
+in_process = click.option(
+    "--in-process",
+    is_flag=True,
+    help="Under a launcher, run in the processes that it started and never restart them, as MPI needs.",
+)
 json_file = click.option("--json", "json_file", type=OutputFile(), help="Write the results as JSON.")
 imports = click.option(
     "--import",

@@ -35,6 +35,23 @@ class OutputFile(click.Path):
         return Path(name)
 
 
+class OutputFolder(click.Path):
+    """An option's folder, made now, so that no run is wasted."""
+
+    def __init__(self) -> None:
+        super().__init__(file_okay=False, readable=False, writable=True, path_type=Path)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        folder = Path(os.fsdecode(super().convert(value, param, ctx)))
+        try:
+            folder.mkdir(exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            fix = "Name a folder that you can write to."
+            self.fail(f"{folder} can't be written: {error.strerror}. {fix}", param, ctx)
+        return folder
+
+
 def _try_writing(name: str) -> str | None:
     """Raise what writing would, and change nothing. Return the real path, unless it is a device or a pipe."""
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import zlib
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -42,18 +41,6 @@ class Context:
     findings: list[Outcome] = field(default_factory=list)
     keep: list[Any] = field(default_factory=list)
     _meetings: Counter[tuple[int, ...]] = field(default_factory=Counter)
-
-    @classmethod
-    def for_case(cls, process: Rank, setting: Setting, case_id: str, serial: int) -> Context:
-        assert dist.group.WORLD is not None
-        return cls(
-            process=process,
-            setting=setting,
-            group=dist.group.WORLD,
-            ranks=tuple(range(process.world_size)),
-            seed=zlib.crc32(f"{setting.seed}{case_id}".encode()),
-            store=dist.PrefixStore(f"case{serial}", process.store),
-        )
 
     @property
     def rank(self) -> int:

@@ -20,10 +20,10 @@ _PART_STEP = 1237
 _LAYOUTS_BY_PARITY = {"mixed": ["rotated", "transposed"], "half_strided": ["dense", "strided"]}
 
 
-def torch_reduce_op(name: str) -> Any:
+def torch_reduce_op(name: str, api: Any = dist) -> Any:
     if name == "premul_sum":
-        return dist._make_nccl_premul_sum(PREMUL_FACTOR)
-    return getattr(dist.ReduceOp, name.upper())
+        return api._make_nccl_premul_sum(PREMUL_FACTOR)
+    return getattr(api.ReduceOp, name.upper())
 
 
 def _pattern_for(call: CallSpec, ranks: int) -> Pattern:
@@ -41,6 +41,7 @@ class Operands:
 
     :param step: Tells apart the data of several calls in one case.
     :param data: Replaces the usual pattern.
+    :param api: Takes the call in place of ``torch.distributed``.
     """
 
     def __init__(
@@ -50,7 +51,9 @@ class Operands:
         step: int = 0,
         data: Pattern | None = None,
         requires_grad: bool = False,
+        api: Any = dist,
     ) -> None:
+        self.dist = api
         self.context, self.call = context, call
         self.rank, self.size, self.group = context.rank, context.size, context.group
         self.peers = range(self.size)
@@ -66,7 +69,7 @@ class Operands:
 
     @property
     def reduce_op(self) -> Any:
-        return torch_reduce_op(self.call.reduce_op)
+        return torch_reduce_op(self.call.reduce_op, self.dist)
 
     def part(self, sender: int, index: int = 0, shape: tuple[int, ...] | None = None) -> Tensor:
         """Return the values of one of a rank's parts."""
@@ -111,6 +114,10 @@ class Operands:
         if advice:
             self._advice[buffer] = advice
         return buffer.tensor
+
+    def is_advisory(self, buffer: Buffer) -> bool:
+        """Say whether a wrong value in this tensor would be only advice to this backend."""
+        return buffer in self._advice and not self.context.setting.strict
 
     def check(self, advice: str = "", *, binds_sdk: bool = True, where: str = "") -> None:
         """Compare every tensor. Outputs come first, before a call that ended early has time to fill them.

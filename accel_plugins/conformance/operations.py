@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch.distributed as dist
-
 from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.context import Context
@@ -73,15 +71,15 @@ def wait_for(works: list[Any]) -> None:
 def broadcast(o: Operands) -> Start:
     values = o.part(o.call.root)
     tensor = o.input("tensor", values) if o.is_root else o.output("tensor", values)
-    return partial(dist.broadcast, tensor, o.global_root, o.group)
+    return partial(o.dist.broadcast, tensor, o.global_root, o.group)
 
 
 def all_reduce(o: Operands) -> Start:
     if o.call.form == "coalesced":
         shapes = enumerate([o.call.shape, (2, *o.call.shape), o.call.shape])
         tensors = [o.in_place(f"tensors[{i}]", o.part(o.rank, i, s), o.reduced(i, s)) for i, s in shapes]
-        return partial(dist.all_reduce_coalesced, tensors, o.reduce_op, o.group)
-    return partial(dist.all_reduce, o.in_place("tensor", o.part(o.rank), o.reduced()), o.reduce_op, o.group)
+        return partial(o.dist.all_reduce_coalesced, tensors, o.reduce_op, o.group)
+    return partial(o.dist.all_reduce, o.in_place("tensor", o.part(o.rank), o.reduced()), o.reduce_op, o.group)
 
 
 def reduce(o: Operands) -> Start:
@@ -92,22 +90,22 @@ def reduce(o: Operands) -> Start:
         tensor = o.in_place(
             "tensor", mine, mine, advice="reduce changes the tensor of a rank that is not the root"
         )
-    return partial(dist.reduce, tensor, o.global_root, o.reduce_op, o.group)
+    return partial(o.dist.reduce, tensor, o.global_root, o.reduce_op, o.group)
 
 
 def all_gather(o: Operands) -> Start:
     if o.call.form == "coalesced":
         inputs = [o.input(f"inputs[{i}]", o.part(o.rank, i)) for i in range(2)]
         lists = [[o.output(f"outputs[{p}][{i}]", o.part(p, i)) for i in range(2)] for p in o.peers]
-        return partial(dist.all_gather_coalesced, lists, inputs, o.group)
+        return partial(o.dist.all_gather_coalesced, lists, inputs, o.group)
     parts = [o.part(peer, 0, o.shape_between(peer, 0)) for peer in o.peers]
     tensor = o.input("tensor", parts[o.rank])
     outputs = [_output_or(o, tensor, f"tensor_list[{peer}]", parts[peer], peer) for peer in o.peers]
-    return partial(dist.all_gather, outputs, tensor, o.group)
+    return partial(o.dist.all_gather, outputs, tensor, o.group)
 
 
 def all_gather_into_tensor(o: Operands) -> Start:
-    function = getattr(dist, "all_gather_single" if o.call.form == "single" else "all_gather_into_tensor")
+    function = getattr(o.dist, "all_gather_single" if o.call.form == "single" else "all_gather_into_tensor")
     everything = o.joined([o.part(peer) for peer in o.peers])
     if o.call.in_place:
         stale = o.joined([o.part(peer, 0 if peer == o.rank else 1) for peer in o.peers])
@@ -121,33 +119,33 @@ def gather(o: Operands) -> Start:
     tensor = o.input("tensor", o.part(o.rank))
     if o.call.form == "single":
         output = o.output("output", o.joined([o.part(peer) for peer in o.peers])) if o.is_root else None
-        return partial(dist.gather_single, tensor, output, o.global_root, o.group)  # type: ignore[attr-defined]
+        return partial(o.dist.gather_single, tensor, output, o.global_root, o.group)
     outputs = None
     if o.is_root:
         outputs = [_output_or(o, tensor, f"gather_list[{peer}]", o.part(peer), peer) for peer in o.peers]
-    return partial(dist.gather, tensor, outputs, o.global_root, o.group)
+    return partial(o.dist.gather, tensor, outputs, o.global_root, o.group)
 
 
 def scatter(o: Operands) -> Start:
     inputs = None
     if o.is_root:
         inputs = [o.input(f"scatter_list[{peer}]", o.part(o.rank, peer)) for peer in o.peers]
-    if inputs and o.call.in_place:
-        tensor = inputs[o.rank]
-    else:
-        tensor = o.output("tensor", o.part(o.call.root, o.rank))
-    return partial(dist.scatter, tensor, inputs, o.global_root, o.group)
+    expected = o.part(o.call.root, o.rank)
+    tensor = inputs[o.rank] if inputs and o.call.in_place else o.output("tensor", expected)
+    return partial(o.dist.scatter, tensor, inputs, o.global_root, o.group)
 
 
 def reduce_scatter(o: Operands) -> Start:
     shapes = [o.shape_between(peer, 0) for peer in o.peers]
     inputs = [o.input(f"input_list[{peer}]", o.part(o.rank, peer, shapes[peer])) for peer in o.peers]
     output = o.output("output", o.reduced(o.rank, shapes[o.rank]))
-    return partial(dist.reduce_scatter, output, inputs, o.reduce_op, o.group)
+    return partial(o.dist.reduce_scatter, output, inputs, o.reduce_op, o.group)
 
 
 def reduce_scatter_tensor(o: Operands) -> Start:
-    function = getattr(dist, "reduce_scatter_single" if o.call.form == "single" else "reduce_scatter_tensor")
+    function = getattr(
+        o.dist, "reduce_scatter_single" if o.call.form == "single" else "reduce_scatter_tensor"
+    )
     parts = [o.part(o.rank, peer) for peer in o.peers]
     if o.call.in_place:
         after = [o.reduced(peer) if peer == o.rank else parts[peer] for peer in o.peers]
@@ -161,7 +159,7 @@ def all_to_all(o: Operands) -> Start:
     sent, received = _exchanged_parts(o)
     inputs = [o.input(f"input_tensor_list[{peer}]", sent[peer]) for peer in o.peers]
     outputs = [o.output(f"output_tensor_list[{peer}]", received[peer]) for peer in o.peers]
-    return partial(dist.all_to_all, outputs, inputs, o.group)
+    return partial(o.dist.all_to_all, outputs, inputs, o.group)
 
 
 def all_to_all_single(o: Operands) -> Start:
@@ -174,7 +172,7 @@ def all_to_all_single(o: Operands) -> Start:
         output = o.output("output", o.joined(received))
     has_splits = o.call.needs.op == "all_to_all_v"
     splits = [[len(part) for part in parts] if has_splits else None for parts in (received, sent)]
-    return partial(dist.all_to_all_single, output, tensor, splits[0], splits[1], o.group)
+    return partial(o.dist.all_to_all_single, output, tensor, splits[0], splits[1], o.group)
 
 
 def send(o: Operands) -> Start:
@@ -191,11 +189,9 @@ def send(o: Operands) -> Start:
         steps = [_receiving(o, o.call.root)]
 
     def begin(async_op: bool) -> list[Any]:
-        if async_op:
-            return [step.op(step.tensor, step.peer, o.group) for step in steps]
-        for step in steps:
-            (dist.send if step.op is dist.isend else dist.recv)(step.tensor, step.peer, o.group)
-        return []
+        names = {"isend": "isend", "irecv": "irecv"} if async_op else {"isend": "send", "irecv": "recv"}
+        works = [getattr(o.dist, names[name])(tensor, peer, o.group) for name, tensor, peer in steps]
+        return works if async_op else []
 
     return begin
 
@@ -219,9 +215,10 @@ def batch_isend_irecv(o: Operands) -> Start:
         batch = sends + receives
     if form == "all_pairs":
         random.Random(o.context.seed + o.rank).shuffle(batch)
+    messages = [o.dist.P2POp(getattr(o.dist, name), tensor, peer, o.group) for name, tensor, peer in batch]
 
     def begin(async_op: bool) -> list[Any]:
-        works = dist.batch_isend_irecv(batch)
+        works = o.dist.batch_isend_irecv(messages)
         if async_op:
             return works
         wait_for(works)
@@ -232,13 +229,13 @@ def batch_isend_irecv(o: Operands) -> Start:
 
 def _in_manager(o: Operands) -> Start:
     """Three calls under ``_coalescing_manager``, which is what torch's own libraries use."""
-    steps = [Operands(o.context, replace(o.call, form=""), step) for step in range(3)]
+    steps = [Operands(o.context, replace(o.call, form=""), step, api=o.dist) for step in range(3)]
     calls = [_OPERATIONS[o.call.op](step) for step in steps]
     o.buffers += [buffer for step in steps for buffer in step.buffers]
     device = o.context.device if o.call.form == "manager_on_device" else None
 
     def begin(async_op: bool) -> Any:
-        with dist._coalescing_manager(o.group, device, async_ops=async_op) as manager:
+        with o.dist._coalescing_manager(o.group, device, async_ops=async_op) as manager:
             for call in calls:
                 call()
         return manager if async_op else None
@@ -261,14 +258,14 @@ def _exchanged_parts(o: Operands) -> tuple[list[Any], list[Any]]:
     return sent, [o.part(peer, o.rank, o.shape_between(peer, o.rank)) for peer in o.peers]
 
 
-def _sending(o: Operands, peer: int, number: int = 0) -> dist.P2POp:
+def _sending(o: Operands, peer: int, number: int = 0) -> tuple[str, Any, int]:
     tensor = o.input(f"message {number} to {peer}", o.part(o.rank, peer + number * o.size))
-    return dist.P2POp(dist.isend, tensor, o.context.ranks[peer], o.group)
+    return "isend", tensor, o.context.ranks[peer]
 
 
-def _receiving(o: Operands, peer: int, number: int = 0) -> dist.P2POp:
+def _receiving(o: Operands, peer: int, number: int = 0) -> tuple[str, Any, int]:
     tensor = o.output(f"message {number} from {peer}", o.part(peer, o.rank + number * o.size))
-    return dist.P2POp(dist.irecv, tensor, o.context.ranks[peer], o.group)
+    return "irecv", tensor, o.context.ranks[peer]
 
 
 _OPERATIONS = {

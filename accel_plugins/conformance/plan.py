@@ -70,7 +70,11 @@ class Listed:
 
 @dataclass(frozen=True)
 class RankOutcome:
-    """How a case ended on one rank. An ``error`` is any exception; the runner decides if it was a refusal."""
+    """How a case ended on one rank. An ``error`` is any exception; the session decides if it was a refusal.
+
+    :param took_part: False outside the case's group, and for a bystander of other ranks' messages.
+    """
 
     outcome: Outcome
     left_peers_waiting: bool = False
+    took_part: bool = True

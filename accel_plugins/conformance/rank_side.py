@@ -6,9 +6,12 @@ import contextlib
 import re
 import traceback
 import warnings
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
+
+import torch.distributed as dist
 
 from accel_plugins.conformance import catalogue
 from accel_plugins.conformance.calls import CallSpec
@@ -18,6 +21,7 @@ from accel_plugins.conformance.inventory import has_streams
 from accel_plugins.conformance.operations import case_for, plain_call
 from accel_plugins.conformance.outcome import Outcome
 from accel_plugins.conformance.plan import Listed, RankOutcome, SuitePlan
+from accel_plugins.conformance.script import write_script
 from accel_plugins.conformance.setting import Setting
 from accel_plugins.errors import SetupError
 from accel_plugins.launch import Rank
@@ -57,6 +61,21 @@ def run_case(rank: Rank, plan: SuitePlan, module: str, case_id: str, serial: int
     return _run(rank, plan, case, serial)
 
 
+def run_call(
+    rank: Rank, plan: SuitePlan, call: CallSpec, ranks: tuple[int, ...] | None, serial: int
+) -> RankOutcome:
+    """Run the case for any call, listed or not."""
+    return _run(rank, plan, case_for(call, ranks), serial)
+
+
+def script_for(
+    rank: Rank, plan: SuitePlan, call: CallSpec, ranks: tuple[int, ...] | None, heading: str
+) -> str:
+    if rank.rank != 0:
+        return ""
+    return write_script(_world(rank, plan, case_for(call, ranks).id, 0), call, ranks, heading)
+
+
 def good_call(
     rank: Rank, plan: SuitePlan, op: str, ranks: tuple[int, ...] | None, serial: int
 ) -> RankOutcome:
@@ -65,9 +84,21 @@ def good_call(
     return _run(rank, plan, case_for(call, ranks, variant=f"check{serial}"), serial)
 
 
+def _world(rank: Rank, plan: SuitePlan, case_id: str, serial: int) -> Context:
+    assert dist.group.WORLD is not None
+    return Context(
+        process=rank,
+        setting=_setting(rank, plan),
+        group=dist.group.WORLD,
+        ranks=tuple(range(rank.world_size)),
+        seed=zlib.crc32(f"{plan.seed}{case_id}".encode()),
+        store=dist.PrefixStore(f"case{serial}", rank.store),
+    )
+
+
 def _run(rank: Rank, plan: SuitePlan, case: Case, serial: int) -> RankOutcome:
     assert case.run is not None
-    world = Context.for_case(rank, _setting(rank, plan), case.id, serial)
+    world = _world(rank, plan, case.id, serial)
     interruption = None
     try:
         with _schedules(rank)[case.schedule]() if case.schedule else contextlib.nullcontext():
@@ -83,7 +114,9 @@ def _run(rank: Rank, plan: SuitePlan, case: Case, serial: int) -> RankOutcome:
     worst = min(findings, key=lambda finding: _SEVERITY.index(finding.verdict))
     if worst.verdict != "pass":
         rank.state["buffers of the last failure"] = world.keep
-    return RankOutcome(worst, left_peers_waiting=interruption is not None)
+    is_member = case.ranks is None or rank.rank in case.ranks
+    stood_by = case.needs.op == "transfer" and not any(kept != [] for kept in world.keep)
+    return RankOutcome(worst, interruption is not None, took_part=is_member and not stood_by)
 
 
 def _explain(error: Exception) -> tuple[str, str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
 from accel_plugins.capabilities import KnownFault
@@ -19,6 +19,9 @@ class CaseResult:
 
     :param topic: The name of the module that defines the case.
     :param rerun: A command that runs this case alone.
+    :param dimensions: What describes the call, if the case is one plain call.
+    :param substantial: A pass shows that data got from rank to rank.
+    :param script: The file that reproduces this failure, or one like it.
     """
 
     id: str
@@ -34,6 +37,9 @@ class CaseResult:
     declared: bool = True
     needs: Needs = field(default_factory=Needs)
     ranks: tuple[int, ...] | None = None
+    dimensions: Mapping[str, str] = field(default_factory=dict)
+    substantial: bool = True
+    script: str = ""
 
     @property
     def is_account(self) -> bool:

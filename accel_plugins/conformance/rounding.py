@@ -63,5 +63,5 @@ def bias(got: Tensor, nearest: Tensor) -> str | None:
     leanings = {("away from zero", "towards zero"): outwards, ("up", "down"): outwards * nearest.sign()}
     for directions, units in leanings.items():
         if abs(mean := units.mean().item()) > BIAS_LIMIT:
-            return f"sums are rounded {directions[mean < 0]}, by {abs(mean):.2f} units in the last place on average"
+            return f"sums are rounded {directions[mean < 0]}, by {abs(mean):.2f} of the last place on average"
     return None

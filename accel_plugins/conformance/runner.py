@@ -5,14 +5,17 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from accel_plugins.conformance.baseline import Baseline
 from accel_plugins.conformance.case import LEVELS
+from accel_plugins.conformance.evidence import missing_evidence
 from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.plan import RankFacts, SuitePlan
 from accel_plugins.conformance.results import CaseResult, FaultSighting, Run
 from accel_plugins.conformance.selection import require_some
 from accel_plugins.conformance.session import DEFAULT_TIMEOUT, Session
+from accel_plugins.conformance.shrinking import write_scripts
 from accel_plugins.conformance.verdicts import judge
 from accel_plugins.errors import SetupError
 from accel_plugins.launch import RankFailure, Ranks
@@ -33,6 +36,7 @@ class Request:
     exit_first: bool = False
     expect_devices: int | None = None
     baseline: Baseline | None = None
+    scripts: Path | None = None
 
 
 def run_suite(ranks: Ranks, request: Request, progress: Progress | None = None) -> Run:
@@ -81,9 +85,14 @@ def _fill(run: Run, session: Session, request: Request, progress: Progress | Non
         run.cases = _merged(attempts)
         run.known_faults, notes = review_known_faults(run.cases, session)
         run.notes += notes
-    counts = run.counts
-    if counts["unsupported"] and counts["unsupported"] + counts["skipped"] == len(session.cases):
-        run.problems.append("The backend refused every case.")
+    if session.lost_in:
+        run.problems.append(
+            f"The ranks were lost in {session.lost_in}, and --in-process never restarts them, so the run "
+            f"ended there. To run the other cases, add -k 'not {session.lost_in}'."
+        )
+    run.problems += missing_evidence(run)
+    if request.scripts is not None and not session.lost_in:
+        write_scripts(run, session, request.scripts)
 
 
 def _merged(attempts: dict[str, list[CaseResult]]) -> list[CaseResult]:

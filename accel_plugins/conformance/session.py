@@ -9,12 +9,14 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.case import Case
+from accel_plugins.conformance.dimensions import describe
 from accel_plugins.conformance.outcome import FAILURES, Outcome
 from accel_plugins.conformance.plan import BackendFacts, Listed, RankFacts, SuitePlan
 from accel_plugins.conformance.results import CaseResult
 from accel_plugins.conformance.selection import select
-from accel_plugins.conformance.verdicts import judge
+from accel_plugins.conformance.verdicts import judge, refused_alike
 from accel_plugins.launch import RankFailure, Ranks, Reply, values
 
 DEFAULT_TIMEOUT = 30.0
@@ -35,10 +37,13 @@ class Session:
 
     def __init__(self, ranks: Ranks, plan: SuitePlan, timeout: float = DEFAULT_TIMEOUT) -> None:
         self._ranks = ranks
+        #: Whether this copy of the command is the one that writes files.
+        self.reports = ranks.target.reports
         self._timeout = timeout
         self._serial = itertools.count()
         self._losses: Counter[str] = Counter()
-        self._never_good: set[tuple[str, tuple[int, ...] | None]] = set()
+        #: How each good call failed that fails on fresh ranks too.
+        self._never_good: dict[tuple[str, tuple[int, ...] | None], str] = {}
         self._cannot_start = ""
         self._warm_module = ""
         ranks.preload += [module for module in _PRELOAD if module not in ranks.preload]
@@ -59,11 +64,21 @@ class Session:
         self.fault_cases = [
             select(cases, self.cases, partial_words=False) for cases in self.plan.known_faults
         ]
+        #: The case in which an ``--in-process`` run lost its ranks.
+        self.lost_in = ""
+        if ranks.in_process:
+            # What is likeliest to cost the ranks comes last.
+            faulty = set().union(*self.fault_cases)
+            listed.sort(key=lambda item: (item.case.id in faulty, item.case.ends_group))
+            self.cases = {item.case.id: item for item in listed}
 
     def run(self, case_id: str) -> CaseResult:
         listed = self.cases[case_id]
         case, started = listed.case, time.perf_counter()
+        world_size = self._ranks.target.world_size
         outcome = self._outcome(listed)
+        if self._ranks.lost and not self.lost_in:
+            self.lost_in = case_id
         faults = zip(self.backend.known_faults, self.fault_cases, strict=True)
         if outcome.verdict in FAILURES and (known := next((f for f, ids in faults if case_id in ids), None)):
             outcome = Outcome("known", f"{outcome.verdict}: {outcome.message}", known.summary)
@@ -83,12 +98,35 @@ class Session:
             declared=listed.declared,
             needs=case.needs,
             ranks=case.ranks,
+            dimensions=describe(listed.call, case.ranks, world_size) if listed.call else {},
+            substantial=self._is_substantial(listed),
         )
+
+    def try_call(self, call: CallSpec, ranks: tuple[int, ...] | None, declared: bool) -> Outcome:
+        """Make and judge a call that need be no listed case."""
+        return self._settle(self._on_ranks("run_call", call, ranks), Case(op=call.op, ranks=ranks), declared)
+
+    def script_for(self, call: CallSpec, ranks: tuple[int, ...] | None, heading: str) -> str:
+        """Return a script that makes the call, with the data that ``try_call`` gives it."""
+        arguments = (self.plan, call, ranks, heading)
+        return values(self._ranks.call(f"{_RANK_SIDE}:script_for", *arguments, timeout=_SETUP_SECONDS))[0]
+
+    def _is_substantial(self, listed: Listed) -> bool:
+        """Say whether a pass shows that data got from rank to rank. An empty call's doesn't."""
+        case = listed.case
+        if listed.level == "frameworks" or listed.module in self.plan.modules:
+            return True
+        is_alone = case.ranks is not None and len(case.ranks) == 1
+        return case.needs.dtype is not None and case.needs.nbytes != 0 and not is_alone
 
     def _outcome(self, listed: Listed) -> Outcome:
         case = listed.case
         if reason := case.skip or self._cannot_start:
             return Outcome("skipped", reason)
+        if self.lost_in:
+            return Outcome("skipped", f"the ranks were lost in {self.lost_in}")
+        if case.drive and self._ranks.in_process:
+            return Outcome("skipped", "it ends the ranks, which --in-process never does")
         if self._losses[case.op] >= LOSS_LIMIT and case.drive is None:
             return Outcome(
                 "skipped", f"{case.op} hung or crashed {LOSS_LIMIT} times, so the rest was left out"
@@ -117,37 +155,52 @@ class Session:
                 self._ranks.call(f"{_RANK_SIDE}:warm_up", self.plan, listed.module, timeout=_SETUP_SECONDS)
             )
             self._warm_module = listed.module
-        outcome = judge(self._on_ranks("run_case", listed.module, case.id, patience=case.patience))
-        refused = outcome.verdict == "error" and not listed.declared and self._ranks.running
-        if outcome.verdict == "error" and not listed.declared and not refused:
-            outcome = replace(outcome, cause=f"refused on some ranks only: {outcome.cause}")
+        replies = self._on_ranks("run_case", listed.module, case.id, patience=case.patience)
+        return self._settle(replies, case, listed.declared)
+
+    def _settle(self, replies: list[Reply], case: Case, declared: bool) -> Outcome:
+        """Judge the replies, tell a refusal from an error, and leave the ranks fit for the next case."""
+        outcome = judge(replies)
+        refused = outcome.verdict == "error" and not declared
+        if refused and not refused_alike(replies):
+            refused = False
+            outcome = replace(outcome, cause=f"not refused alike on all ranks: {outcome.cause}")
         if case.ends_group:
             self._ranks.kill()
         elif outcome.verdict in ("wrong", "error") and self._ranks.running:
             aftermath = self._aftermath(case)
             if refused and aftermath is not None:
                 message = f"{outcome.message}; the next good call then failed: {aftermath.message}"
-                return Outcome(
-                    aftermath.verdict, message, "a refusal left the group unusable", aftermath.detail
-                )
+                return replace(aftermath, message=message)
         return replace(outcome, verdict="unsupported") if refused else outcome
 
     def _aftermath(self, case: Case) -> Outcome | None:
-        """Make good calls after a failed one. If one fails, restart, and return how it failed."""
+        """Make good calls after a failed one. Return how they failed, unless they show a working backend."""
         size = len(case.ranks) if case.ranks else self._ranks.target.world_size
-        for op in ("all_reduce", "send") if case.needs.op == "transfer" and size > 1 else ("all_reduce",):
-            if (op, case.ranks) in self._never_good:
-                continue
-            outcome = judge(self._on_ranks("good_call", op, case.ranks))
-            if outcome.verdict == "pass":
-                continue
-            self._ranks.kill()
-            self._warm_module = ""
-            if judge(self._on_ranks("good_call", op, case.ranks)).verdict == "pass":
+        if case.needs.op == "transfer" and size > 1:
+            outcome = self._good_call("send", case.ranks)
+            if outcome is not None and outcome.verdict != "pass":
                 return outcome
-            # It fails on fresh ranks too, so the case is not to blame.
-            self._never_good.add((op, case.ranks))
-            self._ranks.kill()
+        # A backend may lack subgroups or reductions, but one of these has to work.
+        for op, ranks in (("all_reduce", case.ranks), ("all_reduce", None), ("broadcast", None)):
+            if (outcome := self._good_call(op, ranks)) is not None:
+                return None if outcome.verdict == "pass" else outcome
+        return Outcome("error", self._never_good["all_reduce", None], "no call works, so this is no refusal")
+
+    def _good_call(self, op: str, ranks: tuple[int, ...] | None) -> Outcome | None:
+        """Return how a plain call ends, or ``None`` if it fails on fresh ranks too."""
+        if (op, ranks) in self._never_good:
+            return None
+        outcome = judge(self._on_ranks("good_call", op, ranks))
+        if outcome.verdict == "pass":
+            return outcome
+        self._ranks.kill()
+        self._warm_module = ""
+        again = outcome if self._ranks.lost else judge(self._on_ranks("good_call", op, ranks))
+        if again.verdict == "pass" or self._ranks.lost:
+            return replace(outcome, cause="a refusal left the group unusable")
+        self._never_good[op, ranks] = outcome.message
+        self._ranks.kill()
         return None
 
     def _on_ranks(self, function: str, *arguments: Any, patience: float = 1) -> list[Reply]:
@@ -164,7 +217,10 @@ class Session:
     def _rerun_command(self, listed: Listed) -> str:
         target, plan = self._ranks.target, self.plan
         words = ["accel-plugins", "test", "--backend", target.backend, "--device", target.device_type]
-        words += ["--world-size", str(target.world_size)]
+        if self._ranks.in_process:
+            words = ["mpiexec", "-n", str(target.world_size), *words, "--in-process"]
+        else:
+            words += ["--world-size", str(target.world_size)]
         words += ["--share-devices"] * target.share_devices + ["--huge"] * plan.huge
         words += [word for module in target.imports for word in ("--import", module)]
         words += ["--cases", listed.module] * (listed.module in plan.modules)

@@ -33,6 +33,18 @@ def judge(replies: Sequence[Reply]) -> Outcome:
     return min(notable, key=lambda outcome: outcome.verdict != "skipped", default=Outcome("pass"))
 
 
+def refused_alike(replies: Sequence[Reply]) -> bool:
+    """Say whether every rank that took part raised the same type of exception."""
+    endings = set()
+    for reply in replies:
+        if reply.status != "returned":
+            return False
+        outcome = reply.value.outcome
+        if outcome.verdict == "error" or reply.value.took_part:
+            endings.add((outcome.verdict, outcome.cause.partition(":")[0]))
+    return len(endings) == 1
+
+
 def name_ranks(replies: Sequence[Reply]) -> str:
     return f"rank{'s' * (len(replies) > 1)} {', '.join(str(reply.rank) for reply in replies)}"
 

@@ -153,6 +153,15 @@ class Launched:
             if self._place.rank == 0:
                 self._store.wait(keys, timedelta(seconds=15))
 
+    def finish(self) -> None:
+        """Wait until every copy of the command has written all that it will."""
+        with contextlib.suppress(RuntimeError):  # a copy that was killed never comes
+            for step in ("finished", "gone"):
+                keys = [f"{step}/{rank}" for rank in range(self._place.world_size)]
+                self._store.set(keys[self._place.rank], "")
+                if step == "finished" or self._place.rank == 0:
+                    self._store.wait(keys, timedelta(seconds=_SLACK_SECONDS))
+
 
 @functools.cache
 def launched(place: Placement) -> Launched:

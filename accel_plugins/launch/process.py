@@ -38,7 +38,7 @@ class RankProcess:
         with far_end, log.open("ab") as output:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-u", "-m", "accel_plugins.launch.keeper", str(far_end.fileno()), folder],
-                env={"OMP_NUM_THREADS": "1", **os.environ, **environment},
+                env={"OMP_NUM_THREADS": "1", **os.environ, **environment, "ACCEL_PLUGINS_CHILD": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -12,6 +12,7 @@ from typing import Any
 
 from accel_plugins.errors import SetupError
 from accel_plugins.launch import coordination, worker
+from accel_plugins.launch.launched_rank import LaunchedRank
 from accel_plugins.launch.process import START_SECONDS, RankProcess
 from accel_plugins.launch.reply import Reply
 from accel_plugins.launch.target import Target
@@ -36,7 +37,10 @@ class RankFailure(RuntimeError):
 
 
 class Ranks:
-    """Use it in a ``with`` block; no process outlives that, or this process."""
+    """Use it in a ``with`` block; no process outlives that, or this process.
+
+    In an ``--in-process`` run it starts and ends no process. A start then only makes new groups.
+    """
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -48,8 +52,18 @@ class Ranks:
         #: When ``init_process_group`` counts as hung.
         self.init_seconds = START_SECONDS
         self._processes: list[RankProcess] = []
+        self._launched = LaunchedRank.current
         self._folder: Path | None = None
         self._coordinator = self._new_coordinator()
+
+    @property
+    def in_process(self) -> bool:
+        return self._launched is not None
+
+    @property
+    def lost(self) -> bool:
+        """Whether a rank of an ``--in-process`` run has hung or died, so that no more calls can be made."""
+        return self._launched is not None and self._launched.abandoned
 
     def __enter__(self) -> Ranks:
         return self
@@ -73,11 +87,17 @@ class Ranks:
         :raises RankFailure: If a rank fails in any other way.
         """
         self.kill()
+        if self.lost:
+            raise SetupError("a rank has hung or died, and --in-process never restarts one.")
+        values(self.stop(self.init_seconds) if self.in_process else [])
         if self._folder is None:
             self._folder = Path(tempfile.mkdtemp(prefix="accel-plugins-"))
             for rank, variables in self._coordinator.environments().items():
                 environment = {**self.target.environment, **variables}
-                self._processes.append(RankProcess(rank, environment, self._folder))
+                if self._launched:
+                    self._launched.set_environment(environment)
+                else:
+                    self._processes.append(RankProcess(rank, environment, self._folder))
         for process in self._processes:
             if self.prefers_throughput:
                 process.stop_preempting()
@@ -105,6 +125,9 @@ class Ranks:
 
     def stop(self, timeout: float = 60) -> list[Reply]:
         """Have the ranks destroy their group and exit. A reply is ``returned`` for exit status 0."""
+        if self.in_process:
+            self.running = False
+            return [] if self.lost else self._exchange((f"{worker.__name__}:leave", ()), timeout, timeout)
         for process in self._processes:
             process.ask_to_exit()
         deadline = time.monotonic() + timeout
@@ -118,18 +141,27 @@ class Ranks:
         self.running = False
 
     def _exchange(self, request: tuple[str, Any], timeout: float, grace: float) -> list[Reply]:
-        for process in self._processes:
+        processes: Sequence[RankProcess | LaunchedRank] = (
+            [self._launched] if self._launched else self._processes
+        )
+        if self._launched:
+            self._launched.abandoned = True  # until it has answered, for the command may be interrupted
+        for process in processes:
             process.send(request)
-        replies = self._coordinator.share(self._collect(timeout, grace), timeout)
+        replies = self._coordinator.share(self._collect(processes, timeout, grace), timeout)
         if any(reply.status in ("hung", "died") for reply in replies):
             self.kill()
+        elif self._launched:
+            self._launched.abandoned = False
         return replies
 
-    def _collect(self, timeout: float, grace: float) -> list[Reply]:
+    def _collect(
+        self, processes: Sequence[RankProcess | LaunchedRank], timeout: float, grace: float
+    ) -> list[Reply]:
         started = time.monotonic()
         deadline = started + timeout
         replies: dict[int, Reply] = {}
-        waiting = self._processes
+        waiting = processes
         while waiting and time.monotonic() < deadline:
             ready = wait([end for process in waiting for end in process.waitables], timeout=0.1)
             for process in waiting:
@@ -140,7 +172,7 @@ class Ranks:
             if (here or not ready) and self._coordinator.in_trouble(here):
                 deadline = min(deadline, time.monotonic() + grace)
         waited = time.monotonic() - started
-        return [replies.get(process.rank) or process.give_up(waited) for process in self._processes]
+        return [replies.get(process.rank) or process.give_up(waited) for process in processes]
 
     def _new_coordinator(self) -> coordination.Coordinator:
         if self.target.placement is None:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from accel_plugins import launcher_variables
 from accel_plugins.errors import SetupError
 from accel_plugins.launch.coordination import launched
+from accel_plugins.launch.launched_rank import LaunchedRank
 from accel_plugins.launch.process import call_in_new_process
 from accel_plugins.launch.target import Placement, Target, backend_plugin, device_plugin, import_modules
 from accel_plugins.plugin import BasePlugin, Probe
+from accel_plugins.registry import ENTRY_POINT_GROUP, registry
 
 #: Ranks on a CPU, and the size of a device that is made to order, unless the user says otherwise.
 DEFAULT_WORLD_SIZE = 4
@@ -80,7 +84,27 @@ def _survey_elsewhere(
     elif device_type is not None:
         environment = _environment(None, device_type, size, share_devices)
     arguments = (backend, device_type, size, imports, share_devices)
-    return call_in_new_process(f"{__name__}:survey", arguments, environment, "looking for devices")
+    return _call_elsewhere(f"{__name__}:survey", arguments, environment, "looking for devices")
+
+
+def _call_elsewhere(
+    function: str, arguments: Sequence[Any], environment: dict[str, str], purpose: str
+) -> Any:
+    call = LaunchedRank.current.call if LaunchedRank.current else call_in_new_process
+    return call(function, arguments, environment, purpose)
+
+
+def _stand_in_for(backend: str) -> str:
+    """torch keeps the names of its own backends, such as ``mpi``, even where it was built without them.
+
+    A plugin whose entry point has such a name then serves the commands in its place.
+    """
+    import torch.distributed as dist
+
+    entries = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP, name=backend)
+    if entries and not registry.named(backend) and not dist.is_backend_available(backend):
+        return next(iter(entries)).load().name
+    return backend
 
 
 def survey(
@@ -90,6 +114,7 @@ def survey(
     from accel_plugins.detection.choice import detect
 
     import_modules(imports)
+    backend = backend and _stand_in_for(backend)
     plugin = backend_plugin(backend, device_type) if backend else None
     device_type = device_type or (plugin.device_type if plugin else None)
     os.environ.update(_environment(plugin, device_type, size, share_devices))
@@ -114,9 +139,7 @@ def present_backends(
     """Return each backend that is here, its device, and what keeps it from working if anything does."""
     environment = _environment(None, device_type, world_size or DEFAULT_WORLD_SIZE, share_devices=False)
     arguments = (device_type, tuple(imports))
-    find = partial(
-        call_in_new_process, f"{__name__}:survey_all", arguments, environment, "looking for backends"
-    )
+    find = partial(_call_elsewhere, f"{__name__}:survey_all", arguments, environment, "looking for backends")
     if (placement := Placement.from_launcher()) is None:
         return find()
     # A backend that only some hosts have is listed, so that resolving it says which host lacks it.

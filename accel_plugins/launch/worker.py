@@ -6,7 +6,7 @@ import faulthandler
 import pkgutil
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -60,9 +60,15 @@ def serve(connection: Connection) -> None:
     """Answer calls until told to exit."""
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL)
+    answer_calls(connection)
+    leave()
+
+
+def answer_calls(connection: Connection, before_each: Callable[[], None] = lambda: None) -> None:
     extend_search_path(connection.recv())
     while (request := connection.recv()) is not None:
         function, arguments = request
+        before_each()
         try:
             connection.send(Reply(0, "returned", pkgutil.resolve_name(function)(*arguments)))
         except SetupError as error:
@@ -70,6 +76,10 @@ def serve(connection: Connection) -> None:
         except Exception as error:
             summary = f"raised {type(error).__name__}: {error}"
             connection.send(Reply(0, "raised", summary=summary, detail=traceback.format_exc()))
+
+
+def leave() -> None:
+    """Destroy this rank's groups, if it has any."""
     if _this_rank is not None:
         import torch.distributed as dist
 

@@ -23,6 +23,7 @@ from accel_plugins.bench.results import Report
 from accel_plugins.bench.runner import Runner, require_memory, resolve_backends
 from accel_plugins.cli import options, outputs
 from accel_plugins.launch import Ranks, values
+from accel_plugins.launch.in_process import become_rank
 from accel_plugins.units import parse_size
 
 _SMALLEST, _LARGEST = 8, 16 * 2**20
@@ -53,6 +54,7 @@ def _count_option(*names: str, least: int, default: int, meaning: str) -> Any:
 @options.world_size
 @options.share_devices
 @options.imports
+@options.in_process
 @click.option(
     "--collective",
     "collectives",
@@ -107,6 +109,7 @@ def bench(
     world_size: int | None,
     share_devices: bool,
     imports: Sequence[str],
+    in_process: bool,
     iters: int,
     warmup_iters: int,
     agg_iters: int,
@@ -123,6 +126,8 @@ def bench(
 
     Several backends take turns in one run, and each is compared with the first.
     """
+    if in_process:
+        become_rank()
     sweep = _sweep(**axes)
     repeats = Repeats(warmup=warmup_iters, iterations=iters, calls_per_iteration=agg_iters, checks=check)
     earlier = Report.read(baseline) if baseline else None

@@ -13,6 +13,7 @@ import click
 from accel_plugins.cli import options, outputs
 from accel_plugins.errors import SetupError
 from accel_plugins.launch import Ranks, resolve_target, values
+from accel_plugins.launch.in_process import become_rank
 from accel_plugins.launch.target import Placement
 from accel_plugins.replay import results
 from accel_plugins.replay.planning import ReplayPlan, assemble, make_plan
@@ -30,6 +31,7 @@ MAX_UNASKED_RANKS = 32
 @options.world_size
 @options.share_devices
 @options.imports
+@options.in_process
 @click.option("--dry-run", is_flag=True, help="Only read the traces, check that they agree, and count.")
 @click.option(
     "--blocking", is_flag=True, help="Wait after each collective. Sends and receives stay as traced."
@@ -58,6 +60,7 @@ def replay(
     world_size: int | None,
     share_devices: bool,
     imports: Sequence[str],
+    in_process: bool,
     dry_run: bool,
     blocking: bool,
     num_replays: int,
@@ -70,6 +73,8 @@ def replay(
 
     PATH is a PyTorch Execution Trace or a profiler trace, or a folder or an archive with one for each rank.
     """
+    if in_process:
+        become_rank()
     placement = Placement.from_launcher()
     world_size = world_size or (placement.world_size if placement else None)
     reports = placement is None or placement.rank == 0

@@ -22,6 +22,7 @@ from accel_plugins.conformance.runner import INTERRUPTED, Request, run_suite
 from accel_plugins.conformance.session import DEFAULT_TIMEOUT, Session
 from accel_plugins.errors import SetupError
 from accel_plugins.launch import Ranks, Target, resolve_target
+from accel_plugins.launch.in_process import become_rank
 from accel_plugins.launch.resolve import present_backends
 from accel_plugins.launch.target import Placement
 
@@ -38,6 +39,7 @@ _STATUS_AFTER_CTRL_C = 130
 @options.world_size
 @options.share_devices
 @options.imports
+@options.in_process
 @click.option("--level", type=click.Choice([*LEVELS, "all"]), default="collectives", show_default=True)
 @click.option("-k", "expression", default="", metavar="EXPR", help="Select cases: 'all_reduce and not int8'.")
 @click.option("-x", "--exitfirst", "exit_first", is_flag=True, help="Stop at the first failure.")
@@ -64,12 +66,18 @@ _STATUS_AFTER_CTRL_C = 130
     type=outputs.OutputFile(),
     help="Write the Capabilities that one backend showed, as Python.",
 )
+@click.option(
+    "--scripts",
+    type=outputs.OutputFolder(),
+    help="Shrink one failure of each kind, and write it here as a script that needs only torch.",
+)
 def test(
     backends: Sequence[str],
     device: str | None,
     world_size: int | None,
     share_devices: bool,
     imports: Sequence[str],
+    in_process: bool,
     level: str,
     expression: str,
     exit_first: bool,
@@ -85,8 +93,11 @@ def test(
     html_file: Path | None,
     markdown_file: Path | None,
     capabilities_file: Path | None,
+    scripts: Path | None,
 ) -> None:
     """Run the conformance suite: a verdict for each case, and a support matrix."""
+    if in_process:
+        become_rank()
     selection.select(expression, ())  # a malformed one fails before any rank starts
     if capabilities_file and len(backends) != 1:
         raise SetupError("--capabilities describes one backend. Name it with --backend.")
@@ -98,6 +109,7 @@ def test(
         exit_first=exit_first,
         expect_devices=expect_devices,
         baseline=Baseline(baseline) if baseline else None,
+        scripts=scripts,
     )
     place = Placement.from_launcher()
     reports = place is None or place.rank == 0

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import jinja2
 
+from accel_plugins.conformance import evidence
+from accel_plugins.conformance.grouping import failure_groups
 from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.report import matrix
 from accel_plugins.conformance.results import Run
@@ -19,4 +21,6 @@ def to_html(runs: Sequence[Run]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("report.html.jinja").render(runs=runs, matrix=matrix, FAILURES=FAILURES)
+    return environment.get_template("report.html.jinja").render(
+        runs=runs, matrix=matrix, evidence=evidence, failure_groups=failure_groups, FAILURES=FAILURES
+    )

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from accel_plugins.conformance import evidence
+from accel_plugins.conformance.grouping import failure_groups
 from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.report.matrix import COLUMNS, legend, matrix, summarize
 from accel_plugins.conformance.results import Run
@@ -29,6 +31,8 @@ def _blocks(run: Run) -> Iterator[str]:
         yield f"Not {'finished' if run.cases else 'run'}: {plain(run.setup_error)}"
     if not run.cases:
         return
+    yield evidence.summary(run)
+    yield from (f"**{plain(gap)}**" for gap in evidence.gaps(run))
     devices = ", ".join(sorted({rank.device_name for rank in run.ranks}))
     versions = ", ".join(f"{name} {value}" for rank in run.ranks[:1] for name, value in rank.versions.items())
     yield plain(f"{run.world_size} rank(s) on {devices or run.device}; {versions}.")
@@ -39,7 +43,10 @@ def _blocks(run: Run) -> Iterator[str]:
     yield table(["Operation", *COLUMNS.values()], rows)
     yield ", ".join(f"{symbol} {meaning}" for symbol, meaning in legend(run).values())
     sections = {
-        "Failures": [f"{len(group)} x {group[0].id}: {group[0].cause}" for group in run.by_cause(*FAILURES)]
+        "Failures": [
+            f"{len(group.cases)} x {group.description or group.cases[0].id}: {group.cases[0].cause}"
+            for group in failure_groups(run, *FAILURES)
+        ]
         + run.problems,
         "Known faults": [sighting.description for sighting in run.known_faults],
         "Refused": [

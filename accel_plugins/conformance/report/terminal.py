@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from accel_plugins.conformance import runner
+from accel_plugins.conformance import evidence, runner
+from accel_plugins.conformance.grouping import failure_groups
 from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.report.matrix import COLUMNS, legend, matrix, summarize
 from accel_plugins.conformance.results import CaseResult, Run
@@ -50,6 +51,8 @@ def show(console: Console, run: Run) -> None:
 
     size = f"{run.world_size} rank{'s' * (run.world_size != 1)}" if run.world_size else ""
     say(", ".join(filter(None, (run.title, size, run.torch and f"torch {run.torch}"))), "bold")
+    if run.cases:
+        say(evidence.summary(run), "bold")
     for line in _rank_lines(run):
         say(line, "dim")
     if run.cases:
@@ -63,6 +66,7 @@ def show(console: Console, run: Run) -> None:
         ("When a rank fails", "", _account_lines(run)),
         ("Advice", "", _cause_lines(run.by_cause("pass"))),
         ("Notes", "yellow", iter(run.notes)),
+        ("Much was not exercised", "red", evidence.gaps(run)),
         ("Failures", "red", _failure_lines(run)),
     ]
     for heading, style, lines in sections:
@@ -81,7 +85,7 @@ def show_totals(console: Console, runs: Sequence[Run]) -> None:
     for run in runs:
         cases = f"{len(run.cases):,} case{'s' * (len(run.cases) != 1)}"
         total = f"{cases} in {run.seconds:.1f} s: {summarize(run.counts)}"
-        style = "bold red" if run.failed or run.setup_error else "bold green"
+        style = "bold red" if run.failed or run.setup_error or any(evidence.gaps(run)) else "bold green"
         console.print(Text(f"{run.title}: {total if run.cases else 'not run'}", style), soft_wrap=True)
 
 
@@ -132,14 +136,16 @@ def _cause_lines(groups: Sequence[Sequence[CaseResult]]) -> Iterator[str]:
 
 
 def _failure_lines(run: Run) -> Iterator[str]:
-    groups, shown = run.by_cause(*FAILURES), _CAUSES_SHOWN["failures"]
+    groups, shown = failure_groups(run, *FAILURES), _CAUSES_SHOWN["failures"]
     for group in groups[:shown]:
-        case = group[0]
-        yield f"{case.verdict}: {case.id}" + f" and {len(group) - 1} more like it" * (len(group) > 1)
+        case, others = group.cases[0], len(group.cases) - 1
+        heading = f"{group.description}, as in {case.id}" if group.description else case.id
+        yield f"{case.verdict}: {heading}" + f" and {others} more like it" * bool(others)
         lines = case.detail.splitlines()
         excerpt = lines[:_DETAIL_LINES] if case.verdict in ("hang", "crash") else lines[-_DETAIL_LINES // 2 :]
+        script = [f"Smallest form: {case.script}"] * bool(case.script)
         yield textwrap.indent(
-            "\n".join([case.message, *(f"| {line}" for line in excerpt), case.rerun]), "    "
+            "\n".join([case.message, *(f"| {line}" for line in excerpt), case.rerun, *script]), "    "
         )
     if len(groups) > shown:
         yield f"and {len(groups) - shown} more causes; --html shows all"

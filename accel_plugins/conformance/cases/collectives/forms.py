@@ -40,7 +40,7 @@ _NEWER_NAMES = {
     "reduce_scatter_tensor": "reduce_scatter_single",
     "gather": "gather_single",
 }
-_NO_CLEAN_REFUSAL = (("all_to_all", "silent_rank"), ("batch_isend_irecv", "self_and_others"))
+_NO_CLEAN_REFUSAL = ("silent_rank", "self_and_others")
 _TOO_BIG_TO_BUFFER = (2**21 + 3,)
 
 
@@ -81,7 +81,8 @@ def obstacle(call: CallSpec, setting: Setting, ranks: tuple[int, ...] | None = N
         return "torch doesn't promise that all_to_all_single works in place"
     if call.form == "single" and not hasattr(dist, _NEWER_NAMES[call.op]):
         return f"torch {torch.__version__} has no {_NEWER_NAMES[call.op]}"
-    lopsided = (call.op, call.form) in _NO_CLEAN_REFUSAL or call.layout == "half_strided"
+    # In these the ranks' calls differ in what a backend may refuse. A silent rank's tensors are contiguous.
+    lopsided = (call.form in _NO_CLEAN_REFUSAL and call.needs.forms) or call.layout == "half_strided"
     if lopsided and not setting.declares(call.needs, ranks):
         return "it is not declared, and part of it would be under way before a backend could refuse"
     if call.form == "manager_on_device" and not setting.has("supports_coalescing"):

@@ -1,0 +1,112 @@
+"""Shrinks one failure of each group to its smallest form, and writes that out as a script."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from accel_plugins.conformance.calls import CallSpec
+from accel_plugins.conformance.case import Case
+from accel_plugins.conformance.grouping import failure_groups
+from accel_plugins.conformance.outcome import FAILURES, Outcome
+from accel_plugins.conformance.results import Run
+from accel_plugins.conformance.session import Session
+from accel_plugins.errors import SetupError
+
+#: How many simpler calls may fail in each way. Each hang costs a timeout, and each crash a restart.
+_MOST_STEPS = {"wrong": 60, "error": 60, "crash": 10, "hang": 3}
+_MOST_SCRIPTS = 50
+Attempt = tuple[CallSpec, tuple[int, ...] | None]
+
+
+def write_scripts(run: Run, session: Session, folder: Path) -> None:
+    """Write a script for each group of failures, known ones too, and name it in the group's results."""
+    groups = [*failure_groups(run, *FAILURES), *failure_groups(run, "known")]
+    examples = [next((case for case in group.cases if case.dimensions), None) for group in groups]
+    scripts: dict[str, str] = {}
+    written: set[Path] = set()
+    for group, example in zip(groups, examples, strict=True):
+        if example is None or (call := session.cases[example.id].call) is None:
+            continue
+        if len(written) == _MOST_SCRIPTS:
+            run.notes.append(f"Only the {_MOST_SCRIPTS} largest groups of failures got a script.")
+            break
+        (call, ranks), outcome = shrink(session, (call, example.ranks), example.declared)
+        if outcome.verdict not in FAILURES:
+            run.notes.append(f"{example.id} did not fail again, so it got no script.")
+            continue
+        case_id = Case(op=call.op, variant=call.variant, ranks=ranks).id
+        path = folder / (re.sub(r"\W+", "_", f"{run.backend} {run.device} {case_id}").strip("_") + ".py")
+        heading = f"{case_id} on {run.title}, torch {run.torch}\n\n{outcome.verdict}: {outcome.message}"
+        if path not in written and (text := session.script_for(call, ranks, heading)) and session.reports:
+            try:
+                path.write_text(text, encoding="utf-8")
+            except OSError as error:
+                raise SetupError(f"{path} could not be written: {error.strerror}.") from error
+        written.add(path)
+        scripts.update({case.id: str(path) for case in group.cases})
+    run.cases = [replace(case, script=scripts[case.id]) if case.id in scripts else case for case in run.cases]
+    if written:
+        run.notes.append(f"{len(written)} script(s) in {folder} reproduce the failures and known faults.")
+
+
+def shrink(session: Session, attempt: Attempt, declared: bool) -> tuple[Attempt, Outcome]:
+    """Simplify a call for as long as it fails in the same way. Return it, and how it fails."""
+    outcome = session.try_call(*attempt, declared)
+    tried = {attempt}
+    for _ in range(_MOST_STEPS.get(outcome.verdict, 0)):
+        for simpler in _simpler(*attempt, len(session.rank_facts), session.plan.dtypes):
+            if simpler not in tried:
+                tried.add(simpler)
+                result = session.try_call(*simpler, declared)
+                # Another exception is another matter, such as the refusal of the simpler call.
+                if result.verdict == outcome.verdict and (
+                    result.verdict != "error" or result.cause == outcome.cause
+                ):
+                    attempt, outcome = simpler, result
+                    break
+        else:
+            break
+    return attempt, outcome
+
+
+def _simpler(
+    call: CallSpec, ranks: tuple[int, ...] | None, world_size: int, dtypes: tuple[str, ...]
+) -> Iterator[Attempt]:
+    """Yield valid calls that are simpler in one way each."""
+    if ranks is not None:
+        yield call, None
+    size = len(ranks) if ranks else world_size
+    calls = [
+        replace(call, asynchronous=False),
+        replace(call, root=0),
+        replace(call, in_place=False),
+        replace(call, form=""),
+        replace(call, layout="dense"),
+        replace(call, reduce_op="sum"),
+    ]
+    if "float32" in dtypes and call.reduce_op not in ("band", "bor", "bxor"):
+        calls.append(replace(call, dtype="float32"))
+    calls += [
+        replace(call, shape=shape)
+        for shape in _smaller(call.shape, 3 if call.layout == "channels_last" else 1)
+    ]
+    yield from ((each, ranks) for each in calls if each.possible(size))
+
+
+def _smaller(shape: tuple[int, ...], least_dimensions: int) -> Iterator[tuple[int, ...]]:
+    shapes = [(1,), (2,), (2, 2), (2, 2, 2), (math.prod(shape),)]
+    for axis, length in enumerate(shape):
+        lengths = [length // 2, length - 1] if length <= 8 else [length // 16, length // 2, length * 7 // 8]
+        shapes += [(*shape[:axis], each, *shape[axis + 1 :]) for each in lengths]
+        shapes.append(shape[:axis] + shape[axis + 1 :])
+    for each in shapes:
+        if (
+            len(each) >= least_dimensions
+            and (math.prod(each), len(each)) < (math.prod(shape), len(shape))
+            and all(each)
+        ):
+            yield each
