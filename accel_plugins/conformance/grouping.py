@@ -49,7 +49,10 @@ def failure_groups(run: Run, *verdicts: str) -> list[FailureGroup]:
             alike[case.op, case.verdict, "" if case.verdict == "wrong" else case.cause].append(case)
     groups = []
     for (op, _, _), failed in alike.items():
-        for traits, cases in shared_traits(failed, passed[op], _traits):
+        # That an empty call or a group of one passes says nothing about a fault in moving data.
+        needs_data = all(case.substantial for case in failed)
+        sound = [case for case in passed[op] if case.substantial or not needs_data]
+        for traits, cases in shared_traits(failed, sound, _traits):
             if len(cases) > 1:
                 groups.append(
                     FailureGroup(cases, " with ".join(filter(None, [f"every {op}", ", ".join(traits)])))

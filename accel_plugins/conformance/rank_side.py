@@ -69,11 +69,11 @@ def run_call(
 
 
 def script_for(
-    rank: Rank, plan: SuitePlan, call: CallSpec, ranks: tuple[int, ...] | None, heading: str
+    rank: Rank, plan: SuitePlan, call: CallSpec, ranks: tuple[int, ...] | None, heading: str, in_process: bool
 ) -> str:
     if rank.rank != 0:
         return ""
-    return write_script(_world(rank, plan, case_for(call, ranks).id, 0), call, ranks, heading)
+    return write_script(_world(rank, plan, case_for(call, ranks).id, 0), call, ranks, heading, in_process)
 
 
 def good_call(

@@ -80,7 +80,9 @@ class _Recorder:
         return f"t{number}.as_strided({tuple(value.shape)}, {value.stride()}, {value.storage_offset()})"
 
 
-def write_script(world: Context, call: CallSpec, ranks: tuple[int, ...] | None, heading: str) -> str:
+def write_script(
+    world: Context, call: CallSpec, ranks: tuple[int, ...] | None, heading: str, in_process: bool
+) -> str:
     members = ranks or world.ranks
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
@@ -94,6 +96,7 @@ def write_script(world: Context, call: CallSpec, ranks: tuple[int, ...] | None, 
         target=world.process.target,
         ranks=ranks and list(ranks),
         dtype=call.dtype,
+        in_process=in_process,
         bodies=bodies,
         unpacks=any("unpack(" in body for body in bodies.values()),
     )

@@ -108,7 +108,7 @@ class Session:
 
     def script_for(self, call: CallSpec, ranks: tuple[int, ...] | None, heading: str) -> str:
         """Return a script that makes the call, with the data that ``try_call`` gives it."""
-        arguments = (self.plan, call, ranks, heading)
+        arguments = (self.plan, call, ranks, heading, self._ranks.in_process)
         return values(self._ranks.call(f"{_RANK_SIDE}:script_for", *arguments, timeout=_SETUP_SECONDS))[0]
 
     def _is_substantial(self, listed: Listed) -> bool:

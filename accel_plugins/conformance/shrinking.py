@@ -12,7 +12,7 @@ from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.grouping import failure_groups
 from accel_plugins.conformance.outcome import FAILURES, Outcome
-from accel_plugins.conformance.results import Run
+from accel_plugins.conformance.results import CaseResult, Run
 from accel_plugins.conformance.session import Session
 from accel_plugins.errors import SetupError
 
@@ -25,10 +25,11 @@ Attempt = tuple[CallSpec, tuple[int, ...] | None]
 def write_scripts(run: Run, session: Session, folder: Path) -> None:
     """Write a script for each group of failures, known ones too, and name it in the group's results."""
     groups = [*failure_groups(run, *FAILURES), *failure_groups(run, "known")]
-    examples = [next((case for case in group.cases if case.dimensions), None) for group in groups]
     scripts: dict[str, str] = {}
     written: set[Path] = set()
-    for group, example in zip(groups, examples, strict=True):
+    for group in groups:
+        # The plainest is the least likely to have a second fault in it.
+        example = min((case for case in group.cases if case.dimensions), key=_plainness, default=None)
         if example is None or (call := session.cases[example.id].call) is None:
             continue
         if len(written) == _MOST_SCRIPTS:
@@ -51,6 +52,10 @@ def write_scripts(run: Run, session: Session, folder: Path) -> None:
     run.cases = [replace(case, script=scripts[case.id]) if case.id in scripts else case for case in run.cases]
     if written:
         run.notes.append(f"{len(written)} script(s) in {folder} reproduce the failures and known faults.")
+
+
+def _plainness(case: CaseResult) -> tuple[bool, int]:
+    return case.dimensions["dtype"] != "float32", case.id.count("-")
 
 
 def shrink(session: Session, attempt: Attempt, declared: bool) -> tuple[Attempt, Outcome]:
@@ -86,10 +91,10 @@ def _simpler(
         replace(call, in_place=False),
         replace(call, form=""),
         replace(call, layout="dense"),
-        replace(call, reduce_op="sum"),
     ]
     if "float32" in dtypes and call.reduce_op not in ("band", "bor", "bxor"):
         calls.append(replace(call, dtype="float32"))
+    calls.append(replace(call, reduce_op="sum"))
     calls += [
         replace(call, shape=shape)
         for shape in _smaller(call.shape, 3 if call.layout == "channels_last" else 1)

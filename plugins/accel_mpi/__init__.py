@@ -15,10 +15,12 @@ _REDUCIBLE = (
     # MPI_MIN and MPI_MAX may lose a NaN, and MPI has no 16-bit floats. The engine derives those.
     Support(dtypes=["float32", "float64"], reduce_ops=["sum", "product"], max_bytes=_MOST_BYTES),
     Support(
-        dtypes=["uint8", "int8", "int16", "int32", "int64"],
+        dtypes=["int8", "int16", "int32", "int64"],
         reduce_ops=["sum", "product", "min", "max", "band", "bor", "bxor"],
         max_bytes=_MOST_BYTES,
     ),
+    # In MPI_MIN and MPI_MAX, MPICH 4.0.2 compares unsigned bytes as if they were signed.
+    Support(dtypes=["uint8"], reduce_ops=["sum", "product", "band", "bor", "bxor"], max_bytes=_MOST_BYTES),
 )
 _LAUNCHER_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID")
 

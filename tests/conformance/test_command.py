@@ -158,3 +158,28 @@ def test_the_whole_default_level_passes(tmp_path, backend):
     (only,) = runs_in(report)
     assert sum(case["verdict"] == "pass" for case in only["cases"]) >= 3000
     assert only["notes"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_suite_passes_on_the_capabilities_that_it_wrote(tmp_path):
+    observed, report = tmp_path / "observed.py", tmp_path / "report.json"
+    common = [
+        "--device",
+        "cpu",
+        "--world-size",
+        2,
+        "-k",
+        "broadcast or reduce_scatter_tensor or send or program",
+    ]
+    first = run(
+        "--backend", "unplugged", "--import", "conformance.stand_ins", *common, "--capabilities", observed
+    )
+    assert first.returncode == 1, first.stderr
+    second = run(
+        "--backend", "pasted", "--import", "conformance.pasted", *common, "--json", report, OBSERVED=observed
+    )
+    assert second.returncode == 0, second.stdout + second.stderr
+    (only,) = runs_in(report)
+    assert sum(case["verdict"] == "pass" and case["declared"] for case in only["cases"]) > 700
+    assert not [note for note in only["notes"] if "known fault" in note]

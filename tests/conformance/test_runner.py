@@ -129,7 +129,8 @@ def test_stock_gloo_shows_its_known_faults_and_no_other(suite):
         "all_to_all[float32-n5x3-uneven]",
         "batch_isend_irecv[float32-n5x3-self_send]",
     ]
-    run = suite("gloo", " or ".join(known + refused))
-    assert verdicts(run) == {**dict.fromkeys(known, "known"), **dict.fromkeys(refused, "unsupported")}
+    run = suite("gloo", " or ".join([*known, *refused, FLOAT]))
+    expected = {**dict.fromkeys(known, "known"), **dict.fromkeys(refused, "unsupported"), FLOAT: "pass"}
+    assert verdicts(run) == expected
     assert len(run.known_faults) >= len(known + refused)
     assert exit_status([run]) == 0

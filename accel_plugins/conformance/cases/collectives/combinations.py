@@ -35,16 +35,16 @@ def cases(setting: Setting) -> Iterator[Case]:
 
 
 def covering_cases(setting: Setting, strength: int) -> Iterator[Case]:
-    groups = _groups(setting.world_size)
+    groups = groups_of(setting.world_size)
     for op in OPS:
-        for row in covering_rows(_space(op, setting.world_size), strength):
+        for row in covering_rows(space_of(op, setting.world_size), strength):
             ranks = groups[row["group"]]
             call = _call(op, row, len(ranks) if ranks else setting.world_size)
             yield case_for(call, ranks, skip=obstacle(call, setting, ranks))
 
 
-def _space(op: str, world_size: int) -> Space:
-    sizes = {name: len(ranks) if ranks else world_size for name, ranks in _groups(world_size).items()}
+def space_of(op: str, world_size: int) -> Space:
+    sizes = {name: len(ranks) if ranks else world_size for name, ranks in groups_of(world_size).items()}
     dimensions = {
         "form": ("plain", *(form for form in FORMS.get(op, ()) if form != "in_place")),
         "dtype": DTYPES,
@@ -79,7 +79,7 @@ def _space(op: str, world_size: int) -> Space:
     return Space(present, allows, hiding, costly=[("size", "large")])
 
 
-def _groups(world_size: int) -> dict[str, tuple[int, ...] | None]:
+def groups_of(world_size: int) -> dict[str, tuple[int, ...] | None]:
     """Return the ranks of groups of each kind and size, by name."""
     return {"world": None, **{".".join(map(str, ranks)): ranks for ranks in subgroups(world_size)}}
 

@@ -1,0 +1,1 @@
+"""Plants faults mechanically, for ``suite_power.py``."""

@@ -1,0 +1,64 @@
+"""Runs the tests of collectives and messages that ship in torch, inside ranks that are already up."""
+
+from __future__ import annotations
+
+import functools
+import re
+import unittest
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch_own_tests import load_tests
+
+from accel_plugins.conformance.covering import Row
+from accel_plugins.launch import Rank
+from power import planting
+
+_ABOUT_CALLS = re.compile(r"test_(all_|broadcast|reduce_|gather|scatter|i?send|irecv|batch_isend|coalescing)")
+# These are about other things than results, and some leave the group unusable.
+_LEFT_OUT = re.compile(r"object|profiler|_err|checks|unsupported|nccl|cuda|gpu")
+
+
+@functools.cache
+def _tests(backend: str, world_size: int) -> Any:
+    return load_tests(backend, world_size)
+
+
+def names(rank: Rank) -> list[str]:
+    tests = _tests(rank.target.backend, rank.world_size)
+    return [
+        name
+        for name in unittest.TestLoader().getTestCaseNames(tests)
+        if _ABOUT_CALLS.match(name)
+        and not _LEFT_OUT.search(name)
+        and not getattr(getattr(tests, name), "__unittest_skip__", False)
+    ]
+
+
+def run(rank: Rank, name: str) -> tuple[bool, list[tuple[str, Row]]]:
+    """Return whether the test passed on this rank, and the calls that it made."""
+    test = _tests(rank.target.backend, rank.world_size)(name)
+    test.rank = rank.rank
+    test._barrier = lambda *_, **__: None  # it needs the folder of torch's own runner
+    failures: list[AssertionError] = []
+
+    def going_on(check: Callable[..., None]) -> Callable[..., None]:
+        def checked(*arguments: Any, **keywords: Any) -> None:
+            try:
+                check(*arguments, **keywords)
+            except AssertionError as failure:  # raising it would leave the other ranks waiting
+                failures.append(failure)
+
+        return checked
+
+    for check in ("assertEqual", "assertTrue", "assertFalse"):
+        setattr(test, check, going_on(getattr(test, check)))
+    planting.seen = calls = []
+    groups = set(dist.distributed_c10d._world.pg_map)
+    getattr(test, name)()
+    planting.seen = None
+    dist.barrier()
+    for group in [group for group in dist.distributed_c10d._world.pg_map if group not in groups]:
+        dist.destroy_process_group(group)
+    return not failures, calls
