@@ -54,9 +54,12 @@ def missed_by_torch(ranks: Ranks, faults: Sequence[Fault]) -> Iterator[Fault]:
     """Each test runs once with no fault, which shows its calls, and then with each fault that those meet."""
 
     def run(name: str) -> tuple[bool, list[tuple[str, dict[str, str]]]]:
-        answers = values(ranks.call("power.torch_tests:run", name, timeout=_SECONDS))
-        return all(passed for passed, _ in answers), [call for _, calls in answers for call in calls]
+        replies = ranks.call("power.torch_tests:run", name, timeout=_SECONDS)
+        if any(reply.status == "returned" and not reply.value.passed for reply in replies):
+            return False, []
+        return True, [call for ending in values(replies) for call in ending.calls]
 
+    ranks.start()  # without the suite's groups
     calls_of = {}
     for name in values(ranks.call("power.torch_tests:names", timeout=_SECONDS))[0]:
         passed, calls_of[name] = run(name)

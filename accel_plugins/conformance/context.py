@@ -27,8 +27,11 @@ class Skipped(Exception):
 class Context:
     """One rank's view of a case. ``rank`` and ``size`` are those in ``group``.
 
+    :param process: The rank's process, for the suite's own cases. Its members may change.
     :param ranks: The global rank of each group rank.
     :param seed: Differs from case to case, and is the same on every rank.
+    :param store: Shared by the ranks, and empty when the case starts. It does not go through the backend.
+    :param findings: What ``wrong`` and ``advise`` have noted.
     :param keep: Holds buffers, also beyond a failed case, in case the backend writes to them late.
     """
 

@@ -7,7 +7,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from accel_plugins.conformance.calls import OPS
+from accel_plugins.conformance.calls import OPS, UNEVEN
 from accel_plugins.conformance.cases.collectives.combinations import groups_of, space_of
 from accel_plugins.conformance.covering import Row
 from accel_plugins.conformance.dimensions import group_kind
@@ -76,6 +76,8 @@ def _calls_that_match(fault: Fault, world_size: int) -> Iterator[Row]:
         name for name in ("dtype", "size", "layout", "reduce_op") if name in space.dimensions.keys() - fixed
     ]
     for name, group in _groups(world_size).items():
+        if group["group_size"] == "1" and conditions.get("form") in UNEVEN:
+            continue  # one part is always even
         if all(conditions.get(key, value) == value for key, value in group.items()):
             for values in itertools.product(*(space.dimensions[each] for each in free)):
                 if row := space.complete({**fixed, **dict(zip(free, values, strict=True)), "group": name}):

@@ -111,9 +111,11 @@ def _has_data(op: str, row: Row) -> bool:
 
 
 def _is_rewritten(op: str, row: Row) -> bool:
-    """In a group of one, a call in place has its result already."""
+    """A call in place has its result already in a group of one, and on the root of a scatter."""
     in_place = op in _ONE_TENSOR or row.get("overlap") == "in_place"
-    is_idle = row["group_size"] == "1" and in_place and row.get("reduce_op") != "premul_sum"
+    is_idle = (
+        (row["group_size"] == "1" or op == "scatter") and in_place and row.get("reduce_op") != "premul_sum"
+    )
     return _has_data(op, row) and not is_idle
 
 

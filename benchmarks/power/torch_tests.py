@@ -6,6 +6,7 @@ import functools
 import re
 import unittest
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
@@ -18,6 +19,15 @@ from power import planting
 _ABOUT_CALLS = re.compile(r"test_(all_|broadcast|reduce_|gather|scatter|i?send|irecv|batch_isend|coalescing)")
 # These are about other things than results, and some leave the group unusable.
 _LEFT_OUT = re.compile(r"object|profiler|_err|checks|unsupported|nccl|cuda|gpu")
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a test ended on one rank, and the calls that it made."""
+
+    passed: bool
+    calls: list[tuple[str, Row]]
+    left_peers_waiting: bool = False
 
 
 @functools.cache
@@ -36,8 +46,10 @@ def names(rank: Rank) -> list[str]:
     ]
 
 
-def run(rank: Rank, name: str) -> tuple[bool, list[tuple[str, Row]]]:
-    """Return whether the test passed on this rank, and the calls that it made."""
+def run(rank: Rank, name: str) -> Ending:
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if group is not dist.group.WORLD:
+            dist.destroy_process_group(group)
     test = _tests(rank.target.backend, rank.world_size)(name)
     test.rank = rank.rank
     test._barrier = lambda *_, **__: None  # it needs the folder of torch's own runner
@@ -55,10 +67,8 @@ def run(rank: Rank, name: str) -> tuple[bool, list[tuple[str, Row]]]:
     for check in ("assertEqual", "assertTrue", "assertFalse"):
         setattr(test, check, going_on(getattr(test, check)))
     planting.seen = calls = []
-    groups = set(dist.distributed_c10d._world.pg_map)
-    getattr(test, name)()
-    planting.seen = None
-    dist.barrier()
-    for group in [group for group in dist.distributed_c10d._world.pg_map if group not in groups]:
-        dist.destroy_process_group(group)
-    return not failures, calls
+    try:
+        getattr(test, name)()
+    except AssertionError:
+        return Ending(False, calls, left_peers_waiting=True)
+    return Ending(not failures, calls)

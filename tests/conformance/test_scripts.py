@@ -78,10 +78,8 @@ def test_the_script_of_any_call_passes_on_a_right_backend(tmp_path):
     def run_all(rank, world_size):
         os.environ["RANK"] = str(rank)
         # The scripts share one group, since starting Python for each would take minutes.
-        group = mock.Mock(return_value=dist.new_group([1, 2]))
-        with mock.patch.multiple(
-            dist, new_group=group, init_process_group=group, destroy_process_group=group
-        ):
+        made = mock.Mock(return_value=dist.new_group([1, 2]))
+        with mock.patch.multiple(dist, new_group=made, init_process_group=made, destroy_process_group=made):
             for number in range(len(calls)):
                 with pytest.raises(SystemExit, match="False"):
                     runpy.run_path(tmp_path / f"{number}.py")
