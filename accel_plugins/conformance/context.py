@@ -32,6 +32,7 @@ class Context:
     :param seed: Differs from case to case, and is the same on every rank.
     :param store: Shared by the ranks, and empty when the case starts. It does not go through the backend.
     :param findings: What ``wrong`` and ``advise`` have noted.
+    :param meetings: How often each group has called ``exchange``.
     :param keep: Holds buffers, also beyond a failed case, in case the backend writes to them late.
     """
 
@@ -43,7 +44,7 @@ class Context:
     store: dist.Store
     findings: list[Outcome] = field(default_factory=list)
     keep: list[Any] = field(default_factory=list)
-    _meetings: Counter[tuple[int, ...]] = field(default_factory=Counter)
+    meetings: Counter[tuple[int, ...]] = field(default_factory=Counter)
 
     @property
     def rank(self) -> int:
@@ -101,8 +102,8 @@ class Context:
 
     def exchange(self, text: str = "") -> list[str]:
         """Wait for the group's other ranks and return the text of each, without using the backend."""
-        self._meetings[self.ranks] += 1
-        keys = [f"{self.ranks}/{self._meetings[self.ranks]}/{rank}" for rank in range(self.size)]
+        self.meetings[self.ranks] += 1
+        keys = [f"{self.ranks}/{self.meetings[self.ranks]}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], text)
         while not self.store.check(keys):
             time.sleep(0.002)
