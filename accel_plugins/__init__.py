@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from accel_plugins.ccl.table import CclTable
     from accel_plugins.compiler import build_extension
     from accel_plugins.conformance.case import Case
+    from accel_plugins.conformance.context import Context
     from accel_plugins.conformance.pytest_entry import conformance_tests
+    from accel_plugins.conformance.setting import Needs, Setting
     from accel_plugins.detection.choice import Detection, default_backend, detect, probe_backend
     from accel_plugins.detection.start import init_process_group
     from accel_plugins.engine.execution.arithmetic import reduce_into
@@ -35,6 +37,9 @@ _LAZY_EXPORTS = {
     "CclTable": "accel_plugins.ccl.table",
     "build_extension": "accel_plugins.compiler",
     "Case": "accel_plugins.conformance.case",
+    "Context": "accel_plugins.conformance.context",
+    "Needs": "accel_plugins.conformance.setting",
+    "Setting": "accel_plugins.conformance.setting",
     "conformance_tests": "accel_plugins.conformance.pytest_entry",
     "create_group": "accel_plugins.bridge.standalone",
     "reduce_into": "accel_plugins.engine.execution.arithmetic",
@@ -56,6 +61,7 @@ __all__ = [
     "CclPlugin",
     "CclTable",
     "Communicator",
+    "Context",
     "Detection",
     "GroupInfo",
     "Handle",
@@ -63,9 +69,11 @@ __all__ = [
     "Mailbox",
     "Message",
     "NativePlugin",
+    "Needs",
     "Plugin",
     "PluginError",
     "Probe",
+    "Setting",
     "SetupError",
     "Support",
     "build_extension",
