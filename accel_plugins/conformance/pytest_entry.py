@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 
 from accel_plugins.conformance import selection
 from accel_plugins.conformance.case import levels_named
+from accel_plugins.conformance.evidence import missing_evidence
 from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.plan import SuitePlan
-from accel_plugins.conformance.results import CaseResult
+from accel_plugins.conformance.results import CaseResult, Run
 from accel_plugins.conformance.runner import review_known_faults
 from accel_plugins.conformance.session import DEFAULT_TIMEOUT, Session
 from accel_plugins.errors import SetupError
@@ -59,7 +60,11 @@ def conformance_tests(
         ranks.kill()
         for note in review_known_faults(results, session)[1]:
             warnings.warn(note, stacklevel=1)
+        run = Run(backend=backend, device=target.device_type, world_size=target.world_size, cases=[*results])
         results.clear()
+        # To pytest a refusal is a skip, and a run of nothing but skips a success.
+        for problem in missing_evidence(run):
+            pytest.fail(problem, pytrace=False)
 
     @pytest.mark.parametrize("case", selected)
     def test_conformance(case: str, request: pytest.FixtureRequest) -> None:

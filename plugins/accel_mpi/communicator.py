@@ -107,8 +107,8 @@ class MpiCommunicator(Communicator):
         return Requests(self, [self._comm.Iallreduce(MPI.IN_PLACE, _buffer(tensor), _OPS[op])])
 
     def reduce(self, tensor: Tensor, op: str, root: int) -> Handle:
-        buffers = (MPI.IN_PLACE, _buffer(tensor)) if self.group.rank == root else (_buffer(tensor), None)
-        return Requests(self, [self._comm.Ireduce(*buffers, _OPS[op], root)])
+        sent, result = (MPI.IN_PLACE, _buffer(tensor)) if self.group.rank == root else (_buffer(tensor), None)
+        return Requests(self, [self._comm.Ireduce(sent, result, _OPS[op], root)])
 
     def all_gather(self, output: Tensor, input: Tensor) -> Handle:
         return Requests(self, [self._comm.Iallgather(_buffer(input), _buffer(output))])

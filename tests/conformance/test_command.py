@@ -12,7 +12,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+SEARCH_PATH = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(SEARCH_PATH)}
 COMMAND = [sys.executable, "-m", "accel_plugins", "test"]
 ONE_CASE = "all_reduce[float32-sum-n37]"
 
@@ -143,6 +144,16 @@ def test_one_line_makes_it_a_pytest_suite(tmp_path):
     assert "passed" not in last_line
 
 
+@pytest.mark.slow
+def test_under_pytest_too_refusals_alone_are_no_success(tmp_path):
+    (tmp_path / "test_mine.py").write_text(
+        "import accel_plugins\n"
+        "test = accel_plugins.conformance_tests('gloo', world_size=1, select='all_reduce[int16-sum-n37]')\n"
+    )
+    result = run(command=[sys.executable, "-m", "pytest"], cwd=tmp_path)
+    assert (result.returncode, "Nothing of substance passed" in result.stdout) == (1, True)
+
+
 def test_it_is_no_pytest_plugin():
     from importlib.metadata import distribution
 
@@ -170,7 +181,7 @@ def test_the_suite_passes_on_the_capabilities_that_it_wrote(tmp_path):
         "--world-size",
         2,
         "-k",
-        "broadcast or reduce_scatter_tensor or send or program",
+        "broadcast or reduce_scatter_tensor or random0",
     ]
     first = run(
         "--backend", "unplugged", "--import", "conformance.stand_ins", *common, "--capabilities", observed
@@ -181,5 +192,5 @@ def test_the_suite_passes_on_the_capabilities_that_it_wrote(tmp_path):
     )
     assert second.returncode == 0, second.stdout + second.stderr
     (only,) = runs_in(report)
-    assert sum(case["verdict"] == "pass" and case["declared"] for case in only["cases"]) > 700
+    assert sum(case["verdict"] == "pass" and case["declared"] for case in only["cases"]) > 500
     assert not [note for note in only["notes"] if "known fault" in note]

@@ -164,7 +164,7 @@ def _limits(cases: Sequence[CaseResult]) -> Support:
 
 
 def _refused_forms(cases: Sequence[CaseResult]) -> list[str]:
-    """Return the forms that were refused.
+    """Return the forms that were refused, or that failed and so can't be promised either.
 
     A refused case with several forms adds none if one of them is already known to be refused. Otherwise it
     adds those that no case tries alone, or failing that all of them.
@@ -177,7 +177,7 @@ def _refused_forms(cases: Sequence[CaseResult]) -> list[str]:
     refused: set[str] = set()
     for case in sorted(cases, key=lambda case: len(case.needs.forms)):
         forms = set(case.needs.forms)
-        if case.verdict == "unsupported" and not forms & refused:
+        if case.verdict != "pass" and not forms & refused:
             refused |= forms - alone or forms
     return [form for form in FORMS if form in refused]
 
