@@ -66,12 +66,13 @@ def sight(function: str, arguments: dict[str, Any]) -> Sighting | None:
         return None
     ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
     tensors = outputs + inputs
-    largest, smallest = max(tensors, key=Tensor.numel), min(tensors, key=Tensor.numel)
+    largest = max(tensors, key=Tensor.numel)
+    part = min(filter(Tensor.numel, tensors), key=Tensor.numel, default=largest)
     storages = [{each.untyped_storage().data_ptr() for each in side} for side in (outputs, inputs)]
     row = {
         "form": _collective_form(op, tensors, values) if form == "plain" else form,
         "dtype": str(largest.dtype).removeprefix("torch."),
-        "size": size_class(largest.nbytes // len(ranks) if op == "all_to_all_single" else smallest.nbytes),
+        "size": size_class(largest.nbytes // len(ranks) if op == "all_to_all_single" else part.nbytes),
         "layout": _layout(largest),
         "overlap": "in_place" if storages[0] & storages[1] else "apart",
         "group": group_kind(ranks, dist.get_world_size()),
