@@ -49,10 +49,7 @@ def failure_groups(run: Run, *verdicts: str) -> list[FailureGroup]:
             alike[case.op, case.verdict, "" if case.verdict == "wrong" else case.cause].append(case)
     groups = []
     for (op, _, _), failed in alike.items():
-        # That an empty call or a group of one passes says nothing about a fault in moving data.
-        needs_data = all(case.substantial for case in failed)
-        sound = [case for case in passed[op] if case.substantial or not needs_data]
-        for traits, cases in shared_traits(failed, sound, _traits):
+        for traits, cases in shared_traits(failed, passed[op], _traits):
             if len(cases) > 1:
                 groups.append(
                     FailureGroup(cases, " with ".join(filter(None, [f"every {op}", ", ".join(traits)])))
@@ -78,6 +75,9 @@ def shared_traits(
         for count in range(_MOST_TRAITS + 1):
             yield from itertools.combinations(traits, count)
 
+    if all(case.substantial for case in failed):
+        # That an empty call or a group of one passes says nothing about a fault in moving data.
+        passed = [case for case in passed if case.substantial]
     harmless = {subset for case in passed for subset in subsets(case)}
     suspects: dict[tuple[str, ...], set[int]] = defaultdict(set)
     for index, case in enumerate(failed):

@@ -170,8 +170,8 @@ def _refused_forms(cases: Sequence[CaseResult]) -> list[str]:
     adds those that no case tries alone, or failing that all of them.
     """
     sizes = {case.needs.nbytes for case in cases if case.verdict == "pass"} | {None}
-    # With so much varied at once, a refusal there may be about anything.
-    cases = [case for case in cases if case.topic not in ("combinations", "triples")]
+    # In the other cases a refusal may be about something else than the form.
+    cases = [case for case in cases if case.topic in ("values", "forms")]
     cases = [case for case in cases if case.ranks is None and case.needs.nbytes in sizes]
     alone = {case.needs.forms[0] for case in cases if len(case.needs.forms) == 1}
     refused: set[str] = set()
