@@ -167,7 +167,8 @@ class Session:
             outcome = replace(outcome, cause=f"not refused alike on all ranks: {outcome.cause}")
         if case.ends_group:
             self._ranks.kill()
-        elif outcome.verdict in ("wrong", "error") and self._ranks.running:
+            self._warm_module = ""
+        if refused or (outcome.verdict in ("wrong", "error") and self._ranks.running):
             aftermath = self._aftermath(case)
             if refused and aftermath is not None:
                 message = f"{outcome.message}; the next good call then failed: {aftermath.message}"

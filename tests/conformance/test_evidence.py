@@ -15,6 +15,7 @@ INT32 = "all_reduce[int32-sum-n37]"
     ("backend", "case_id", "cause"),
     [
         ("dead", INT32, "no call works"),
+        ("dead", "new_group[before_any_call]", "no call works"),
         ("two_faced", INT32, "not refused alike"),
         ("one_sided", "all_reduce[float32-sum-n0]", "not refused alike"),
         ("sulking", INT32, "left the group unusable"),
