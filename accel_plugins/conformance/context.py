@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import zlib
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -28,8 +27,12 @@ class Skipped(Exception):
 class Context:
     """One rank's view of a case. ``rank`` and ``size`` are those in ``group``.
 
+    :param process: The rank's process, for the suite's own cases. Its members may change.
     :param ranks: The global rank of each group rank.
     :param seed: Differs from case to case, and is the same on every rank.
+    :param store: Shared by the ranks, and empty when the case starts. It does not go through the backend.
+    :param findings: What ``wrong`` and ``advise`` have noted.
+    :param meetings: How often each group has called ``exchange``.
     :param keep: Holds buffers, also beyond a failed case, in case the backend writes to them late.
     """
 
@@ -41,19 +44,7 @@ class Context:
     store: dist.Store
     findings: list[Outcome] = field(default_factory=list)
     keep: list[Any] = field(default_factory=list)
-    _meetings: Counter[tuple[int, ...]] = field(default_factory=Counter)
-
-    @classmethod
-    def for_case(cls, process: Rank, setting: Setting, case_id: str, serial: int) -> Context:
-        assert dist.group.WORLD is not None
-        return cls(
-            process=process,
-            setting=setting,
-            group=dist.group.WORLD,
-            ranks=tuple(range(process.world_size)),
-            seed=zlib.crc32(f"{setting.seed}{case_id}".encode()),
-            store=dist.PrefixStore(f"case{serial}", process.store),
-        )
+    meetings: Counter[tuple[int, ...]] = field(default_factory=Counter)
 
     @property
     def rank(self) -> int:
@@ -111,8 +102,8 @@ class Context:
 
     def exchange(self, text: str = "") -> list[str]:
         """Wait for the group's other ranks and return the text of each, without using the backend."""
-        self._meetings[self.ranks] += 1
-        keys = [f"{self.ranks}/{self._meetings[self.ranks]}/{rank}" for rank in range(self.size)]
+        self.meetings[self.ranks] += 1
+        keys = [f"{self.ranks}/{self.meetings[self.ranks]}/{rank}" for rank in range(self.size)]
         self.store.set(keys[self.rank], text)
         while not self.store.check(keys):
             time.sleep(0.002)
