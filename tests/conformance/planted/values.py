@@ -152,8 +152,8 @@ def idles_above_two_ranks(correct, self, output, input, *rest):
 
 @plant("broadcast", "wrong", "broadcast[float32-n31-root1-ranks1.2]", world_size=3)
 def takes_the_root_for_a_global_rank(correct, self, tensors, options):
-    if options.rootRank in self.groups[0].global_ranks:
-        options.rootRank = self.groups[0].global_ranks.index(options.rootRank)
+    if options.rootRank in (global_ranks := self.groups[0].info.global_ranks):
+        options.rootRank = global_ranks.index(options.rootRank)
     return correct(tensors, options)
 
 

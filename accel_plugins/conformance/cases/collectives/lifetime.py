@@ -19,6 +19,7 @@ from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operands import Operands
 from accel_plugins.conformance.operations import perform, special_case, start, wait_for
 from accel_plugins.conformance.setting import Setting
+from accel_plugins.plugin import bind_device
 
 _CALLS = 12
 #: A backend may release finished work from a thread that wakes a few times a second.
@@ -57,8 +58,7 @@ def _other_thread(context: Context, call: CallSpec) -> None:
     """Autograd calls from its own threads."""
 
     def run() -> None:
-        if context.device.type != "cpu":
-            torch.get_device_module(context.device.type).set_device(context.device.index)
+        bind_device(context.device.type, context.device.index)
         perform(context, call)
 
     with ThreadPoolExecutor(1) as pool:
