@@ -12,7 +12,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 # Every operation on one dtype and a few sizes, and a death on each host.
-SELECTION = "(int64 and (n31 or n128 or n7)) or (dead_peer and recovery)"
+SELECTION = "(int64 and (n37 or n512 or n1)) or (dead_peer and recovery)"
 GROUP_TIMEOUT = 10
 CUT_JOB = f"""
 import json, pathlib, sys, time
