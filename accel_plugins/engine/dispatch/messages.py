@@ -71,8 +71,12 @@ class MessageChannel(Channel):
 
     def describe(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Call:
         """Check a ``send`` or a ``recv``. A ``peer`` of ``None`` is any source."""
-        key = (name, peer, tag, tensor.shape, tensor.dtype, tensor.device, tensor.layout)
+        # A program may give every message its own tag, and a backend that takes one takes them all.
+        any_tag = 0 if self._capabilities.tags else tag
+        key = (name, peer, any_tag, tensor.shape, tensor.dtype, tensor.device, tensor.layout)
         call = self._plans.get(key) or self._plan(key)
+        if tag:
+            call = Call(name, call.outputs, call.inputs, peer=call.peer, tag=tag)
         if not is_plain(tensor):
             self._check_memory(name, tensor, is_written=name == "recv")
         return call
