@@ -1,4 +1,6 @@
 import ctypes
+import os
+import signal
 import time
 from datetime import timedelta
 
@@ -162,3 +164,37 @@ def test_with_the_check_on_a_wrong_receive_never_reaches_the_vendor(late):
         store().set(f"done{rank}", ""), store().wait(["done0", "done1"])
 
     run_ranks(main, 2, "toy", plugins=[toy(Careless)], env=CHECKED)
+
+
+def test_a_forked_child_is_told_not_to_wait_for_its_parents_work():
+    def main(rank, size):
+        if rank == 1:
+            store().wait(["asked"])
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        chained = work.get_future().then(lambda _: None)
+        if rank == 0 and not os.fork():
+            signal.alarm(20)
+            for wait in (work.wait, chained.wait):
+                with pytest.raises(dist.DistBackendError, match="which forked this one"):
+                    wait()
+            os._exit(7)
+        assert rank == 1 or os.waitstatus_to_exitcode(os.wait()[1]) == 7
+        store().set("asked", "")
+        chained.wait()
+
+    run_ranks(main, 2, "shm")
+
+
+def test_a_message_with_a_short_timeout_times_out_between_two_with_long_ones():
+    def main(rank, size):
+        backend, works = dist.group.WORLD._get_backend(torch.device("cpu")).target, []
+        if rank == 0:
+            for tag, seconds in enumerate([1000, 0.5, 1000]):
+                backend.set_timeout(timedelta(seconds=seconds))
+                works.append(dist.irecv(torch.ones(1), 1, tag=tag))
+            with pytest.raises(dist.DistBackendError, match=r"tag=1\).* timed out after 0.5 s"):
+                works[1].wait(timedelta(seconds=20))
+            store().set("failed", "")
+        store().wait(["failed"])
+
+    run_ranks(main, 2, "shm")

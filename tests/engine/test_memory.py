@@ -122,3 +122,32 @@ def test_a_mismatch_shows_where_long_calls_differ(backend):
             assert len(str(raised.value)) < 3000
 
     run_ranks(main, 2, backend)
+
+
+def test_a_storage_in_flight_can_be_moved_to_shared_memory_and_stays_there():
+    def main(rank, size):
+        buffer = torch.zeros(2 * COUNT)
+        if rank == 1:
+            store().wait(["sent"])
+            dist.recv(buffer[:COUNT], 0), dist.recv(buffer[COUNT:], 0)
+            return buffer[::COUNT].tolist()
+        works = [dist.isend(buffer[:COUNT], 1)]
+        buffer.share_memory_()[COUNT:] = 7
+        works.append(dist.isend(buffer[COUNT:], 1))
+        assert buffer.is_shared()
+        store().set("sent", "")
+        return [work.wait() for work in works]
+
+    assert run_ranks(main, 2, "relay")[1] == [0, 7]
+
+
+def test_resizing_a_storage_in_flight_to_its_own_size_changes_nothing():
+    def main(rank, size):
+        if rank == 1:
+            store().wait(["resized"])
+        work = dist.all_reduce(tensor := torch.ones(4), async_op=True)
+        tensor.untyped_storage().resize_(tensor.nbytes)
+        store().set("resized", "")
+        return work.wait() and tensor.tolist()
+
+    assert run_ranks(main, 2, "shm") == [[2] * 4] * 2

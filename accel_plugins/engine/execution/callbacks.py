@@ -108,6 +108,8 @@ class Callbacks:
 
     def wait(self, callback: Callback) -> None:
         """Block until a callback has run, or raise if that can never be."""
+        if self._health.is_disowned and not callback.done:
+            raise self._health.error()
         if current() is None:
             while not callback.done:
                 callback.pause()

@@ -39,9 +39,13 @@ class ConcurrentExecutor(Executor):
         self._awaited: list[Operation] = []
         self._is_worker_awake = False
         self._newest_timeout = 0.0
+        #: Some pending operation may time out before an older one.
+        self._may_overtake = False
 
     def submit(self, operation: Operation, may_start_here: bool) -> None:
-        self.pending[operation], self._newest_timeout = None, operation.records[0].timeout
+        timeout = operation.records[0].timeout
+        self._may_overtake = bool(self.pending) and (self._may_overtake or timeout < self._newest_timeout)
+        self.pending[operation], self._newest_timeout = None, timeout
         self._unstarted.append(operation)
         if may_start_here and self._is_interruptible:
             self._advance(operation, 0)
@@ -49,11 +53,10 @@ class ConcurrentExecutor(Executor):
             self._wake_worker()
 
     def running(self) -> list[Record]:
-        """The oldest times out first, unless the group's timeout has been changed since."""
+        """The oldest times out first, unless the group's timeout has been shortened since."""
         if (oldest := first(self.pending)) is None:
             return []
-        is_first = oldest.records[0].timeout == self._newest_timeout
-        return [each.records[0] for each in ([oldest] if is_first else list(self.pending))]
+        return [each.records[0] for each in (list(self.pending) if self._may_overtake else [oldest])]
 
     def help(self, operation: Operation) -> None:
         if not self._is_interruptible:

@@ -116,6 +116,8 @@ class Operation(Latch):
     def join(self, deadline: float | None = None) -> None:
         """Block until the operation is done, however it ends, or until the deadline."""
         if not self.done:
+            if self.owner.health.is_disowned:
+                raise self.owner.health.error()
             self.owner.refuse_reentry("a wait")
         try:
             if deadline is None:

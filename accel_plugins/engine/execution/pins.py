@@ -42,18 +42,20 @@ class Pin:
         #: Says of each operation whether it writes.
         self.users: dict[User, bool] = {}
         self.memory: Any = None
-        if is_cpu and _borrow and _swap:
+        if is_cpu and _borrow and _swap and not storage.is_shared():  # it would no longer look shared
             self.memory = _borrow(storage.data_ptr(), storage.device, storage.nbytes())
             # In this order. The first storage's size is 0 for an instant, which another thread could see.
             _swap(self.memory, storage)
         self.storage.resize_ = self
 
     def __call__(self, nbytes: int) -> UntypedStorage:
+        if nbytes == self.storage.nbytes():
+            return self.storage
         for user in list(self.users) if self.memory is None else ():
             with contextlib.suppress(RuntimeError):  # its own wait reports that
                 user.wait()
         with _lock:
-            if self.memory is None or not self.users or nbytes == self.storage.nbytes():
+            if self.memory is None or not self.users:
                 return UntypedStorage.resize_(self.storage, nbytes)
             _swap(UntypedStorage(0), self.storage)
             self._detach()
@@ -63,14 +65,20 @@ class Pin:
 
     def release(self, user: User) -> None:
         with _lock:
-            if self.memory is not None and self.users and self.storage.data_ptr() != self.memory.data_ptr():
-                self._detach()  # as after share_memory_()
+            self.detach_if_moved()
             if self.users.pop(user, None) is None or self.users:
                 return
             del self.storage.resize_
             if self.memory is not None:
                 _swap(self.memory, self.storage)
                 self.memory.owner = self.storage  # a call that was abandoned may still be using it
+
+    def detach_if_moved(self) -> bool:
+        """``share_memory_`` gives a storage other memory without resizing it."""
+        if self.memory is None or not self.users or self.storage.data_ptr() == self.memory.data_ptr():
+            return False
+        self._detach()
+        return True
 
     def _detach(self) -> None:
         """The storage has other memory now. The operations' own tensors keep the old one alive."""
@@ -85,7 +93,7 @@ def pinned(tensor: Tensor, user: User, writes: bool) -> Tensor:
     storage = tensor.untyped_storage()
     with _lock:
         pin: Callable[..., Any] = storage.resize_
-        if not isinstance(pin, Pin):
+        if not isinstance(pin, Pin) or pin.detach_if_moved():
             if not storage.resizable() or not tensor.numel():
                 return tensor.data
             pin = Pin(storage, tensor.is_cpu)

@@ -105,7 +105,7 @@ class Group:
     def disown(self) -> None:
         """In a forked child: leave everything to the parent."""
         self.health.failure = f"the group belongs to the process {os.getppid()}, which forked this one."
-        self._watches = []
+        self.health.is_disowned, self._watches = True, []
 
     def _running(self) -> list[Record]:
         self.callbacks.expire(self.collectives.timeout)

@@ -45,6 +45,8 @@ class Health:
         self.label = label
         self.failure: str | None = None
         self.kind: Kind = "SUCCESS"
+        #: In a forked child, where no thread would ever end what the parent has started.
+        self.is_disowned = False
         self.on_failure: Callable[[], None] | None = None
         #: The user's functions to call before a timeout or an error stops the group.
         self.abort_hooks: dict[int, Callable[[], None]] = {}
