@@ -60,6 +60,9 @@ class Registry:
         """Return the usable plugins with this backend name, one for each device."""
         return [plugin for plugin in self.plugins() if plugin.name == name]
 
+    def is_blocked(self, name: str) -> bool:
+        return any(name == entry.partition(".")[0] for entry in self.blocked)
+
     def find(self, name: str, device_type: str | None = None) -> BasePlugin:
         """Return the plugin for a backend, or raise with the reason that there is none."""
         named = self.named(name)
@@ -75,7 +78,7 @@ class Registry:
         for broken in self.broken():
             if broken.name == name:
                 raise PluginError(name, broken.problem)
-        if any(name == entry.partition(".")[0] for entry in self.blocked):
+        if self.is_blocked(name):
             raise SetupError(f"the plugin of backend {name!r} is blocked. Take it out of {BLOCK_VARIABLE}.")
         if named:
             raise SetupError(f"backend {name!r} serves {devices}, not {device_type}.")

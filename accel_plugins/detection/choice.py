@@ -13,7 +13,7 @@ from accel_plugins.detection.candidates import Staged, all_candidates, candidate
 from accel_plugins.detection.probing import explain, probe_here, probe_isolated
 from accel_plugins.errors import SetupError
 from accel_plugins.plugin import BasePlugin, Probe
-from accel_plugins.registry import registry
+from accel_plugins.registry import BLOCK_VARIABLE, registry
 
 BACKEND_VARIABLE = "ACCEL_PLUGINS_BACKEND"
 DEVICE_VARIABLE = "ACCEL_PLUGINS_DEVICE"
@@ -177,6 +177,8 @@ def _no_such_backend(name: str, device_type: str | None) -> Probe:
     for broken in registry.broken():
         if broken.name == name:
             return Probe(0, "probe failed", f"its plugin is broken: {broken.problem}")
+    if registry.is_blocked(name):
+        return Probe(0, "package missing", "its plugin is blocked", f"take it out of {BLOCK_VARIABLE}")
     served = [plugin.device_type for plugin in registry.named(name)] or registration.torch_devices(name)
     if served:
         reason = f"{name} serves {' and '.join(served)}, not {device_type}"

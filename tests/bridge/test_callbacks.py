@@ -238,6 +238,8 @@ def test_each_of_torchs_hooks_trains_with_several_buckets_as_it_does_one_bucket_
             )
 
         for name, (hook, state) in _hooks().items():
+            if "bf16" in name and not dist.is_nccl_available():
+                continue  # DDP refuses these hooks in such a build, whatever the backend
             buckets = set()
 
             def one_at_a_time(state, bucket, hook=hook, buckets=buckets):

@@ -52,7 +52,7 @@ def test_a_blocked_plugin_is_never_imported_and_the_others_work(tmp_path, monkey
     script = """
 import accel_plugins, pytest, subprocess, sys
 assert init("goodccl") == "custom"
-with pytest.raises(accel_plugins.SetupError, match="blocked. Take it out of ACCEL_PLUGINS_BLOCK"):
+with pytest.raises(accel_plugins.SetupError, match="blocked.*ake it out of ACCEL_PLUGINS_BLOCK"):
     accel_plugins.init_process_group("crashccl")
 doctor = subprocess.run([sys.executable, "-m", "accel_plugins", "doctor"], capture_output=True, text=True)
 assert "blocks crashccl" in doctor.stdout and "blocks typo" in doctor.stdout, doctor

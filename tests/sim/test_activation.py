@@ -123,10 +123,11 @@ def test_a_bad_variable_is_named(monkeypatch, variable, value):
 @pytest.mark.slow
 def test_the_manuals_examples_run(tmp_path):
     page = (Path(__file__).parents[2] / "docs/simulator.md").read_text()
-    script, race = re.findall(r"```python\n(.*?)```", page, flags=re.DOTALL)
+    script, race, graph = re.findall(r"```python\n(.*?)```", page, flags=re.DOTALL)
     (tmp_path / "script.py").write_text(script)
     torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
     output = finish(start(*torchrun, tmp_path / "script.py", ACCEL_PLUGINS_SIM="2"))
     assert "sim:1" in output
     assert output.count("[2.0, 2.0, 2.0, 2.0]") == 2
     assert "after waiting: 1.0" in finish(start("-c", race, ACCEL_PLUGINS_SIM="1"))
+    finish(start("-c", graph, ACCEL_PLUGINS_SIM="1"))

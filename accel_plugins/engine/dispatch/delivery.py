@@ -37,7 +37,7 @@ class Delivery:
         self._operation, self._sends, self._recvs = operation, sends, recvs
         self._transport, self._limits, self._check = transport, limits, check
         #: Makes the operation's stream current, where its executor leaves that to this object.
-        self.on_stream: Callable[[], AbstractContextManager[None]] | None = None
+        self.on_stream: Callable[[bool], AbstractContextManager[None]] | None = None
         self._needs_inference_mode = False
         self._handle: Handle | None = None
         self._epilogue: Epilogue = []
@@ -49,7 +49,7 @@ class Delivery:
     def start(self) -> Handle:
         for message in (*self._sends, *self._recvs):
             self._needs_inference_mode |= message.tensor.is_inference()
-        self._in_its_modes(self._start)
+        self._in_its_modes(self._start, is_last=False)
         return self
 
     def wait(self, timeout: float) -> bool:
@@ -61,15 +61,15 @@ class Delivery:
                 return False
             self._handle = None
         if self._epilogue or self.on_stream:
-            self._in_its_modes(functools.partial(run_all, self._epilogue))
+            self._in_its_modes(functools.partial(run_all, self._epilogue), is_last=True)
         if self._recvs:
             self._operation.source = self._recvs[-1].peer
         return True
 
-    def _in_its_modes(self, function: Callable[[], None]) -> None:
+    def _in_its_modes(self, function: Callable[[], None], is_last: bool) -> None:
         if self._needs_inference_mode:
             function = torch.inference_mode()(function)
-        with self.on_stream() if self.on_stream else _AS_IT_IS:
+        with self.on_stream(is_last) if self.on_stream else _AS_IT_IS:
             function()
 
     def _start(self) -> None:

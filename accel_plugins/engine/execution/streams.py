@@ -89,17 +89,20 @@ class Streams:
         self._queued(flight, flight.origin)
 
     @contextlib.contextmanager
-    def on_side_stream(self, flight: Flight) -> Iterator[None]:
-        """Run a call behind whatever its caller had queued, and behind the channel's earlier calls."""
+    def on_side_stream(self, flight: Flight, is_last: bool = True) -> Iterator[None]:
+        """Run a call behind whatever its caller had queued, and behind the channel's earlier calls.
+
+        :param is_last: Nothing more of the flight will be queued. Until then it must not seem to have ended.
+        """
         with _current(self._side):
             self._side.wait_event(flight.ready)
             if self._last is not None and not flight.is_captured:
                 self._side.wait_event(self._last)
             yield
-            if self._stream_ordered:
-                self._queued(flight, self._side)
-            else:
+            if not self._stream_ordered:
                 self._side.synchronize()
+            elif is_last:
+                self._queued(flight, self._side)
 
     def behind(self, flights: Sequence[Flight]) -> contextlib.AbstractContextManager[None]:
         """Make a stream current that waits for these operations, and for no later one."""

@@ -23,7 +23,15 @@ def cases(setting: Setting) -> Iterator[Case]:
     yield special_case("negative_bit", _negative_bit, CallSpec("all_reduce", shape=(128,)))
 
 
+def _require_resizing(context: Context) -> None:
+    try:
+        torch.ones(1).to(context.device).untyped_storage().resize_(0)
+    except RuntimeError:
+        context.skip(f"{context.device.type} can't resize a storage")
+
+
 def _freed_view(context: Context, call: CallSpec) -> None:
+    _require_resizing(context)
     flat = torch.ones(1 << 16).to(context.device)
     view = flat[1024:]
     flat.untyped_storage().resize_(0)
@@ -37,6 +45,7 @@ def _freed_view(context: Context, call: CallSpec) -> None:
 
 def _input_resized(context: Context, call: CallSpec) -> None:
     """FSDP frees memory by resizing its storage."""
+    _require_resizing(context)
     operands = Operands(context, call)
     output = operands.output("output", operands.joined([operands.part(peer) for peer in operands.peers]))
     input = operands.part(context.rank).to(context.device, copy=True)
