@@ -130,4 +130,4 @@ def test_the_manuals_examples_run(tmp_path):
     assert "sim:1" in output
     assert output.count("[2.0, 2.0, 2.0, 2.0]") == 2
     assert "after waiting: 1.0" in finish(start("-c", race, ACCEL_PLUGINS_SIM="1"))
-    finish(start("-c", graph, ACCEL_PLUGINS_SIM="1"))
+    assert "2.0" in finish(start("-c", graph, ACCEL_PLUGINS_SIM="1"))
