@@ -1,6 +1,6 @@
 """Tags, any-source receives, size checks and news of a peer's death, on top of gloo.
 
-Every message starts with a frame of fixed size, which one thread for each peer is always ready to receive.
+Every message starts with a frame, in a packet that one thread for each peer is always ready to receive.
 A small payload rides in the frame. A large one follows under a gloo tag of its own, once it has a buffer.
 """
 
@@ -19,10 +19,11 @@ import torch
 
 from accel_plugins import GroupInfo, Mailbox, Message
 from accel_relay.connections import Completion, Connections, PeerLost, Posted
+from accel_relay.outbox import Outbox
 
 # Kind, the user's tag, the payload's gloo tag, the numbers of elements and of bytes in the frame, the dtype.
 _HEADER = struct.Struct("<Bqiqh24s")
-_FRAME_BYTES = 4096 + _HEADER.size
+_PACKET_BYTES = 4096 + _HEADER.size
 #: A rank that exits at once after its last call looks dead. Its peers get this long to finish that call.
 _DEATH_GRACE_SECONDS = 0.5
 _GOODBYE_SECONDS = 2.0
@@ -56,6 +57,7 @@ class Frames:
         self._unaccepted: dict[int, tuple[Posted, Completion]] = {}
         self._payload_tags = itertools.count()
         self._peers = [peer for peer in range(group.size) if peer != group.rank]
+        self._outboxes = {peer: Outbox(connections, peer, _PACKET_BYTES) for peer in self._peers}
         self._gone: dict[int, PeerLost] = {}
         self._told_goodbye: set[int] = set()
         self._death: tuple[float, int] | None = None
@@ -67,7 +69,7 @@ class Frames:
         with self._changed:
             if peer in self._gone:
                 raise self._gone[peer]
-            if tensor.nbytes <= _FRAME_BYTES - _HEADER.size:
+            if tensor.nbytes <= _PACKET_BYTES - _HEADER.size:
                 self._send_frame(peer, Kind.MESSAGE, completion, message)
                 return
             payload_tag = 1 + next(self._payload_tags) % 2**30
@@ -94,20 +96,24 @@ class Frames:
             self._changed.wait_for(lambda: len(self._gone) == len(self._peers), _GOODBYE_SECONDS)
 
     def _read_frames(self, peer: int) -> None:
-        frame = bytearray(_FRAME_BYTES)
-        buffer = torch.frombuffer(frame, dtype=torch.uint8)
+        packet = bytearray(_PACKET_BYTES)
+        buffer = torch.frombuffer(packet, dtype=torch.uint8)
         try:
             while peer not in self._gone:
                 self._connections.wait(self._connections.recv(buffer, peer))
                 with self._changed:
-                    self._handle(peer, frame)
+                    start = 0
+                    while start < _PACKET_BYTES and packet[start]:  # no kind is 0
+                        start = self._handle(peer, packet, start)
         except PeerLost:
             with self._changed:
                 self._death = self._death or (time.monotonic(), peer)
                 self._lose(peer, "died or failed")
 
-    def _handle(self, peer: int, frame: bytearray) -> None:
-        kind, tag, payload_tag, numel, nbytes, dtype = _HEADER.unpack_from(frame)
+    def _handle(self, peer: int, packet: bytearray, start: int) -> int:
+        """Act on the frame that starts here, and return where it ends."""
+        kind, tag, payload_tag, numel, nbytes, dtype = _HEADER.unpack_from(packet, start)
+        end: int = start + _HEADER.size + nbytes
         if kind == Kind.GOODBYE:
             self._send_goodbye(peer)
             self._lose(peer, "destroyed the group")
@@ -116,9 +122,10 @@ class Frames:
             self._connections.follow([posted], completion)
         else:
             contents = _contents(dtype.rstrip(b"\0").decode(), numel)
-            arrival = Arrival(peer, payload_tag, contents, bytes(frame[_HEADER.size : _HEADER.size + nbytes]))
+            arrival = Arrival(peer, payload_tag, contents, bytes(packet[end - nbytes : end]))
             if receive := self._mailbox.arrive(peer, tag, arrival):
                 self._deliver(arrival, *receive)
+        return end
 
     def _deliver(self, arrival: Arrival, message: Message, completion: Completion) -> None:
         tensor, message.peer = message.tensor, arrival.peer
@@ -146,16 +153,14 @@ class Frames:
         message: Message | None = None,
         payload_tag: int = 0,
     ) -> None:
-        frame = bytearray(_FRAME_BYTES)
-        buffer = torch.frombuffer(frame, dtype=torch.uint8)
         if message is None:
-            _HEADER.pack_into(frame, 0, kind, 0, payload_tag, 0, 0, b"")
+            frame = _HEADER.pack(kind, 0, payload_tag, 0, 0, b"")
         else:
             tensor = message.tensor
             dtype, nbytes = _dtype_name(tensor).encode(), 0 if payload_tag else tensor.nbytes
-            _HEADER.pack_into(frame, 0, kind, message.tag, payload_tag, tensor.numel(), nbytes, dtype)
-            ctypes.memmove(buffer.data_ptr() + _HEADER.size, tensor.data_ptr(), nbytes)
-        self._connections.follow([self._connections.send(buffer, peer)], completion)
+            frame = _HEADER.pack(kind, message.tag, payload_tag, tensor.numel(), nbytes, dtype)
+            frame += ctypes.string_at(tensor.data_ptr(), nbytes)
+        self._outboxes[peer].put(frame, completion)
 
     def _send_goodbye(self, peer: int) -> None:
         if peer not in self._told_goodbye and peer not in self._gone:
