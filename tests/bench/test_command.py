@@ -42,6 +42,7 @@ def test_every_collective_is_timed_checked_and_written(tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_backend_that_is_wrong_refuses_or_crashes_costs_only_its_own_rows(flawed, tmp_path):
     report = tmp_path / "report.json"
     collectives = [f"--collective={name}" for name in ("all_reduce", "broadcast", "reduce", "all_gather")]

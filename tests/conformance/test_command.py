@@ -29,6 +29,7 @@ def runs_in(report):
     return json.loads(report.read_text())["runs"]
 
 
+@pytest.mark.slow
 def test_every_backend_that_is_present_is_run_and_reported(tmp_path):
     files = {option: tmp_path / option for option in ("json", "html", "markdown")}
     options = [word for option, path in files.items() for word in (f"--{option}", path)]
@@ -68,6 +69,7 @@ def test_a_wrong_call_exits_with_2_at_once(arguments, expected):
     assert (result.returncode, expected in result.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_too_few_devices_are_an_error_unless_ranks_may_share(tmp_path):
     arguments = ["--device", "sim", "--backend", "simccl", "--world-size", 2, "-k", ONE_CASE]
     result = run(*arguments, ACCEL_PLUGINS_SIM="1")
@@ -127,6 +129,7 @@ def test_under_torchrun_a_crash_costs_one_case_too(tmp_path):
     assert result.stdout.count("rank 1 was killed by SIGSEGV") == 1
 
 
+@pytest.mark.slow
 def test_one_line_makes_it_a_pytest_suite(tmp_path):
     selection = f"sound or dying[number0] or {ONE_CASE} or (all_reduce and sum and n37 and (int16 or bool))"
     (tmp_path / "test_mine.py").write_text(

@@ -68,6 +68,7 @@ def test_float16_products_have_their_own_rate_or_the_nearest(rates, seconds):
     assert model.compute_seconds(0, 8, "float16") == seconds
 
 
+@pytest.mark.slow
 def test_calibrate_measures_every_operation_and_tries_sizes_that_it_did_not_fit(tmp_path):
     path = tmp_path / "model.json"
     result = CliRunner().invoke(main, f"calibrate --backend gloo --max-bytes 1K --iterations 1 --json {path}")

@@ -64,6 +64,7 @@ def test_a_healthy_host(tmp_path):
             assert plugins["pynccl"]["versions"]["nccl"] == installed.version
 
 
+@pytest.mark.slow
 def test_every_kind_of_trouble_is_reported_and_the_rest_still_is(tmp_path):
     (tmp_path / "trouble.py").write_text(TROUBLE)
     names = ["raises", "hangs", "crashes", "future", "vague", "hollow", "twin", "other_twin", "absent"]

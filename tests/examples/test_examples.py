@@ -33,6 +33,7 @@ def train(launcher, example, *arguments, **variables):
     return setting, losses
 
 
+@pytest.mark.slow
 def test_one_script_trains_alike_alone_on_cpu_and_on_two_sim_devices():
     alone, expected = train([], "train.py", ACCEL_PLUGINS_DEVICE="cpu")
     simulated, losses = train(torchrun(2), "train.py", ACCEL_PLUGINS_SIM="2")

@@ -107,6 +107,7 @@ def test_no_process_or_file_outlives_the_command(tmp_path, ending):
     wait_until(lambda: not list((tmp_path / "temp").glob("accel-plugins-*")))
 
 
+@pytest.mark.slow
 def test_under_mpirun_the_given_ranks_are_used():
     with socket.create_server(("127.0.0.1", 0)) as server:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1]), "PMI_SIZE": "2"}

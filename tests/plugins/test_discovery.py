@@ -45,6 +45,7 @@ def run(site, script):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_a_blocked_plugin_is_never_imported_and_the_others_work(tmp_path, monkeypatch):
     install(tmp_path, "good", "goodccl")
     install(tmp_path, "crashes", "crashccl", top="import os; os.abort()")

@@ -262,6 +262,7 @@ def test_nothing_is_recorded_unless_something_observes(tmp_path):
     assert run_ranks(job, 1) == [[False, True, False, True, False]]
 
 
+@pytest.mark.slow
 def test_a_damaged_record_of_a_real_job_gives_a_plan_or_a_refusal(tmp_path):
     record(every_form, tmp_path, 3, "shm")
     path = tmp_path / "rank1.json"

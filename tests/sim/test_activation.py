@@ -73,6 +73,7 @@ def test_the_slot_is_left_alone_unless_the_device_is_asked_for():
     assert "ACCEL_PLUGINS_SIM" in reason
 
 
+@pytest.mark.slow
 def test_the_test_command_needs_no_variable():
     arguments = ("--device", "sim", "--backend", "simccl", "--world-size", 2, "-k", "barrier")
     assert "rank 0 on sim:0, 1 on sim:1" in finish(start("-m", "accel_plugins", "test", *arguments))

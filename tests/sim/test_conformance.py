@@ -40,6 +40,7 @@ def assert_passes(result, at_least):
     assert result.counts["pass"] >= at_least
 
 
+@pytest.mark.slow
 def test_a_hand_written_backend_without_a_flaw_passes(run):
     assert_passes(
         run("flawless", "stream and (all_gather_into_tensor or all_to_all) and not read_after_future"), 36
@@ -78,6 +79,7 @@ def test_a_stream_ordered_backend_explains_its_failures(run):
     assert_passes(run("simccl", expression, level="faults"), 3)
 
 
+@pytest.mark.slow
 def test_a_backend_is_not_blamed_for_a_ctrl_c_that_backward_holds_back(run):
     assert_passes(run("relay", "ctrl_c[ddp] or ctrl_c[work]", level="faults"), 2)
 

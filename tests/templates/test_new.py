@@ -38,6 +38,7 @@ def test_a_package_is_complete_short_and_tidy(new, template, limit, device):
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.slow
 def test_a_generated_wheel_installs_and_moves_data(clean_place, template):
     clean_place.run(
         f"""
@@ -101,6 +102,7 @@ def test_only_an_empty_folder_is_written_into(new):
     assert new("empty").exit_code == 0
 
 
+@pytest.mark.slow
 def test_the_sdks_wheel_writes_the_same_package_as_the_checkout(clean_place):
     clean_place.run(
         f"""
