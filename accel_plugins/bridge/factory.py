@@ -11,13 +11,12 @@ from torch.distributed import ProcessGroup
 
 from accel_plugins.bridge import callers, cpp_backend, patches
 from accel_plugins.bridge.backend import EngineBackend, engine_backend, unwrap
+from accel_plugins.bridge.device import choose_device, require_usable
 from accel_plugins.bridge.release import bridge_name
 from accel_plugins.communicator import Communicator, GroupInfo
 from accel_plugins.engine.group.group import Group
-from accel_plugins.engine.transport.devices import is_accelerator
 from accel_plugins.errors import SetupError
-from accel_plugins.placement import find_placement
-from accel_plugins.plugin import BasePlugin, Plugin, Probe
+from accel_plugins.plugin import Plugin
 from accel_plugins.registry import registry
 
 _CUSTOM = ProcessGroup.BackendType.CUSTOM
@@ -58,7 +57,7 @@ def create_backend(name: str, options: Any, pg_options: Any) -> Any:
         size=options.group_size,
         global_ranks=global_ranks,
         name=options.group_id,
-        device=_choose_device(
+        device=choose_device(
             plugin, process_group.bound_device_id, global_ranks[options.group_rank], world_size
         ),
         timeout=options.timeout,
@@ -100,12 +99,6 @@ def get_communicator(
     return (matching or backend.groups)[0].communicator
 
 
-def require_usable(plugin: BasePlugin) -> Probe:
-    if not (probe := plugin.probe()):
-        raise SetupError(f"backend {plugin.name!r} can't be used here: {probe.reason}. Fix: {probe.remedy}.")
-    return probe
-
-
 def _choose_plugin(name: str, process_group: ProcessGroup, backends: dict[str, str]) -> Plugin:
     served = {device.type for device in process_group._device_types}
     wanted = [device for device, backend in backends.items() if backend == name and device not in served]
@@ -130,22 +123,3 @@ def _check_custom_slot_is_free(name: str, process_group: ProcessGroup) -> None:
         raise SetupError(
             f"torch can't put {name!r} in one group with another package's backend. Make a group for each."
         )
-
-
-def _choose_device(
-    plugin: Plugin, device_id: torch.device | None, global_rank: int, world_size: int
-) -> torch.device:
-    device_type = plugin.device_type
-    if device_type == "cpu":
-        return torch.device("cpu")
-    if device_id is not None and device_id.type == device_type:
-        return device_id
-    if isinstance(dist.group.WORLD, ProcessGroup) and (world := engine_backend(dist.group.WORLD)):
-        for group in world.groups:
-            if group.info.device.type == device_type:
-                return group.info.device
-    probe = require_usable(plugin)
-    if is_accelerator(torch.device(device_type)) and (index := torch.accelerator.current_device_index()):
-        return torch.device(device_type, index)  # the user has already chosen
-    # A launcher may show each rank only its own device.
-    return plugin.bind(find_placement(global_rank, world_size, None, None).local_rank % probe.devices)

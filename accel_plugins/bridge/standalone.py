@@ -13,7 +13,8 @@ from torch.distributed.constants import default_pg_timeout
 
 from accel_plugins.bridge import patches
 from accel_plugins.bridge.backend import EngineBackend
-from accel_plugins.bridge.factory import prepare_bridge, require_usable
+from accel_plugins.bridge.device import require_usable
+from accel_plugins.bridge.factory import prepare_bridge
 from accel_plugins.bridge.patches.standalone import DESCRIPTION
 from accel_plugins.communicator import GroupInfo
 from accel_plugins.engine.dispatch.channel import GRACE_SECONDS

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,11 +17,13 @@ from accel_plugins.engine.execution.route import (
     Copy,
     Divide,
     Exchange,
+    Finish,
     Native,
     Reduce,
     Route,
     Scale,
     Span,
+    Start,
     Step,
 )
 from accel_plugins.engine.transport.tensors import flat_view, overlap
@@ -28,7 +31,7 @@ from accel_plugins.engine.transport.transport import Transport
 
 #: Carries out a call on its outputs and then its inputs, which may have any layout.
 Program = Callable[[Sequence[Tensor]], None]
-#: The tensor in each slot.
+#: The tensor in each slot. Last come the functions that finish started exchanges, oldest first.
 Buffers = list[Any]
 
 
@@ -38,7 +41,7 @@ def interpret(route: Route, transport: Transport, fallback: Transport | None) ->
     limits = transport.declaration.limits
 
     def run(tensors: Sequence[Tensor]) -> None:
-        buffers: Buffers = [*map(flat_view, tensors), *scratch]
+        buffers: Buffers = [*map(flat_view, tensors), *scratch, deque()]
         staged = []
         for outputs, inputs in route.apart:
             _separate(buffers, outputs, inputs)
@@ -105,16 +108,25 @@ def _action(step: Step, transport: Transport, fallback: Transport | None) -> Cal
             target = _getter(step.target)
             return lambda buffers: target(buffers).div_(divisor)
         case Exchange():
-            exchange = (fallback if step.on_fallback and fallback else transport).exchange
-            sends, recvs = ([(_getter(span), peer) for span, peer in side] for side in step[:2])
-            return lambda buffers: exchange(
-                [Message(tensor(buffers), peer) for tensor, peer in sends],
-                [Message(tensor(buffers), peer) for tensor, peer in recvs],
-            )
+            return _with_messages(step, (fallback if step.on_fallback and fallback else transport).exchange)
+        case Start(exchange):
+            carrier = fallback if exchange.on_fallback and fallback else transport
+            start = _with_messages(exchange, carrier.overlapped_exchange)
+            return lambda buffers: buffers[-1].append(start(buffers))
+        case Finish():
+            return lambda buffers: buffers[-1].popleft()()
         case Native(op, arguments, fit):
             collective, getters = transport.collective(op, fit), [_getter(each) for each in arguments]
             return lambda buffers: collective(*[get(buffers) for get in getters])
     raise AssertionError(f"{step} is no step")
+
+
+def _with_messages(step: Exchange, function: Callable[..., Any]) -> Callable[[Buffers], Any]:
+    sends, recvs = ([(_getter(span), peer) for span, peer in side] for side in step[:2])
+    return lambda buffers: function(
+        [Message(tensor(buffers), peer) for tensor, peer in sends],
+        [Message(tensor(buffers), peer) for tensor, peer in recvs],
+    )
 
 
 def _getter(argument: Any) -> Callable[[Buffers], Any]:

@@ -123,6 +123,22 @@ class Exchange(NamedTuple):
         return "; ".join(filter(None, (sends, recvs)))  # type: ignore[arg-type]
 
 
+class Start(NamedTuple):
+    """Starts an exchange, which goes on beside the later steps. They leave its spans alone until it ends."""
+
+    exchange: Exchange
+
+    def __str__(self) -> str:
+        return f"start to {self.exchange}"
+
+
+class Finish(NamedTuple):
+    """Waits for the oldest exchange that was started and has not been waited for."""
+
+    def __str__(self) -> str:
+        return "finish the oldest exchange that was started"
+
+
 class Native(NamedTuple):
     """Calls one of the Communicator's collectives, with spans in place of its tensors."""
 
@@ -135,7 +151,7 @@ class Native(NamedTuple):
         return f"call the Communicator's {self.op}({', '.join(map(str, self.arguments))}){fitting}"
 
 
-Step = Allocate | Copy | Reduce | Scale | Divide | Exchange | Native
+Step = Allocate | Copy | Reduce | Scale | Divide | Exchange | Start | Finish | Native
 
 
 @dataclass(frozen=True, slots=True)

@@ -62,6 +62,21 @@ class Transport:
             self.finish(handle)
         run_all(epilogue)
 
+    def overlapped_exchange(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Callable[[], None]:
+        """Start one batch, and return what finishes it. Without ``independent_p2p`` it ends at once."""
+        if not self.capabilities.independent_p2p:
+            self.exchange(sends, recvs)
+            return lambda: None
+        epilogue: Epilogue = []
+        handle = self.start_exchange(sends, recvs, epilogue)
+
+        def finish(in_use: object = (sends, recvs)) -> None:
+            if handle is not None:
+                self.finish(handle)
+            run_all(epilogue)
+
+        return finish
+
     def start_exchange(
         self, sends: Sequence[Message], recvs: Sequence[Message], epilogue: Epilogue
     ) -> Handle | None:

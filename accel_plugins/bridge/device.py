@@ -1,0 +1,38 @@
+"""Finds the device of a group that torch is making."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from accel_plugins.bridge.backend import engine_backend
+from accel_plugins.engine.transport.devices import is_accelerator
+from accel_plugins.errors import SetupError
+from accel_plugins.placement import find_placement
+from accel_plugins.plugin import BasePlugin, Plugin, Probe
+
+
+def require_usable(plugin: BasePlugin) -> Probe:
+    if not (probe := plugin.probe()):
+        raise SetupError(f"backend {plugin.name!r} can't be used here: {probe.reason}. Fix: {probe.remedy}.")
+    return probe
+
+
+def choose_device(
+    plugin: Plugin, device_id: torch.device | None, global_rank: int, world_size: int
+) -> torch.device:
+    device_type = plugin.device_type
+    if device_type == "cpu":
+        return torch.device("cpu")
+    if device_id is not None and device_id.type == device_type:
+        return device_id
+    if isinstance(dist.group.WORLD, ProcessGroup) and (world := engine_backend(dist.group.WORLD)):
+        for group in world.groups:
+            if group.info.device.type == device_type:
+                return group.info.device
+    probe = require_usable(plugin)
+    if is_accelerator(torch.device(device_type)) and (index := torch.accelerator.current_device_index()):
+        return torch.device(device_type, index)  # the user has already chosen
+    # A launcher may show each rank only its own device.
+    return plugin.bind(find_placement(global_rank, world_size, None, None).local_rank % probe.devices)
