@@ -1,84 +1,148 @@
 """Gathers a new group's ranks, and gives them a part of the store that nobody has used.
 
 torch reuses a group's name after ``destroy_process_group``, and a restarted job may find the keys of the
-last attempt. So each rank draws a ticket, and trusts only rank 0's answer to that very ticket.
+last attempt. So each rank draws a numbered ticket, and trusts only an invitation that rank 0 wrote after
+that. No rank's number of store operations grows with the group.
 """
 
 from __future__ import annotations
 
+import json
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from torch.distributed import DistBackendError, PrefixStore, Store
 
 from accel_plugins.engine.supervision.health import presence_key
 
+#: The ranks of a large group that has long been waiting ask the store about this often, all together.
+_POLLS_PER_SECOND = 4000
 
-class _RanksMissing(Exception):
-    """Its one argument is the list of their group ranks."""
+
+class Meeting(NamedTuple):
+    """A fresh store, a token that no other group has, and each group rank's note."""
+
+    store: Store
+    token: str
+    notes: list[str]
+
+
+class RanksAbsent(DistBackendError):
+    """A group's start timed out. ``ranks`` holds the group ranks that never arrived."""
+
+    def __init__(self, message: str, ranks: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = list(ranks)
+
+
+class _Invitation(NamedTuple):
+    """Rank 0's answer to every ticket up to ``last_ticket``."""
+
+    last_ticket: int = 0
+    size: int = 0
+    token: str = ""
 
 
 def meet(
     store: Store, rank: int, global_ranks: Sequence[int], timeout: float, label: str
 ) -> tuple[Store, str]:
-    """Return a fresh store once all ranks are here, and a token that no other group has."""
+    """Like ``gather``, without notes."""
+    return gather(store, rank, global_ranks, timeout, label)[:2]
+
+
+def gather(
+    store: Store, rank: int, global_ranks: Sequence[int], timeout: float, label: str, note: str = ""
+) -> Meeting:
+    """Return once all ranks are here, each with a short ``note`` for the others.
+
+    :raises RanksAbsent: After ``timeout`` seconds.
+    """
     deadline, size = time.monotonic() + timeout, len(global_ranks)
-    try:
-        token = _host(store, size, deadline) if rank == 0 else _attend(store, rank, size, deadline)
-    except _RanksMissing as missing:
-        absent = [global_ranks[rank] for rank in missing.args[0]]
-        message = f"{label}: init timed out after {timeout:g} s. Ranks that never arrived: {absent}."
-        raise DistBackendError(message) from None
-    return PrefixStore(token, store), token
+    outcome = _host(store, size, note, deadline) if rank == 0 else _attend(store, rank, size, note, deadline)
+    if isinstance(outcome, Meeting):
+        return outcome
+    absent = [global_ranks[rank] for rank in outcome]
+    message = f"{label}: init timed out after {timeout:g} s. Ranks that never arrived: {absent}."
+    raise RanksAbsent(message, outcome)
 
 
-def _host(store: Store, size: int, deadline: float) -> str:
-    token = uuid.uuid4().hex
+def _host(store: Store, size: int, note: str, deadline: float) -> Meeting | list[int]:
+    """Return the meeting, or else the absent ranks."""
+    token, guests, answered = uuid.uuid4().hex, range(1, size), 0
     fresh = PrefixStore(token, store)
-    missing = list(range(1, size))
 
-    def answer_tickets() -> bool:
-        for rank in list(missing):
-            if fresh.check([presence_key(rank)]):
-                missing.remove(rank)
-            elif key := _open_ticket(store, rank):
-                store.set(key, token)
-        return not missing
+    def invite() -> bool:
+        nonlocal answered
+        if (drawn := store.add("tickets", 0)) != answered:
+            store.set("invitation", json.dumps(_Invitation(answered := drawn, size, token)))
+        return fresh.add("guests", 0) >= len(guests) and not _without_key(fresh, presence_key, guests)
 
-    if not _poll(answer_tickets, deadline):
-        raise _RanksMissing(missing)
-    fresh.set(presence_key(0), "0")  # last, so that it also says that everyone is here
-    return token
-
-
-def _attend(store: Store, rank: int, size: int, deadline: float) -> str:
-    key = f"answer/{rank}/{store.add(f'ticket/{rank}', 1)}"
-    if not _poll(lambda: store.check([key]), deadline):
-        raise _RanksMissing([other for other in range(size) if not _open_ticket(store, other)])
-    fresh = PrefixStore(token := store.get(key).decode(), store)
-    fresh.set(presence_key(rank), "0")
-    if not _poll(lambda: fresh.check([presence_key(0)]), deadline):
-        raise _RanksMissing(
-            [other for other in range(1, size) if not fresh.check([presence_key(other)])] or [0]
-        )
-    return token
+    if guests and not _poll(invite, deadline, 1) and (absent := _without_key(fresh, presence_key, guests)):
+        return absent
+    notes = [note, *map(json.loads, fresh.multi_get([f"note/{rank}" for rank in guests]) if guests else ())]
+    fresh.set(presence_key(0), "0")
+    # Last, so that it also says that everyone is here. Every rank reads it, and many notes are alike.
+    fresh.set("notes", zlib.compress(json.dumps(notes).encode()))  # type: ignore[arg-type]
+    return Meeting(fresh, token, notes)
 
 
-def _open_ticket(store: Store, rank: int) -> str | None:
-    """Return the key at which ``rank`` awaits an answer, if it does."""
-    if not store.check([f"ticket/{rank}"]):
-        return None
-    key = f"answer/{rank}/{int(store.get(f'ticket/{rank}'))}"
-    return None if store.check([key]) else key
+def _attend(store: Store, rank: int, size: int, note: str, deadline: float) -> Meeting | list[int]:
+    """Return the meeting, or else the absent ranks."""
+    ticket, invitation = store.add("tickets", 1), _Invitation()
+    store.set(_ticket_key(rank), str(ticket))
 
-
-def _poll(condition: Callable[[], bool], deadline: float) -> bool:
-    # Store.wait would hide Ctrl-C, and keep every other thread away from the store.
-    pause = 0.0002
-    while not condition():
-        if time.monotonic() > deadline:
+    def is_invited() -> bool:
+        nonlocal invitation
+        if store.check(["invitation"]):
+            invitation = _Invitation(*json.loads(store.get("invitation")))
+        if invitation.last_ticket < ticket or invitation.size != size:
             return False
-        time.sleep(pause)
-        pause = min(pause * 1.3, 0.05)
+        # Rank 0 may still be hosting a meeting that this rank has given up.
+        return not PrefixStore(invitation.token, store).check([presence_key(rank)])
+
+    if not _poll(is_invited, deadline, size):
+        return _not_waiting(store, rank, size, min(invitation.last_ticket, ticket - 1))
+    fresh = PrefixStore(invitation.token, store)
+    fresh.set(f"note/{rank}", json.dumps(note))
+    fresh.set(presence_key(rank), "0")
+    fresh.add("guests", 1)
+    if not _poll(lambda: fresh.check(["notes"]), deadline, size):
+        return _without_key(fresh, presence_key, range(1, size)) or [0]
+    return Meeting(fresh, invitation.token, json.loads(zlib.decompress(fresh.get("notes"))))
+
+
+def _ticket_key(rank: int) -> str:
+    return f"ticket/{rank}"
+
+
+def _not_waiting(store: Store, rank: int, size: int, last_answered: int) -> list[int]:
+    """Return the ranks that hold no open ticket. Rank 0 never does."""
+    holders = sorted(set(range(1, size)).difference(_without_key(store, _ticket_key, range(1, size))))
+    tickets = store.multi_get([_ticket_key(holder) for holder in holders])
+    waiting = {holder for holder, ticket in zip(holders, tickets, strict=True) if int(ticket) > last_answered}
+    return [other for other in range(size) if other not in waiting and other != rank]
+
+
+def _without_key(store: Store, key: Callable[[int], str], ranks: range) -> list[int]:
+    """Find the ranks whose key is missing. Halving takes few questions when they are few."""
+    if not ranks or store.check([key(rank) for rank in ranks]):
+        return []
+    if len(ranks) == 1:
+        return list(ranks)
+    half = len(ranks) // 2
+    return _without_key(store, key, ranks[:half]) + _without_key(store, key, ranks[half:])
+
+
+def _poll(condition: Callable[[], bool], deadline: float, pollers: int) -> bool:
+    # Store.wait would hide Ctrl-C, and keep every other thread away from the store.
+    longest = max(0.05, pollers / _POLLS_PER_SECOND)
+    pause = max(0.0002, pollers / _POLLS_PER_SECOND / 10)
+    while not condition():
+        if (left := deadline - time.monotonic()) < 0:
+            return False
+        time.sleep(min(pause, left))
+        pause = min(pause * 1.3, longest)
     return True
