@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -42,6 +43,13 @@ class Draft:
     def reuse_scratch(self) -> None:
         """Let later scratch take the place of all that there is, so that a list of calls needs no more."""
         self._next_slot = self._first_scratch
+
+    @contextlib.contextmanager
+    def temporary_scratch(self) -> Iterator[None]:
+        """Let later scratch take the place of what is made inside this block."""
+        slot = self._next_slot
+        yield
+        self._next_slot = slot
 
     def copy(self, target: Span, source: Span) -> None:
         if target.length:
