@@ -25,20 +25,24 @@ class RelayCommunicator(Communicator):
                 self._frames.receive(message, completion)
             for message in sends:
                 self._frames.send(message, completion)
-        else:
+        elif sends or recvs:
             posted = [self._connections.recv(message.tensor, message.peer) for message in recvs]
             posted += [self._connections.send(message.tensor, message.peer) for message in sends]
-            self._connections.follow(posted, completion)
+            self._connections.follow(posted, completion, in_turn=False)
         return completion
 
     def check(self) -> None:
         if self._frames is not None:
-            self._frames.check()
+            self._frames.notice_packets()
+        self._connections.fates.check()
 
     def abort(self) -> None:
-        self._connections.cut()
+        self._connections.fates.fail()
+        if self._frames is not None:
+            self._frames.abort()
 
     def close(self) -> None:
         if self._frames is not None:
-            self._frames.say_goodbye()
+            self._frames.flush()
         self._connections.close()
+        self._frames = None

@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 import torch
 
-from accel_relay.connections import Completion, Connections, PeerLost
+from accel_relay.connections import Completion, Connections
+from accel_relay.fates import PeerLost
 
 _PACKETS_IN_FLIGHT = 8
 
@@ -29,6 +30,10 @@ class Outbox:
             self._waiting.append((frame, completion))
             if self._in_flight < _PACKETS_IN_FLIGHT:
                 self._send_packet()
+
+    def is_empty(self) -> bool:
+        with self._lock:
+            return not (self._in_flight or self._waiting)
 
     def _send_packet(self) -> None:
         data, packet = bytearray(), _Packet(self._on_end)

@@ -76,8 +76,7 @@ class Board:
         return [memory[place] for place in notes]
 
     def _raise_if_hopeless(self) -> None:
-        if self._segment.is_aborted:
-            raise ConnectionAbortedError("the group was aborted")
+        self._segment.raise_if_aborted()
         for peer in self._segment.peers:
             rounds = self._segment.rounds_before_leaving(peer)
             if rounds is not None and rounds <= self.rounds:

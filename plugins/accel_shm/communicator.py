@@ -135,8 +135,7 @@ class ShmCommunicator(Communicator):
             start += chunk.numel()
 
     def check(self) -> None:
-        if not self._has_board:  # one of a group's two Communicators is enough
-            self._segment.check()
+        self._segment.check()
 
     def abort(self) -> None:
         self._segment.abort()

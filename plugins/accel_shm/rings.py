@@ -102,6 +102,7 @@ class Rings:
         del self._segment, self._mailbox, self._outgoing, self._incoming
 
     def start(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Transfer:
+        self._segment.raise_if_aborted()
         transfer = Transfer(self, len(sends) + len(recvs))
         for message in sends:
             ring = self._outgoing[message.peer]
@@ -131,6 +132,7 @@ class Rings:
                 return not transfer.remaining
 
     def _move(self, bell: libc.Semaphore) -> None:
+        self._segment.raise_if_aborted()
         while not libc.try_take(bell):
             pass
         for peer, ring in self._outgoing.items():
@@ -217,8 +219,7 @@ class Rings:
 
     def _raise_if_hopeless(self, bell: libc.Semaphore) -> None:
         segment = self._segment
-        if segment.is_aborted:
-            raise ConnectionAbortedError("the group was aborted")
+        segment.raise_if_aborted()
         gone = [peer for peer in segment.peers if segment.rounds_before_leaving(peer) is not None]
         if not gone:
             return

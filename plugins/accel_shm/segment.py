@@ -97,6 +97,10 @@ class Segment:
             ]
             raise self.departure(dead[0], "died") if dead else self.departure(self._death[1], "failed")
 
+    def raise_if_aborted(self) -> None:
+        if self.is_aborted:
+            raise ConnectionAbortedError("the group was aborted")
+
     def abort(self) -> None:
         self.is_aborted = True
         _STATE.pack_into(self.memory, self.rank * _STATE.size, _FAILED)

@@ -1,0 +1,67 @@
+"""Threads that start on need and end when idle, so that a resting group has none."""
+
+from __future__ import annotations
+
+import math
+import queue
+import threading
+from collections.abc import Callable
+
+_IDLE_SECONDS = 60.0
+_JOIN_SECONDS = 5.0
+
+#: It may return a last, short step. Its thread counts as free by then, so whoever that wakes starts no other.
+Job = Callable[[], Callable[[], None] | None]
+
+
+class Threads:
+    """Runs up to ``limit`` jobs at once, and starts them in order."""
+
+    def __init__(self, limit: float = math.inf) -> None:
+        self._limit = limit
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._unfinished = 0
+        self._threads: set[threading.Thread] = set()
+        self._lock = threading.RLock()
+
+    def submit(self, job: Job) -> bool:
+        """Return False if no thread can start, as in Python 3.12 once the interpreter is exiting."""
+        with self._lock:
+            if len(self._threads) < min(self._unfinished + 1, self._limit):
+                thread = threading.Thread(target=self._work, name="relay", daemon=True)
+                try:
+                    thread.start()
+                except RuntimeError:
+                    return False
+                self._threads.add(thread)
+            self._unfinished += 1
+            self._jobs.put(job)
+        return True
+
+    def stop(self) -> None:
+        with self._lock:
+            threads = list(self._threads)
+        for _ in threads:
+            self._jobs.put(None)
+        for thread in threads:
+            thread.join(_JOIN_SECONDS)
+
+    def _work(self) -> None:
+        while job := self._next_job():
+            last_step = job()
+            del job  # it may hold tensors
+            with self._lock:
+                self._unfinished -= 1
+            if last_step is not None:
+                last_step()
+            del last_step
+
+    def _next_job(self) -> Job | None:
+        while True:
+            try:
+                return self._jobs.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                with self._lock:
+                    if self._jobs.empty():
+                        self._threads.discard(threading.current_thread())
+                        return None
