@@ -92,8 +92,13 @@ def test_torch_still_has_the_fault(patch):
 
 
 def test_every_patch_has_its_fault_shown():
-    needs_a_device = {"bound_device:keep_from_other_backends"}  # shown in test_bound_device.py
-    assert FAULTS.keys() | needs_a_device == patches.PATCHES.keys()
+    shown_elsewhere = {
+        "bound_device:keep_from_other_backends",  # test_bound_device.py
+        "replacement:redirect_requests",  # tests/frameworks/test_replace.py
+        "replacement:allow_monitored_barrier",
+        "recorder:add_to_dumps",  # tests/frameworks/test_torch_dumps.py
+    }
+    assert FAULTS.keys() | shown_elsewhere == patches.PATCHES.keys()
 
 
 def test_this_release_has_the_private_names_that_the_sdk_looks_for():

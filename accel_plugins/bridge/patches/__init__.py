@@ -50,6 +50,15 @@ PATCHES = {
     "standalone:answer_for_groups": Patch(
         None, "The functions that look up a group's ranks or backend know only the groups that torch made."
     ),
+    "replacement:redirect_requests": Patch(
+        None, "A program that names a backend can't be given another. Made only under ACCEL_PLUGINS_REPLACE."
+    ),
+    "replacement:allow_monitored_barrier": Patch(
+        "C++", "monitored_barrier refuses every backend but gloo by its name, so also gloo's replacement."
+    ),
+    "recorder:add_to_dumps": Patch(
+        None, "The flight recorder's dumps hold only the groups of torch's own backends."
+    ),
 }
 _lock = threading.RLock()
 
