@@ -35,8 +35,9 @@ def register(plugin_class: PluginClass) -> PluginClass:
 
 
 def _keep_torch_informed() -> None:
-    from accel_plugins.bridge.registration import announce
+    from accel_plugins.bridge.registration import announce, install_replacements
 
+    install_replacements()
     registry.watch(functools.partial(announce, prepare=_prepare_native))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.distributed import Backend, ProcessGroup
 
-from accel_plugins.bridge import patches
+from accel_plugins.bridge import patches, replacement
 from accel_plugins.bridge.patches import default_backend
 from accel_plugins.errors import PluginError
 from accel_plugins.plugin import BasePlugin, NativePlugin, Plugin, device_types
@@ -53,6 +53,13 @@ def announce(name: str, prepare: Callable[[NativePlugin], None]) -> None:
     for usable in installed:
         if usable.default_for_device and torch_default(usable.device_type, served=False) is None:
             Backend.default_device_backend_map[usable.device_type] = name
+
+
+def install_replacements() -> None:
+    """Put ``ACCEL_PLUGINS_REPLACE`` into effect, if it is set. The first request checks its value."""
+    if replacement.is_requested():
+        patches.apply("replacement:redirect_requests")
+        patches.apply("replacement:allow_monitored_barrier")
 
 
 def register_name(name: str, creator: Callable[[Any, Any], Any], devices: list[str]) -> None:

@@ -107,6 +107,7 @@ def _survey(backend: str | None, device: str | None, imports: Sequence[str], tim
             name: any(name in (entry, entry.partition(".")[0]) for entry in registry.blocked)
             for name in blocked_names()
         },
+        "replaced": _replaced(probes, timeout),
     }
 
 
@@ -140,6 +141,17 @@ def _entry(plugin: BasePlugin, probe: Probe) -> Report:
         "environment": {name: os.environ[name] for name in plugin.environment if name in os.environ},
         **dataclasses.asdict(probe),
     }
+
+
+def _replaced(probes: dict[BasePlugin, Probe], timeout: float) -> Report:
+    from accel_plugins.bridge.replacement import replacements
+
+    try:
+        table = replacements()
+    except SetupError as error:
+        return {"backends": {}, "unusable": [], "error": str(error)}
+    errors = (_choice(name, None, probes, timeout)["error"] for name in dict.fromkeys(table.values()))
+    return {"backends": table, "unusable": list(filter(None, errors)), "error": None}
 
 
 def _choice(

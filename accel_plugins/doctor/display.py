@@ -10,7 +10,7 @@ from rich.text import Text
 from accel_plugins.detection.probing import explain
 from accel_plugins.doctor.diagnosis import Report
 from accel_plugins.plugin import Probe
-from accel_plugins.registry import BLOCK_VARIABLE
+from accel_plugins.registry import BLOCK_VARIABLE, REPLACE_VARIABLE
 
 
 def show(report: Report) -> None:
@@ -46,12 +46,19 @@ def show(report: Report) -> None:
             f"{BLOCK_VARIABLE} blocks {name}"
             + ("." if is_installed else ", but no such plugin is installed.")
         )
-    for warning in choice["warnings"]:
+    replaced = report["replaced"]
+    if replaced["error"]:
+        say(f"Error: {replaced['error']}", "bold red")
+    for old, new in replaced["backends"].items():
+        say(f"{REPLACE_VARIABLE} serves {old} with {new}.")
+    for warning in (*replaced["unusable"], *choice["warnings"]):
         say(f"Warning: {warning}", "yellow")
     if choice["error"]:
         say(f"No choice: {choice['error']}", "bold red")
     else:
-        say(f"Choice: {choice['backend']} on {choice['device_type']}", "bold green")
+        server = replaced["backends"].get(choice["backend"])
+        served = f", served by {server}" if server else ""
+        say(f"Choice: {choice['backend']} on {choice['device_type']}{served}", "bold green")
 
 
 def _plugin_table(report: Report) -> Table:

@@ -22,7 +22,8 @@ def doctor(
 ) -> None:
     """Show what is installed, what is present, what would be chosen, and why.
 
-    Exits with 1 if a plugin is broken or its probe failed, and with 2 if nothing can be chosen.
+    Exits with 1 if a plugin is broken or its probe failed, and with 2 if nothing can be chosen or
+    ACCEL_PLUGINS_REPLACE is wrong.
     """
     from accel_plugins.doctor.diagnosis import diagnose
     from accel_plugins.doctor.display import show
@@ -30,7 +31,7 @@ def doctor(
     report = diagnose(backend, device, imports, timeout)
     saved = outputs.save_text(json_file, lambda: json.dumps(report, indent=2) + "\n")
     show(report)
-    if report["choice"]["error"] or report["torch"]["import_error"]:
+    if report["choice"]["error"] or report["torch"]["import_error"] or report["replaced"]["error"]:
         sys.exit(2)
     if report["broken"] or any(plugin["problem"] == "probe failed" for plugin in report["plugins"]):
         sys.exit(1)
