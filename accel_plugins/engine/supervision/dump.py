@@ -93,6 +93,18 @@ def finish(timeout: float) -> None:
         _newest.pause(timeout)
 
 
+def added_to(trace: dict[str, Any], with_entries: bool, only_active: bool) -> dict[str, Any]:
+    """Return a dump of torch's own recorder, with every live group's records in it too."""
+    if not (recorders := list(live)):
+        return trace
+    ours = _contents(recorders)
+    merged = trace | {"pg_config": trace.get("pg_config", {}) | ours["pg_config"]}
+    for kind in ("entries", "messages") if with_entries else ():
+        wanted = [entry for entry in ours[kind] if not (only_active and entry["retired"])]
+        merged[kind] = sorted([*trace.get(kind, ()), *wanted], key=operator.itemgetter("time_created_ns"))
+    return merged
+
+
 def _contents(recorders: list[Recorder]) -> dict[str, Any]:
     return {
         "format": 1,
