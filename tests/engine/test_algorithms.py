@@ -1,3 +1,4 @@
+import hashlib
 import math
 
 import pytest
@@ -66,6 +67,45 @@ def test_a_reduction_gives_the_same_bits_on_every_rank_in_rank_order(backend):
             assert torch.equal(mine, values[0] + values[1] + values[2])
 
     run_ranks(main, 3, backend, plugins=[toy()])
+
+
+def check_exact_reductions(rank, size, count):
+    """Partial results must lose nothing, whichever ranks they are over."""
+    generator = torch.Generator().manual_seed(count)
+    shape, ops = (size, size * count), dist.ReduceOp
+    bits = torch.randint(-(2**62), 2**62, shape, generator=generator)
+    eighths = torch.randint(-8, 9, shape, generator=generator) / 8
+    # Small values are lost beside the large one, unless the sum is wide.
+    lopsided = torch.where(torch.arange(size)[:, None] == torch.arange(size * count) % size, 256.0, 1.0)
+    factors, integers = torch.where(eighths > 0.5, 1.5, -1.0), bits >> 32
+    for values, dtype, op, expected in [
+        (lopsided, torch.bfloat16, ops.SUM, lopsided.sum(0)),
+        (eighths, torch.float8_e4m3fn, ops.SUM, eighths.sum(0)),
+        (eighths * 60_000, torch.float16, ops.AVG, (eighths * 60_000).half().float().sum(0) / size),
+        (factors, torch.bfloat16, ops.PRODUCT, factors.prod(0)),
+        (eighths, torch.float16, ops.MIN, eighths.amin(0)),
+        (integers, torch.int32, ops.AVG, integers.sum(0).div(size, rounding_mode="trunc")),
+        (bits % 2**32, torch.uint32, ops.MAX, (bits % 2**32).amax(0)),
+        (bits, torch.int64, ops.SUM, bits.sum(0)),
+        (eighths == 1, torch.bool, ops.SUM, (eighths == 1).any(0)),
+    ]:
+        mine, expected = values[rank].to(dtype), expected.to(dtype).view(torch.uint8)
+        dist.all_reduce(everywhere := mine.clone(), op)
+        dist.reduce(at_root := mine.clone(), 2, op)
+        dist.reduce_scatter_tensor(share := mine.new_empty(count), mine, op)
+        assert torch.equal(everywhere.view(torch.uint8), expected), (dtype, op)
+        assert torch.equal(at_root.view(torch.uint8), expected if rank == 2 else mine.view(torch.uint8))
+        assert torch.equal(share.view(torch.uint8), expected.view(size, -1)[rank]), (dtype, op)
+    dist.all_reduce(inexact := torch.randn(size * count, generator=generator.manual_seed(rank)))
+    return hashlib.sha256(inexact.numpy()).hexdigest()
+
+
+@pytest.mark.parametrize("counts", [(3, 3301), pytest.param((33_001,), marks=pytest.mark.slow)])
+def test_a_larger_groups_reductions_are_exact_and_alike_on_every_rank(counts):
+    def main(rank, size):
+        return tuple(check_exact_reductions(rank, size, count) for count in counts)
+
+    assert len(set(run_ranks(main, 10, "toy", plugins=[toy()]))) == 1
 
 
 def test_in_place_forms_and_odd_views():

@@ -1,0 +1,1 @@
+"""The algorithms behind ``Derived``, and the choice between them. docs/algorithms.md describes them."""
