@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -64,6 +65,8 @@ FORMS = (
     "coalesced_list_all_gather",
 )
 
+Sizes = tuple[int, int | None]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Support:
@@ -77,6 +80,10 @@ class Support:
     :param multiple_of: The size in bytes must be a multiple of this. The engine pads.
     :param max_bytes: The largest size, or a function of the group's size that gives it. The engine chunks.
     :param groups: Given a group's global ranks and the world's size, says whether the operation runs on it.
+    :param sizes: Use the operation only from the first of these sizes to the second, which may be ``None``.
+        Or a function of the group's size that gives the pair. The engine derives any other size.
+    :param aligned_to: Each tensor's address must be a multiple of this. The engine copies one that isn't.
+    :param allocates: Each tensor must lie in memory from the Communicator's ``allocate``. The engine copies.
     """
 
     dtypes: Collection[str] = DTYPES
@@ -84,10 +91,18 @@ class Support:
     multiple_of: int = 1
     max_bytes: int | Callable[[int], int] | None = None
     groups: Callable[[Sequence[int], int], bool] | None = None
+    sizes: Sizes | Callable[[int], Sizes] | None = None
+    aligned_to: int = 1
+    allocates: bool = False
 
     def byte_limit(self, group_size: int) -> int | None:
         """Return ``max_bytes`` for a group of this size."""
         return self.max_bytes(group_size) if callable(self.max_bytes) else self.max_bytes
+
+    def size_range(self, group_size: int) -> range:
+        """Return the sizes that ``sizes`` allows in a group of this size."""
+        least, most = self.sizes(group_size) if callable(self.sizes) else self.sizes or (0, None)
+        return range(least, sys.maxsize if most is None else most + 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,7 +134,8 @@ class Capabilities:
     :param tags: A receive matches by tag. Otherwise messages from a peer arrive in the order they were sent.
     :param any_source: A receive may leave its peer open.
     :param abort: Blocked calls can be interrupted. Otherwise they run on a thread that a timeout abandons.
-    :param multi_host: Ranks may be on different hosts.
+    :param multi_host: The Communicator joins ranks on different hosts. Otherwise it is given one island's
+        ranks, and the engine joins the islands.
     :param blocking_only: ``transfer`` takes one message at a time, and may block until the peer takes part.
     :param independent_p2p: ``transfer`` returns at once, and may be called again while handles are pending.
     :param stream_ordered: Calls are queued on the device's current stream. Otherwise the engine waits for the
@@ -130,6 +146,12 @@ class Capabilities:
     :param device_stores: The dtypes that the device holds unchanged. ``None`` means all.
     :param device_computes: The dtypes that the device has exact kernels for. ``None`` means all that it
         stores. The engine packs and reduces any other on the host.
+    :param acquires: Each tensor goes through the Communicator's ``acquire`` before a call, and its
+        ``release`` once that has ended.
+    :param local_reductions: The dtypes and reduce ops of the Communicator's ``reduce_into``, which derived
+        collectives then use in place of torch's kernels.
+    :param ordered_launches: The calls of all groups on a device must reach the library in one order. Each
+        then waits until those that the program started before it have ended, or are queued on a stream.
     """
 
     ops: Mapping[str, Support | Sequence[Support]] = field(default_factory=dict)
@@ -148,11 +170,13 @@ class Capabilities:
     device_stores: Collection[str] | None = None
     device_computes: Collection[str] | None = None
     known_faults: Sequence[KnownFault] = ()
+    acquires: bool = False
+    local_reductions: Support | Sequence[Support] = ()
+    ordered_launches: bool = False
 
     def supports(self, op: str) -> Sequence[Support]:
         """Return every ``Support`` declared for ``op``."""
-        declared = self.ops.get(op, ())
-        return (declared,) if isinstance(declared, Support) else declared
+        return each_support(self.ops.get(op, ()))
 
     def find(self, op: str, dtype: str | None = None, reduce_op: str | None = None) -> Support | None:
         """Return the first ``Support`` of ``op`` that covers the dtype and the reduce op, where given."""
@@ -162,3 +186,7 @@ class Capabilities:
             ):
                 return support
         return None
+
+
+def each_support(declared: Support | Sequence[Support]) -> Sequence[Support]:
+    return (declared,) if isinstance(declared, Support) else declared

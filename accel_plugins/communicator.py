@@ -17,13 +17,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class GroupInfo:
-    """The group that a Communicator serves.
+    """The group that a Communicator serves. Across islands, it is the group's ranks in this rank's island.
 
     :param store: Shared by this Communicator's ranks and by nobody else, so any key is free.
     :param rank: This process's rank in the group. Peers and roots are always group ranks.
     :param global_ranks: The global rank of each group rank.
-    :param channel: Every group has one Communicator for its collectives and one for the user's sends and
-        receives, so that neither waits for the other.
+    :param channel: A group has one Communicator for its collectives and one for the user's sends and
+        receives, so that neither waits for the other. The second is made, on a thread of the engine's, when
+        any rank first sends or receives, by the ranks that are still in the group.
     :param pg_options: What the user passed to ``init_process_group`` or ``new_group``.
     """
 
@@ -81,7 +82,8 @@ class Communicator:
     queued on the current stream), and a ``Handle`` otherwise. Calls come from one thread at a time, though
     not always the same one; only ``abort`` and ``check`` may come at any moment.
 
-    A method that moves data may add the parameter ``*, call`` to be given a ``CallInfo``.
+    A method that moves data may add the parameter ``*, call`` to be given a ``CallInfo``. One that
+    declares ``premul_sum`` adds ``*, factor=1.0``, by which it multiplies this rank's values before the sum.
     """
 
     def __init__(self, group: GroupInfo) -> None:
@@ -144,6 +146,31 @@ class Communicator:
         """
         raise NotImplementedError
 
+    def reduce_into(self, output: Tensor, parts: Sequence[Tensor], op: str) -> None:
+        """Combine two or more local tensors in the order given. Declare it in ``local_reductions``.
+
+        ``output`` may be one of the parts, and no other part may change. Round a narrow float only once.
+        """
+        raise NotImplementedError
+
+    def allocate(self, nbytes: int) -> Tensor:
+        """Return this many ``uint8`` on the device, for the operations whose ``Support`` has ``allocates``.
+
+        The engine uses each buffer again and again. Free them in ``close``.
+        """
+        raise NotImplementedError
+
+    def acquire(self, tensor: Tensor) -> int:
+        """Make a tensor ready for the call that follows, and return its address. Declare ``acquires``."""
+        raise NotImplementedError
+
+    def release(self, tensor: Tensor, address: int) -> None:
+        """Undo ``acquire``, once the call has ended, or else just before ``close``.
+
+        If ``stream_ordered``, this may come from another thread while a later call is being made.
+        """
+        raise NotImplementedError
+
     def check(self) -> None:
         """Raise if the transport has failed. Called a few times a second, and must not block."""
 
@@ -159,7 +186,7 @@ def implements(communicator: type[Communicator], method: str) -> bool:
     return getattr(communicator, method) not in (None, getattr(Communicator, method))
 
 
-def wants_call(method: Callable[..., Any]) -> bool:
-    """Say whether a Communicator's method asks for a ``CallInfo``."""
-    parameter = inspect.signature(method).parameters.get("call")
+def wants(method: Callable[..., Any], name: str) -> bool:
+    """Say whether a Communicator's method asks for the optional ``call`` or ``factor``."""
+    parameter = inspect.signature(method).parameters.get(name)
     return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from accel_plugins.engine.call import Call, Reduction, Spec
-from accel_plugins.engine.execution.route import Exchange
+from accel_plugins.engine.call import Call, Reduction, Spec, dtype_name
+from accel_plugins.engine.execution.route import Exchange, Native, Route, Start
 from accel_plugins.engine.planning import arguments, forms
 from accel_plugins.engine.transport.declaration import Declaration
 from accel_plugins.errors import SetupError
@@ -60,7 +60,7 @@ def describe(
         route = forms.plan(call, declaration, declaration.fallback())
     except (TypeError, ValueError) as error:
         raise SetupError(f"{operation} would be refused: {error}.") from None
-    sent = [span.nbytes for step in route.steps if isinstance(step, Exchange) for span, _ in step.sends]
+    sent = [span.nbytes for step in _exchanges(route) for span, _ in step.sends]
     return {
         "format": 1,
         "backend": plugin.name,
@@ -71,6 +71,7 @@ def describe(
         "algorithm": route.algorithm,
         "chosen": route.chosen,
         "passed_over": route.passed_over,
+        "fitted": _fitted(route, declaration),
         "steps": [str(step) for step in route.steps],
         "messages_sent": len(sent),
         "bytes_sent": sum(sent),
@@ -80,7 +81,7 @@ def describe(
 def lines(report: dict[str, Any], most_steps: int) -> Iterator[str]:
     yield "{call:.200} on {backend} for {device}, rank {rank} of {world_size}".format(**report)
     yield f"Route: {report['algorithm']}"
-    for heading, key in (("Chosen", "chosen"), ("Passed over", "passed_over")):
+    for heading, key in (("Chosen", "chosen"), ("Passed over", "passed_over"), ("Fitted", "fitted")):
         yield from [f"{heading}:"] if report[key] else ()
         yield from (f"  {name}: {reason}" for name, reason in report[key].items())
     steps = report["steps"]
@@ -90,6 +91,26 @@ def lines(report: dict[str, Any], most_steps: int) -> Iterator[str]:
         yield f"  and {len(steps) - most_steps} more, which --json writes too"
     if report["messages_sent"]:
         yield f"It sends {report['messages_sent']} message(s), {format_size(report['bytes_sent'])} in all."
+
+
+def _exchanges(route: Route) -> list[Exchange]:
+    steps = (step.exchange if isinstance(step, Start) else step for step in route.steps)
+    return [step for step in steps if isinstance(step, Exchange)]
+
+
+def _fitted(route: Route, declaration: Declaration) -> dict[str, str]:
+    """Say what is done to the tensors on their way to the Communicator, where the steps don't show it."""
+    edges = (
+        edge for step in _exchanges(route) if not step.on_fallback for edge in (*step.sends, *step.recvs)
+    )
+    dtypes = dict.fromkeys(span.buffer.dtype for span, _ in edges)
+    fits = {f"transfer of {dtype_name(dtype)}": declaration.fit("transfer", dtype) for dtype in dtypes}
+    fitted = {name: f"{fit}." for name, fit in fits.items() if fit and not fit.is_direct}
+    if declaration.capabilities.acquires and (
+        dtypes or any(isinstance(step, Native) for step in route.steps)
+    ):
+        fitted["each tensor"] = "acquired before the Communicator's call, and released after it."
+    return fitted
 
 
 def _call(operation: str, part: Spec, size: int, is_root: bool, root: int, reduction: Reduction) -> Call:

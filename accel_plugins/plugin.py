@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -20,13 +21,15 @@ if TYPE_CHECKING:
     from accel_plugins.communicator import Communicator
 
 #: The newest version of the plugin interface that this release implements.
-API_VERSION = 2
+API_VERSION = 3
 
 Problem = Literal["package missing", "wrong torch", "no device", "not built in", "probe failed"]
 Evidence = Literal["hardware", "cpu library", "simulator", "source"]
 
 #: Told of each plugin class as it is defined; see ``Registry.adopt``.
 definition_listeners: list[Callable[[type[BasePlugin]], None]] = []
+#: Set while the engine binds a device that the user may yet change, and that must get no context.
+is_guessing = ContextVar("is_guessing", default=False)
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,8 @@ class Plugin(BasePlugin):
     communicator: type[Communicator] | str
     #: For a plugin on the CPU: also serve every other device, whose tensors the engine stages in host memory.
     any_device: bool = False
+    #: With ``multi_host=False``: the SDK backend that joins its islands. By default, the one for any device.
+    between_islands: str | None = None
 
 
 class NativePlugin(BasePlugin):
@@ -165,6 +170,8 @@ def bind_device(device_type: str, index: int) -> torch.device:
             f"local rank {index} needs {device_type}:{index}, but {count} {device_type} device(s) are "
             f"visible. Start at most {count} rank(s) on this host."
         )
-    if count > 1 or hasattr(module, "set_device"):  # the module of torch's Python hook has one device
+    if is_guessing.get() and (defer := getattr(torch._C, "_accelerator_maybeExchangeDevice", None)):
+        defer(index)
+    elif count > 1 or hasattr(module, "set_device"):  # the module of torch's Python hook has one device
         module.set_device(index)
     return torch.device(device_type, index)

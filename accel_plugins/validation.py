@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import inspect
 import pkgutil
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from accel_plugins.capabilities import (
     DTYPES,
@@ -17,13 +18,18 @@ from accel_plugins.capabilities import (
     Capabilities,
     KnownFault,
     Support,
+    each_support,
 )
-from accel_plugins.communicator import Communicator, implements, wants_call
+from accel_plugins.communicator import Communicator, implements, wants
 from accel_plugins.errors import PluginError
 from accel_plugins.plugin import API_VERSION, BasePlugin, NativePlugin, Plugin
 
 NAME_PATTERN = "[a-z][a-z0-9_]*"
 _METHODS = (*OPERATIONS, "__init__", "all_gather_bytes", "check", "abort", "close")
+_REDUCING = ("all_reduce", "reduce", "reduce_scatter")
+_ALIGNMENTS = [1 << power for power in range(31)]
+#: No size of these is known to all ranks.
+_SIZELESS = ("transfer", "all_to_all_v", "barrier")
 
 
 def instantiate(plugin_class: object) -> BasePlugin:
@@ -55,7 +61,16 @@ def communicator_class(plugin: Plugin) -> type[Communicator]:
     capabilities = plugin.capabilities
     _raise_first(plugin.name, _capability_problems(capabilities))
     _raise_first(plugin.name, _communicator_problems(found, capabilities))
+    if plugin.api_version >= 3:  # an older plugin may list premul_sum, and count on never being given it
+        _raise_first(plugin.name, _factor_problems(found, capabilities))
     return found
+
+
+def check_sizes(plugin: str, op: str, support: Support, group_size: int) -> None:
+    """Check what a function given as ``sizes`` says for a group of this size."""
+    if callable(support.sizes):
+        member = f"capabilities.ops[{op!r}].sizes({group_size})"
+        _raise_first(plugin, _sizes_problems(member, support.sizes(group_size)))
 
 
 def _raise_first(plugin: str, problems: Iterator[str]) -> None:
@@ -84,6 +99,8 @@ def _member_problems(plugin: type[BasePlugin]) -> Iterator[str]:
         yield "`requires` names a submodule, which can't be found without an import. Name its top package."
     if not isinstance(plugin.priority, int):
         yield f"`priority` is {plugin.priority!r}. Set it to an integer."
+    if not isinstance(between := getattr(plugin, "between_islands", None), str | None):
+        yield f"`between_islands` is {between!r}. Set it to a backend's name, such as 'relay'."
     if issubclass(plugin, Plugin) and not hasattr(plugin, "communicator"):
         yield "`communicator` is missing. Set it to your subclass of Communicator."
 
@@ -102,10 +119,26 @@ def _capability_problems(capabilities: object) -> Iterator[str]:
     for op, declared in capabilities.ops.items():
         for support in declared if isinstance(declared, list | tuple) else [declared]:
             yield from _support_problems(f"capabilities.ops[{op!r}]", support)
+            if support.sizes is not None and op in _SIZELESS:
+                yield f"`capabilities.ops[{op!r}]` has `sizes`, but the ranks share no size there. Drop it."
+    yield from _local_reduction_problems(capabilities.local_reductions)
     if not all(isinstance(fault, KnownFault) for fault in capabilities.known_faults):
         yield "`capabilities.known_faults` holds something else than KnownFault(...) objects."
     if capabilities.blocking_only and capabilities.independent_p2p:
         yield "`capabilities` has both blocking_only and independent_p2p. Keep the one that is true."
+    if capabilities.ordered_launches and capabilities.independent_p2p:
+        yield "`capabilities` has both ordered_launches and independent_p2p. Keep the one that is true."
+
+
+def _local_reduction_problems(declared: Support | Sequence[Support]) -> Iterator[str]:
+    member = "capabilities.local_reductions"
+    for support in declared if isinstance(declared, list | tuple) else [declared]:
+        yield from _support_problems(member, support)
+        if "premul_sum" in support.reduce_ops:
+            yield f"`{member}` has premul_sum, which is a sum by the time it gets there. Drop it."
+        for field in dataclasses.fields(Support):
+            if field.name not in ("dtypes", "reduce_ops") and getattr(support, field.name) != field.default:
+                yield f"`{member}` has `{field.name}`, but takes only `dtypes` and `reduce_ops`. Drop it."
 
 
 def _support_problems(member: str, support: object) -> Iterator[str]:
@@ -124,6 +157,21 @@ def _support_problems(member: str, support: object) -> Iterator[str]:
         yield f"`{member}.max_bytes` is {support.max_bytes!r}. Set it to an integer, or a function."
     if isinstance(support.max_bytes, int) and support.max_bytes < max(support.multiple_of, 16):
         yield f"`{member}.max_bytes` is {support.max_bytes}. It must be at least 16, and `multiple_of`."
+    if not (support.sizes is None or callable(support.sizes)):
+        yield from _sizes_problems(f"{member}.sizes", support.sizes)
+    if not (isinstance(support.aligned_to, int) and support.aligned_to in _ALIGNMENTS):
+        yield f"`{member}.aligned_to` is {support.aligned_to!r}. Set it to a power of two, in bytes."
+    if not isinstance(support.allocates, bool):
+        yield f"`{member}.allocates` is {support.allocates!r}. Set it to True, and write `allocate`."
+
+
+def _sizes_problems(member: str, sizes: object) -> Iterator[str]:
+    match sizes:
+        case (int(least), int() | None as most) if least >= 0:
+            if most is not None and most < least:
+                yield f"`{member}` is {sizes!r}, which holds no size. Put the smaller first."
+        case _:
+            yield f"`{member}` is {sizes!r}. Set it to bytes as (least, most), such as (4096, None)."
 
 
 def _unknown_names(member: str, names: Collection[str], known: Collection[str]) -> Iterator[str]:
@@ -155,14 +203,44 @@ def _communicator_problems(communicator: type[Communicator], capabilities: Capab
             yield f"`{owner}.{misspelt}` would never be called. Rename it to `{op}`."
     if capabilities.abort and not implements(communicator, "abort"):
         yield f"`capabilities.abort` is set, but `{owner}.abort` is missing. Write it, or set abort=False."
-    for method in _METHODS:
+    # Undeclared, these names are free for a vendor's own methods.
+    hooks = _declared_hooks(capabilities)
+    for method, member in hooks.items():
+        if not implements(communicator, method):
+            yield f"`{member}` is set, but `{owner}.{method}` is missing. Write it, or drop that."
+    if capabilities.acquires:
+        from accel_plugins.ccl.communicator import CclCommunicator
+
+        if issubclass(communicator, CclCommunicator):
+            yield f"`capabilities.acquires` is set, but `{owner}` calls `acquire` itself. Drop it."
+    for method in (*_METHODS, *hooks):
         if inspect.iscoroutinefunction(getattr(communicator, method)):
             yield f"`{owner}.{method}` is `async`. Make it a plain method that returns None or a Handle."
         if implements(communicator, method):
             expected = list(inspect.signature(getattr(Communicator, method)).parameters)
             function = getattr(communicator, method)
-            extras = {"call": None} if method in OPERATIONS and wants_call(function) else {}
+            extras = {"call": None} if method in OPERATIONS and wants(function, "call") else {}
             try:
                 inspect.signature(function).bind(*expected, **extras)
             except TypeError:
                 yield f"`{owner}.{method}` has the wrong parameters. It must take ({', '.join(expected)})."
+
+
+def _declared_hooks(capabilities: Capabilities) -> dict[str, str]:
+    """Return each optional method that the declaration needs, with the member that asks for it."""
+    hooks = dict.fromkeys(("acquire", "release") if capabilities.acquires else (), "capabilities.acquires")
+    if each_support(capabilities.local_reductions):
+        hooks["reduce_into"] = "capabilities.local_reductions"
+    for op in capabilities.ops:
+        if any(support.allocates for support in capabilities.supports(op)):
+            hooks["allocate"] = f"capabilities.ops[{op!r}].allocates"
+    return hooks
+
+
+def _factor_problems(communicator: type[Communicator], capabilities: Capabilities) -> Iterator[str]:
+    for op in _REDUCING:
+        if capabilities.find(op, reduce_op="premul_sum") and not wants(getattr(communicator, op), "factor"):
+            yield (
+                f"`capabilities.ops[{op!r}]` has premul_sum, but `{communicator.__name__}.{op}` can't be "
+                "given its factor. Add the parameter `*, factor=1.0`, or drop premul_sum."
+            )

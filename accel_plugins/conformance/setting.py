@@ -59,8 +59,14 @@ class Setting:
             return True
         if self.capabilities is None or any(form in self.capabilities.refuses for form in needs.forms):
             return False
-        support = self.capabilities.find(needs.op, needs.dtype, needs.reduce_op)
         ranks = ranks or tuple(range(self.world_size))
+        sized = [
+            each
+            for each in self.capabilities.supports(needs.op)
+            if each.sizes is None
+            or (needs.nbytes is not None and needs.nbytes in each.size_range(len(ranks)))
+        ]
+        support = Capabilities(ops={needs.op: sized}).find(needs.op, needs.dtype, needs.reduce_op)
         if support is None or (support.groups and not support.groups(ranks, self.world_size)):
             return False
         if needs.nbytes is None:

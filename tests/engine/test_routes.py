@@ -36,6 +36,8 @@ def only(*ops, support):
             tensors = [each for each in tensors if isinstance(each, torch.Tensor)]
             part = min(tensor.nbytes for tensor in tensors) // (self.group.size if op == "all_to_all" else 1)
             assert part % support.multiple_of == 0 and part <= (support.max_bytes or part)
+            assert part in support.size_range(self.group.size)
+            assert all(tensor.data_ptr() % support.aligned_to == 0 for tensor in tensors)
             assert all(str(tensor.dtype)[6:] in support.dtypes for tensor in tensors)
             return getattr(self.inner, op)(*arguments)
 
@@ -65,6 +67,18 @@ def test_the_vendors_collective_is_used_exactly_where_it_gives_the_right_answer(
     run_ranks(main, 2, "toy", plugins=[toy(WithAllReduce, ops={"all_reduce": SUM_AND_MAX})])
 
 
+def test_a_plugin_that_lists_premul_sum_but_takes_no_factor_is_given_sums():
+    class WithItsOwnNames(WithAllReduce):
+        allocate = acquire = release = reduce_into = "not declared, so not the engine's business"
+
+    def main(rank, size):
+        dist.all_reduce(value := torch.tensor([rank + 1.0]), dist._make_nccl_premul_sum(0.5))
+        assert (value.item(), accel_plugins.get_communicator().reductions) == (1.5, [(torch.float32, "sum")])
+
+    support = Support(reduce_ops=accel_plugins.REDUCE_OPS)
+    run_ranks(main, 2, "toy", plugins=[toy(WithItsOwnNames, ops={"all_reduce": support})])
+
+
 def test_native_only_names_what_would_be_derived_and_leaves_the_group_usable():
     def main(rank, size):
         with pytest.raises(dist.DistBackendError, match="all_reduce with MIN on float32 is not native"):
@@ -84,10 +98,14 @@ REDUCERS = ("all_reduce", "reduce", "reduce_scatter")
     "plugin",
     [
         only("transfer", support=Support(dtypes=["float32"], multiple_of=12, max_bytes=30)),
-        only(*MOVERS, *REDUCERS, support=Support(dtypes=["int32", "float32"], multiple_of=16, max_bytes=16)),
+        only(
+            *MOVERS,
+            *REDUCERS,
+            support=Support(dtypes=["int32", "float32"], multiple_of=16, max_bytes=16, aligned_to=128),
+        ),
         only("all_gather", support=Support(dtypes=["uint8"])),
         only("broadcast", support=Support()),
-        only("all_reduce", support=Support(dtypes=["float32"])),
+        only("all_reduce", support=Support(dtypes=["float32"], sizes=lambda ranks: (8, 28 * ranks))),
     ],
     ids=["padded-transfer", "chunked-collectives", "all_gather", "broadcast", "all_reduce"],
 )
@@ -98,7 +116,7 @@ def test_any_limited_library_gives_every_collective(plugin):
 def test_a_native_uneven_all_to_all_serves_splits_and_lists():
     class Uneven(TransferOnly):
         def all_to_all_v(self, output, input, output_counts, input_counts):
-            assert output.dtype == torch.uint8
+            assert output.dtype == torch.uint8 and input.data_ptr() % 256 == 0
             outputs, inputs = output.split(output_counts), input.split(input_counts)
             rank, peer = self.group.rank, 1 - self.group.rank
             outputs[rank].copy_(inputs[rank])
@@ -113,7 +131,9 @@ def test_a_native_uneven_all_to_all_serves_splits_and_lists():
         assert flat.tolist() == [7, 8][: 2 * rank]
         assert not accel_plugins.get_communicator().batches
 
-    run_ranks(main, 2, "toy", plugins=[toy(Uneven, ops={"all_to_all_v": Support(dtypes=["uint8"])})])
+    run_ranks(
+        main, 2, "toy", plugins=[toy(Uneven, ops={"all_to_all_v": Support(dtypes=["uint8"], aligned_to=256)})]
+    )
 
 
 def test_going_through_the_host_warns_once():

@@ -74,6 +74,10 @@ def scale_into(output: Tensor, input: Tensor, factor: float, limits: DeviceLimit
     output.copy_(scaled.to(output.dtype))
 
 
+def divide(tensor: Tensor, divisor: int, limits: DeviceLimits) -> None:
+    tensor.div_(divisor) if limits.computes(tensor.dtype) else tensor.copy_(tensor.cpu().div_(divisor))
+
+
 def reduce_into(output: Tensor, parts: Sequence[Tensor], op: str) -> None:
     """Reduce flat tensors into ``output`` exactly as the engine's derived collectives do.
 

@@ -18,20 +18,23 @@ from accel_plugins.engine.execution.route import (
     Divide,
     Exchange,
     Finish,
+    FinishCopies,
     Native,
     Reduce,
     Route,
     Scale,
     Span,
     Start,
+    StartCopies,
     Step,
 )
+from accel_plugins.engine.transport import devices
 from accel_plugins.engine.transport.tensors import flat_view, overlap
 from accel_plugins.engine.transport.transport import Transport
 
 #: Carries out a call on its outputs and then its inputs, which may have any layout.
 Program = Callable[[Sequence[Tensor]], None]
-#: The tensor in each slot. Last come the functions that finish started exchanges, oldest first.
+#: The tensor in each slot. Last come two queues: the events of started copies, and what finishes exchanges.
 Buffers = list[Any]
 
 
@@ -41,7 +44,7 @@ def interpret(route: Route, transport: Transport, fallback: Transport | None) ->
     limits = transport.declaration.limits
 
     def run(tensors: Sequence[Tensor]) -> None:
-        buffers: Buffers = [*map(flat_view, tensors), *scratch, deque()]
+        buffers: Buffers = [*map(flat_view, tensors), *scratch, deque(), deque()]
         staged = []
         for outputs, inputs in route.apart:
             _separate(buffers, outputs, inputs)
@@ -58,14 +61,16 @@ def interpret(route: Route, transport: Transport, fallback: Transport | None) ->
                 limits.write(tensors[slot], buffers[slot])
 
     match route.steps:  # the commonest calls go straight to the vendor, and mostly need none of the above
-        case [Native(op, [Span(view=None), *options], fit)] if route.reads == range(1):
-            collective = transport.collective(op, fit)
+        case [Native(op, [Span(view=None), *options], fit, factor)] if route.reads == range(1):
+            collective = transport.collective(op, fit, factor)
 
             def run_in_place(tensors: Sequence[Tensor]) -> None:
                 run(tensors) if (view := flat_view(tensors[0])) is None else collective(view, *options)
 
             return run_in_place
-        case [Native(op, [Span(view=None), Span(view=None), *options], fit)] if route.reads == range(1, 2):
+        case [Native(op, [Span(view=None), Span(view=None), *options], fit, None)] if route.reads == range(
+            1, 2
+        ):
             collective = transport.collective(op, fit)
 
             def run_out_of_place(tensors: Sequence[Tensor]) -> None:
@@ -91,13 +96,23 @@ def _separate(buffers: Buffers, outputs: Sequence[int], inputs: Sequence[int]) -
 def _action(step: Step, transport: Transport, fallback: Transport | None) -> Callable[[Buffers], object]:
     limits = transport.declaration.limits
     match step:
-        case Allocate((slot, _, length, dtype, device)):
-            return lambda buffers: buffers.__setitem__(slot, torch.empty(length, dtype=dtype, device=device))
+        case Allocate((slot, _, length, dtype, device), pinned_for):
+            pin = pinned_for is not None and devices.can_pin(pinned_for)
+            return lambda buffers: buffers.__setitem__(
+                slot, torch.empty(length, dtype=dtype, device=device, pin_memory=pin)
+            )
+        case StartCopies():
+            return _start_copies(step)
+        case FinishCopies():
+            return lambda buffers: (event := buffers[-2].popleft()) and event.synchronize()
         case Copy():
             target, source = _getter(step.target), _getter(step.source)
             return lambda buffers: target(buffers).copy_(source(buffers))
         case Reduce(op=op):
             target, parts = _getter(step.target), [_getter(part) for part in step.parts]
+            if step.is_native:
+                kernel = transport.collective("reduce_into", None)
+                return lambda buffers: kernel(target(buffers), [part(buffers) for part in parts], op)
             return lambda buffers: arithmetic.reduce_on_device(
                 target(buffers), [part(buffers) for part in parts], op, limits
             )
@@ -106,7 +121,7 @@ def _action(step: Step, transport: Transport, fallback: Transport | None) -> Cal
             return lambda buffers: arithmetic.scale_into(target(buffers), source(buffers), factor, limits)
         case Divide(divisor=divisor):
             target = _getter(step.target)
-            return lambda buffers: target(buffers).div_(divisor)
+            return lambda buffers: arithmetic.divide(target(buffers), divisor, limits)
         case Exchange():
             return _with_messages(step, (fallback if step.on_fallback and fallback else transport).exchange)
         case Start(exchange):
@@ -115,10 +130,26 @@ def _action(step: Step, transport: Transport, fallback: Transport | None) -> Cal
             return lambda buffers: buffers[-1].append(start(buffers))
         case Finish():
             return lambda buffers: buffers[-1].popleft()()
-        case Native(op, arguments, fit):
-            collective, getters = transport.collective(op, fit), [_getter(each) for each in arguments]
+        case Native(op, arguments, fit, premultiplier):
+            collective = transport.collective(op, fit, premultiplier)
+            getters = [_getter(each) for each in arguments]
             return lambda buffers: collective(*[get(buffers) for get in getters])
     raise AssertionError(f"{step} is no step")
+
+
+def _start_copies(step: StartCopies) -> Callable[[Buffers], None]:
+    pairs = [(_getter(copy.target), _getter(copy.source)) for copy in step.copies]
+    overlaps = devices.can_pin(step.device)
+
+    def start(buffers: Buffers) -> None:
+        for target, source in pairs:
+            target(buffers).copy_(source(buffers), non_blocking=overlaps)
+        is_queued = overlaps and pairs
+        buffers[-2].append(
+            torch.accelerator.current_stream(step.device).record_event() if is_queued else None
+        )
+
+    return start
 
 
 def _with_messages(step: Exchange, function: Callable[..., Any]) -> Callable[[Buffers], Any]:

@@ -59,13 +59,18 @@ class Span(NamedTuple):
 
 
 class Allocate(NamedTuple):
-    """Makes a scratch buffer, in place of any earlier one in its slot."""
+    """Makes a scratch buffer, in place of any earlier one in its slot.
+
+    :param pinned_for: The device that it is copied to and from. It is pinned if that device can pin memory.
+    """
 
     buffer: Buffer
+    pinned_for: torch.device | None = None
 
     def __str__(self) -> str:
         _, name, length, dtype, device = self.buffer
-        return f"allocate {name}: {dtype_name(dtype)}[{length}] on {device.type}"
+        pinned = ", pinned if the device can" if self.pinned_for else ""
+        return f"allocate {name}: {dtype_name(dtype)}[{length}] on {device.type}{pinned}"
 
 
 class Copy(NamedTuple):
@@ -78,15 +83,34 @@ class Copy(NamedTuple):
         return f"copy {self.source} to {self.target}"
 
 
+class StartCopies(NamedTuple):
+    """Queues copies between the host and a device, which go on in order beside the later steps."""
+
+    copies: Sequence[Copy]
+    device: torch.device
+
+    def __str__(self) -> str:
+        return f"start to {_listed(self.copies) or 'copy nothing'}"
+
+
+class FinishCopies(NamedTuple):
+    """Waits for the oldest copies that were started and have not been waited for."""
+
+    def __str__(self) -> str:
+        return "finish the oldest copies that were started"
+
+
 class Reduce(NamedTuple):
     """Combines parts in the order given. The target may be one of them."""
 
     target: Span
     parts: Sequence[Span]
     op: str
+    is_native: bool = False
 
     def __str__(self) -> str:
-        return f"reduce {_listed(self.parts)} into {self.target} with {self.op.upper()}"
+        kernel = ", by the Communicator's reduce_into" if self.is_native else ""
+        return f"reduce {_listed(self.parts)} into {self.target} with {self.op.upper()}{kernel}"
 
 
 class Scale(NamedTuple):
@@ -145,13 +169,27 @@ class Native(NamedTuple):
     op: str
     arguments: Sequence[Any]
     fit: Fit | None
+    factor: float | None = None
 
     def __str__(self) -> str:
         fitting = f", {self.fit}" if self.fit and not self.fit.is_direct else ""
-        return f"call the Communicator's {self.op}({', '.join(map(str, self.arguments))}){fitting}"
+        factor = "" if self.factor is None else f", factor={self.factor:g}"
+        return f"call the Communicator's {self.op}({', '.join(map(str, self.arguments))}{factor}){fitting}"
 
 
-Step = Allocate | Copy | Reduce | Scale | Divide | Exchange | Start | Finish | Native
+Step = (
+    Allocate
+    | Copy
+    | StartCopies
+    | FinishCopies
+    | Reduce
+    | Scale
+    | Divide
+    | Exchange
+    | Start
+    | Finish
+    | Native
+)
 
 
 @dataclass(frozen=True, slots=True)

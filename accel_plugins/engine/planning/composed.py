@@ -14,7 +14,8 @@ from accel_plugins.engine.transport.declaration import Declaration
 
 #: Adds one collective's steps to a draft. It takes what the Communicator's method takes, with spans.
 Algorithm = Callable[..., None]
-FindNative = Callable[[str, torch.dtype, str | None], Algorithm | None]
+#: Takes an operation, a dtype, a reduce op, and the size of a rank's part, or ``None`` for every size.
+FindNative = Callable[[str, torch.dtype, str | None, int | None], Algorithm | None]
 
 
 def composed(
@@ -24,25 +25,28 @@ def composed(
     op: str,
     dtype: torch.dtype,
     reduce_op: str | None,
+    nbytes: int | None,
 ) -> Algorithm | None:
     """Return an algorithm for ``op`` that stays on the device, if the vendor's collectives allow one."""
     if op == "barrier":
         return _barrier(draft, declaration, native)
-    if op in ("reduce", "reduce_scatter") and (all_reduce := native("all_reduce", dtype, reduce_op)):
+    whole = nbytes and nbytes * (declaration.size if op == "reduce_scatter" else 1)
+    if op in ("reduce", "reduce_scatter") and (all_reduce := native("all_reduce", dtype, reduce_op, whole)):
         return getattr(_FromAllReduce(draft, declaration, all_reduce), op)
-    all_gather = native("all_gather", dtype, None)
-    if all_gather is None and (broadcast := native("broadcast", dtype, None)):
+    all_gather = native("all_gather", dtype, None, None)
+    if all_gather is None and (broadcast := native("broadcast", dtype, None, None)):
         all_gather = functools.partial(_all_gather_by_broadcasts, draft, declaration, broadcast)
     return all_gather and getattr(_FromAllGather(draft, declaration, all_gather), op, None)
 
 
 def _barrier(draft: Draft, declaration: Declaration, native: FindNative) -> Algorithm | None:
     size, device = declaration.size, declaration.device
-    if all_gather := native("all_gather", torch.uint8, None):
+    if all_gather := native("all_gather", torch.uint8, None, 1):
         return lambda: all_gather(*draft.scratch(size + 1, torch.uint8, device).parts([size, 1]))
     for support in declaration.supports("all_reduce"):
         for dtype in (getattr(torch, name) for name in sorted(support.dtypes)):
-            if all_reduce := native("all_reduce", dtype, op := min(support.reduce_ops)):
+            op = min(set(support.reduce_ops) - {"premul_sum"}, default="sum")
+            if all_reduce := native("all_reduce", dtype, op, dtype.itemsize):
                 return lambda: all_reduce(draft.scratch(1, dtype, device), op)
     return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,15 +10,15 @@ import torch
 
 from accel_plugins.engine.call import Reduction, dtype_name
 from accel_plugins.engine.execution.arithmetic import accumulator, needs_host
-from accel_plugins.engine.execution.route import Divide, Native, Scale, Span
+from accel_plugins.engine.execution.route import Divide, Native, Reduce, Scale, Span, Step
 from accel_plugins.engine.planning.composed import Algorithm, composed
 from accel_plugins.engine.planning.derived import Derived
 from accel_plugins.engine.planning.draft import Draft
+from accel_plugins.engine.planning.staging import on_host
 from accel_plugins.engine.transport.declaration import Declaration
 from accel_plugins.engine.transport.fit import roles
 
 _BOOL_AS_BYTES = {"sum": "max", "max": "max", "bor": "max", "product": "min", "min": "min", "band": "min"}
-_HOST = torch.device("cpu")
 
 
 class Router:
@@ -34,54 +35,123 @@ class Router:
     def find(
         self, op: str, dtype: torch.dtype, device: torch.device, reduction: Reduction | None = None
     ) -> Algorithm:
+        """Return a function that adds the steps for given spans. Their size may decide the algorithm."""
         draft, declaration = self._draft, self._declaration
-        if device.type != declaration.device.type:
+        is_foreign = device.type != declaration.device.type
+
+        def add(*arguments: Any) -> None:
+            first, nbytes = len(draft.steps), self._part_bytes(op, arguments)
+            self._choose(op, dtype, declaration.device if is_foreign else device, reduction, nbytes)(
+                *arguments
+            )
+            if reduction and declaration.capabilities.local_reductions:
+                draft.steps[first:] = map(self._with_vendors_kernel, draft.steps[first:])
+
+        if is_foreign:
             draft.choose(
                 "through the host", f"The backend takes only CPU tensors, and these are on {device.type}."
             )
-            return self._through_host(op, self.find(op, dtype, declaration.device, reduction))
-        if reduction and reduction.factor is not None:
-            return self._premultiplied(op, dtype, device, reduction.factor)
-        reduce_op = reduction.op if reduction else None
-        if not self._limits.stores(dtype) or (reduce_op and needs_host(self._limits, dtype, reduce_op)):
-            draft.blocks_host = True
+        elif not declaration.plugin.any_device:
+            return add
+        # The plugin's own collective gets what it has declared, which may be the whole tensor.
+        return on_host(draft, declaration, op, add, cuts=not declaration.supports(_method(op)))
+
+    def _choose(
+        self,
+        op: str,
+        dtype: torch.dtype,
+        device: torch.device,
+        reduction: Reduction | None,
+        nbytes: int | None,
+    ) -> Algorithm:
+        draft, declaration = self._draft, self._declaration
+        reduce_op, factor = reduction or (None, None)
         what = op.removesuffix("_list") + (f" with {reduce_op.upper()}" if reduce_op else "")
         what += "" if op == "barrier" else f" on {dtype_name(dtype)}"
-        if algorithm := self._native(op, dtype, reduce_op):
+        draft.blocks_host |= not self._limits.stores(dtype)
+        if algorithm := self._native(op, dtype, reduce_op, nbytes, factor):
             draft.choose("native", f"The plugin declares {what}, or an exact equivalent.")
             return algorithm
+        if factor is not None:
+            draft.passed_over["native PREMUL_SUM"] = self._why_not_native(op, what, dtype, reduce_op, nbytes)
+            return self._premultiplied(op, dtype, device, factor)
+        if reduce_op and not declaration.reduces_locally(dtype, reduce_op):
+            draft.blocks_host |= needs_host(self._limits, dtype, reduce_op)
         draft.derived = draft.derived or what
-        draft.passed_over["native"] = self._why_not_native(op, what)
+        draft.passed_over["native"] = self._why_not_native(op, what, dtype, reduce_op, nbytes)
         if self._fallback is None:
             draft.choose("derived", "The plugin has `transfer`, from which any collective can be made.")
             return getattr(Derived(draft, declaration, on_fallback=False), op)
         draft.passed_over["derived"] = "The plugin has no `transfer` for this group."
-        if algorithm := composed(draft, declaration, self._native, op, dtype, reduce_op):
+        if algorithm := composed(draft, declaration, self._native, op, dtype, reduce_op, nbytes):
             draft.choose("composed", "The plugin's other collectives can do it without leaving the device.")
             return algorithm
         draft.passed_over["composed"] = "None of the plugin's other collectives can do it."
         draft.choose("through the host", f"{self._fallback.plugin.name} carries the data instead.")
-        draft.uses_fallback = True
-        return self._through_host(op, getattr(Derived(draft, self._fallback, on_fallback=True), op))
+        draft.uses_fallback = draft.blocks_host = True
+        derived = getattr(Derived(draft, self._fallback, on_fallback=True), op)
+        return on_host(draft, declaration, op, derived, cuts=device.type != "cpu")
 
-    def _why_not_native(self, op: str, what: str) -> str:
-        op = op.replace("_list", "_v")
-        if not self._declaration.capabilities.supports(op):
+    def _part_bytes(self, op: str, arguments: Sequence[Any]) -> int | None:
+        """Return the size of one rank's part, if all ranks know it."""
+        if op in ("barrier", "all_to_all_v", "all_to_all_list"):
+            return None
+        uses = zip(arguments, roles(op, self._rank, self._size, arguments), strict=False)
+        return next(span.nbytes // role.rows for span, role in uses if span)
+
+    def _with_vendors_kernel(self, step: Step) -> Step:
+        if not isinstance(step, Reduce | Scale | Divide):
+            return step
+        declaration, (*_, dtype, device) = self._declaration, step.target.buffer
+        if device.type != declaration.device.type:
+            return step
+        if (
+            isinstance(step, Reduce)
+            and len(step.parts) > 1
+            and declaration.reduces_locally(dtype, step.op)
+            and all(part.buffer.dtype is dtype for part in step.parts)
+        ):
+            return step._replace(is_native=True)
+        self._draft.blocks_host |= needs_host(self._limits, dtype, "sum")
+        return step
+
+    def _why_not_native(
+        self, op: str, what: str, dtype: torch.dtype, reduce_op: str | None, nbytes: int | None
+    ) -> str:
+        op, declaration = _method(op), self._declaration
+        if not declaration.capabilities.supports(op):
             return f"The plugin declares no {op}."
-        if not self._declaration.supports(op):
+        if not declaration.supports(op):
             return f"The plugin's {op} doesn't accept this group."
         if op == "all_to_all_v":
             return (
                 "The plugin's all_to_all_v needs padding or cutting, for which no rank knows all the sizes."
             )
+        for support in declaration.supports(op):
+            sizes = support.size_range(self._size)
+            if nbytes is not None and support.sizes and self._native(op, dtype, reduce_op, sizes.start):
+                most = "up" if sizes.stop == sys.maxsize else f"to {sizes[-1]}"
+                return (
+                    f"The plugin's {op} is for sizes from {sizes.start} bytes {most}, and a rank's part "
+                    f"has {nbytes}."
+                )
+        if reduce_op == "premul_sum" and declaration.capabilities.find(op, dtype_name(dtype), reduce_op):
+            return f"The Communicator's {op} has no parameter `factor`."
         return f"The plugin's declaration has neither {what} nor an exact equivalent."
 
-    def _native(self, op: str, dtype: torch.dtype, reduce_op: str | None) -> Algorithm | None:
-        method = op.replace("_list", "_v")
-        fit = None if op == "barrier" else self._declaration.fit(method, dtype, reduce_op)
+    def _native(
+        self,
+        op: str,
+        dtype: torch.dtype,
+        reduce_op: str | None,
+        nbytes: int | None,
+        factor: float | None = None,
+    ) -> Algorithm | None:
+        method = _method(op)
+        fit = None if op == "barrier" else self._declaration.fit(method, dtype, reduce_op, nbytes)
 
         def call(*arguments: Any) -> None:
-            self._draft.steps.append(Native(method, arguments, fit))
+            self._draft.steps.append(Native(method, arguments, fit, factor))
 
         def call_on_joined(outputs: Sequence[Span], inputs: Sequence[Span]) -> None:
             output_counts, input_counts = ([part.length for part in side] for side in (outputs, inputs))
@@ -92,14 +162,15 @@ class Router:
         if op == "barrier":
             return call if self._declaration.supports(op) else None
         if fit is None:
-            return (
-                self._equivalent(op, dtype, reduce_op) if reduce_op and self._limits.stores(dtype) else None
-            )
+            is_stored = self._limits.stores(dtype)
+            return self._equivalent(op, dtype, reduce_op, nbytes) if reduce_op and is_stored else None
         if method == "all_to_all_v" and not fit.keeps_lengths:
             return None
         return call if method == op else call_on_joined
 
-    def _equivalent(self, op: str, dtype: torch.dtype, reduce_op: str) -> Algorithm | None:
+    def _equivalent(
+        self, op: str, dtype: torch.dtype, reduce_op: str, nbytes: int | None
+    ) -> Algorithm | None:
         """Look for a native reduction that gives exactly the same result."""
         if dtype is torch.bool and reduce_op in _BOOL_AS_BYTES:
             other_dtype, other_op = torch.uint8, _BOOL_AS_BYTES[reduce_op]
@@ -109,7 +180,7 @@ class Router:
             other_dtype, other_op = dtype, "sum"
         else:
             return None
-        if (native := self._native(op, other_dtype, other_op)) is None:
+        if (native := self._native(op, other_dtype, other_op, nbytes)) is None:
             return None
 
         def add(*arguments: Any) -> None:
@@ -131,14 +202,17 @@ class Router:
         draft.blocks_host |= needs_host(self._limits, dtype, "sum")
         # Scaled values of a narrow dtype would be rounded, so they travel in a wide one.
         wide = accumulator(dtype) if self._limits.stores(accumulator(dtype)) else dtype
-        add_up = self.find(op, wide, device, Reduction("sum"))
 
         def add(*arguments: Any) -> None:
             uses = roles(op, self._rank, self._size, arguments)
             output, input = arguments[0], arguments[len(uses) - 1]
             draft.steps.append(Scale(scaled := draft.scratch(input.length, wide, device), input, factor))
             spans = [scaled] if len(uses) == 1 else [draft.like(scaled, output.length), scaled]
-            add_up(*spans, "sum", *arguments[len(uses) + 1 :])
+            options = ["sum", *arguments[len(uses) + 1 :]]
+            add_up = self._choose(
+                op, wide, device, Reduction("sum"), self._part_bytes(op, [*spans, *options])
+            )
+            add_up(*spans, *options)
             if uses[0].writes:
                 draft.copy(output, spans[0]) if wide is dtype else draft.steps.append(
                     Scale(output, spans[0], 1)
@@ -146,32 +220,7 @@ class Router:
 
         return add
 
-    def _through_host(self, op: str, algorithm: Algorithm) -> Algorithm:
-        draft = self._draft
-        draft.blocks_host = True
-        results: list[tuple[Span, Span]] = []
 
-        def staged(span: Span | None, reads: bool, writes: bool) -> Span | None:
-            if span is None or span.buffer.device == _HOST:
-                return span
-            on_host = draft.scratch(span.length, span.buffer.dtype, _HOST)
-            if reads:
-                draft.copy(on_host, span)
-            if writes:
-                results.append((span, on_host))
-            return on_host
-
-        def add(*arguments: Any) -> None:
-            if op == "all_to_all_list":
-                outputs, inputs = arguments
-                algorithm([staged(s, False, True) for s in outputs], [staged(s, True, False) for s in inputs])
-            else:
-                uses = roles(op, self._rank, self._size, arguments)
-                spans = [
-                    staged(span, role.reads, role.writes) for span, role in zip(arguments, uses, strict=False)
-                ]
-                algorithm(*spans, *arguments[len(uses) :])
-            while results:
-                draft.copy(*results.pop(0))
-
-        return add
+def _method(op: str) -> str:
+    """Name the Communicator's method that can do ``op``."""
+    return op.replace("_list", "_v")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from numbers import Integral
 
 import torch
 
 from accel_plugins import validation
-from accel_plugins.capabilities import Support
-from accel_plugins.communicator import implements
+from accel_plugins.capabilities import Support, each_support
+from accel_plugins.communicator import implements, wants
 from accel_plugins.engine.call import dtype_name
 from accel_plugins.engine.transport.fit import Fit
 from accel_plugins.engine.transport.tensors import DeviceLimits
@@ -30,6 +31,9 @@ class Declaration:
         self.rank, self.size, self.device = rank, len(global_ranks), device
         self.global_ranks, self.world_size = global_ranks, world_size
         self.limits = DeviceLimits(self.capabilities)
+        for op in self.capabilities.ops:
+            for support in self.supports(op):
+                validation.check_sizes(plugin.name, op, support, self.size)
 
     def supports(self, op: str) -> list[Support]:
         """Return what is declared for ``op`` on this group."""
@@ -57,9 +61,31 @@ class Declaration:
             "carry its messages through the host. Write `transfer`, or reinstall accel-plugins."
         )
 
-    def fit(self, op: str, dtype: torch.dtype, reduce_op: str | None = None) -> Fit | None:
-        """Return how the vendor's ``op`` can take this dtype. Any declared one can carry what only moves."""
-        supports = self.supports(op)
+    def reduces_locally(self, dtype: torch.dtype, reduce_op: str) -> bool:
+        """Say whether the Communicator's ``reduce_into`` takes these."""
+        return any(
+            dtype_name(dtype) in support.dtypes and reduce_op in support.reduce_ops
+            for support in each_support(self.capabilities.local_reductions)
+        )
+
+    def fit(
+        self, op: str, dtype: torch.dtype, reduce_op: str | None = None, nbytes: int | None = None
+    ) -> Fit | None:
+        """Return how the vendor's ``op`` can take this dtype. Any declared one can carry what only moves.
+
+        :param nbytes: The size of one rank's part. Without it, the answer holds for every size.
+        """
+        supports = [
+            each
+            for each in self.supports(op)
+            if each.sizes is None or (nbytes is not None and nbytes in each.size_range(self.size))
+        ]
+        if (
+            supports
+            and reduce_op == "premul_sum"
+            and not wants(getattr(self.communicator_class, op), "factor")
+        ):
+            return None
         for support in supports:
             if dtype_name(dtype) in support.dtypes and (reduce_op is None or reduce_op in support.reduce_ops):
                 return self._fit(support, dtype, dtype)
@@ -78,10 +104,16 @@ class Declaration:
         unit = dtype.itemsize if carrier is dtype else 1
         alignment = math.lcm(support.multiple_of, carrier.itemsize)
         limit = support.byte_limit(self.size)
-        if limit is not None and limit < alignment:
-            raise ValueError(f"the plugin's max_bytes ({limit}) is less than one aligned piece ({alignment})")
+        if limit is not None and not (isinstance(limit, Integral) and limit >= alignment):
+            raise ValueError(
+                f"the plugin's max_bytes is {limit!r} for {self.size} rank(s). It must be an integer, and "
+                f"hold one aligned piece ({alignment} bytes)"
+            )
         longest = None if limit is None else limit // alignment * alignment // unit
-        return Fit(dtype, carrier, alignment // unit, longest, not self.limits.stores(dtype))
+        needs_host = not self.limits.stores(dtype)
+        return Fit(
+            dtype, carrier, alignment // unit, longest, needs_host, support.aligned_to, support.allocates
+        )
 
 
 def _unfitness_to_carry(dtype: torch.dtype) -> tuple[bool, int, str]:

@@ -10,6 +10,11 @@ import torch
 from accel_plugins.engine.threads import EngineThread
 from accel_plugins.registry import registry
 
+#: A smaller copy gains too little from pinned memory.
+LEAST_PINNED_BYTES = 128 << 10
+#: torch keeps pinned memory for reuse, and a message is staged whole.
+_PINNED_MESSAGE_BYTES = range(LEAST_PINNED_BYTES, (64 << 20) + 1)
+
 
 def is_accelerator(device: torch.device) -> bool:
     accelerator = torch.accelerator.current_accelerator()
@@ -26,6 +31,21 @@ def has_streams(device: torch.device) -> bool:
         return False
     # A device made with torch's Python hook only pretends: it gives the same stream to all who ask.
     return stream != torch.Stream(device)
+
+
+@functools.cache
+def can_pin(device: torch.device) -> bool:
+    """Say whether copies between the device and pinned memory can go on beside the host's work."""
+    try:
+        return has_streams(device) and torch.empty(1, device="cpu", pin_memory=True).is_pinned()
+    except (RuntimeError, NotImplementedError):
+        return False
+
+
+def message_buffer(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return flat room on ``device`` for a message's values. It is pinned where that speeds their copy."""
+    is_pinned = device.type == "cpu" and like.nbytes in _PINNED_MESSAGE_BYTES and can_pin(like.device)
+    return torch.empty(like.numel(), dtype=like.dtype, device=device, pin_memory=is_pinned)
 
 
 def make_current(device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Fits tensors to what a vendor's call accepts: its dtypes, its alignment and its largest size."""
+"""Fits tensors to what a vendor's call accepts: its dtypes, alignments, largest size and memory."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from accel_plugins.engine.call import dtype_name
+from accel_plugins.engine.transport.buffers import Pool
 
 #: Copies that bring results back from staging buffers, to be run in order once the call has ended.
 Epilogue = list[Callable[[], object]]
@@ -42,6 +43,8 @@ class Fit:
     :param multiple: Each piece is padded to a multiple of this length.
     :param longest: The length of the longest piece.
     :param bytes_need_host: The device narrows the dtype, so it doesn't hold the bytes that the dtype implies.
+    :param aligned_to: The vendor is given only addresses that are multiples of this.
+    :param allocates: The vendor is given only memory from its own allocator.
     """
 
     dtype: torch.dtype
@@ -49,6 +52,8 @@ class Fit:
     multiple: int
     longest: int | None
     bytes_need_host: bool
+    aligned_to: int
+    allocates: bool
 
     @property
     def keeps_lengths(self) -> bool:
@@ -56,7 +61,9 @@ class Fit:
 
     @property
     def is_direct(self) -> bool:
-        return self.keeps_lengths and self.carrier is self.dtype
+        return (
+            self.keeps_lengths and self.carrier is self.dtype and self.aligned_to == 1 and not self.allocates
+        )
 
     def __str__(self) -> str:
         unit = self.dtype.itemsize if self.carrier is self.dtype else 1
@@ -64,6 +71,8 @@ class Fit:
             self.carrier is not self.dtype and f"as {dtype_name(self.carrier)}",
             self.multiple > 1 and f"padded to multiples of {self.multiple * unit} bytes",
             self.longest and f"in pieces of up to {self.longest * unit} bytes",
+            self.aligned_to > 1 and f"at addresses that are multiples of {self.aligned_to}",
+            self.allocates and "copied through buffers from its allocate",
         )
         return ", ".join(filter(None, changes))  # type: ignore[arg-type]
 
@@ -83,16 +92,23 @@ class Fit:
         step = self.longest or length or 1
         return [(start, min(start + step, length)) for start in range(0, length or 1, step)]
 
-    def piece(self, tensor: Tensor, role: Role, cut: tuple[int, int], epilogue: Epilogue) -> Tensor:
+    def piece(
+        self, tensor: Tensor, role: Role, cut: tuple[int, int], pool: Pool, epilogue: Epilogue
+    ) -> Tensor:
         """Return the same cut of each of the converted tensor's rows, padded, as one tensor."""
         start, stop = cut
         length, width = tensor.numel() // role.rows, stop - start
         padded = -(-width // self.multiple) * self.multiple
         if padded == width and (role.rows == 1 or width == length):
             view = tensor if width == length else tensor[start:stop]
-            if view.storage_offset() * view.itemsize % self.carrier.itemsize == 0:
+            if self._takes_in_place(view):
                 return self._as_carrier(view)
-        staged = tensor.new_empty(role.rows * padded)
+        spare = self.aligned_to // tensor.itemsize if self.aligned_to > 1 else 0
+        count = role.rows * padded + spare
+        lent = pool.take(count * tensor.itemsize) if self.allocates else None
+        memory = tensor.new_empty(count) if lent is None else lent.view(tensor.dtype)
+        skipped = -memory.data_ptr() % self.aligned_to // tensor.itemsize if spare else 0
+        staged = memory[skipped : skipped + role.rows * padded]
         for row in range(role.rows):
             theirs = staged[row * padded : row * padded + width]
             ours = tensor[row * length + start : row * length + stop]
@@ -100,7 +116,15 @@ class Fit:
                 theirs.copy_(ours)
             if role.writes:
                 epilogue.append(lambda ours=ours, theirs=theirs: ours.copy_(theirs))  # type: ignore[misc]
+        if lent is not None:
+            epilogue.append(lambda: pool.give_back(lent))
         return self._as_carrier(staged)
+
+    def _takes_in_place(self, view: Tensor) -> bool:
+        if view.storage_offset() * view.itemsize % self.carrier.itemsize:
+            return False
+        is_aligned = self.aligned_to == 1 or view.data_ptr() % self.aligned_to == 0
+        return (is_aligned and not self.allocates) or not view.numel()
 
     def _as_carrier(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.dtype is self.carrier else tensor.view(self.carrier)

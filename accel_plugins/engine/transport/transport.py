@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_plugins.communicator import CallInfo, GroupInfo, Handle, Message, wants_call
+from accel_plugins.communicator import CallInfo, GroupInfo, Handle, Message, wants
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import Abandoned, call_with_timeout, start_daemon
 from accel_plugins.engine.transport import devices
+from accel_plugins.engine.transport.buffers import Holds, Pool
 from accel_plugins.engine.transport.declaration import Declaration
 from accel_plugins.engine.transport.fit import Epilogue, Fit, Role, roles, run_all
 from accel_plugins.engine.transport.tensors import flat_view
@@ -35,6 +37,8 @@ class Transport:
         self.current: Callable[[], Record | None] = lambda: None
         self.communicator = declaration.communicator_class(info)
         self._drains_stream = devices.has_streams(self.device) and not self.capabilities.stream_ordered
+        self._pool = Pool(self.communicator, self.device, self._drains_stream)
+        self._holds = Holds(self.communicator, self.device, self.capabilities.stream_ordered)
         self._wants_call: dict[str, bool] = {}
         #: The Communicator's own, for tensors that ``as_it_is`` accepts.
         self.transfer: Any = self._starter("transfer") if declaration.supports("transfer") else None
@@ -43,9 +47,9 @@ class Transport:
         self._checking = threading.Lock()
         self._aborting: threading.Thread | None = None
 
-    def collective(self, op: str, fit: Fit | None) -> Callable[..., None]:
+    def collective(self, op: str, fit: Fit | None, factor: float | None = None) -> Callable[..., None]:
         """Return a function that takes what the Communicator's ``op`` takes, and runs it to its end."""
-        start = self._starter(op)
+        start = self._starter(op, factor)
 
         def run(*arguments: Any) -> None:
             if (handle := start(*arguments)) is not None:
@@ -53,7 +57,7 @@ class Transport:
 
         if fit is None or fit.is_direct:
             return run
-        return _with_counts_in_bytes(run, fit) if op == "all_to_all_v" else self._in_pieces(op, run, fit)
+        return self._with_counts(run, fit) if op == "all_to_all_v" else self._in_pieces(op, run, fit)
 
     def exchange(self, sends: Sequence[Message], recvs: Sequence[Message]) -> None:
         """Carry out one batch of sends and receives."""
@@ -109,6 +113,7 @@ class Transport:
         devices.make_current(self.device)
         with self._checking:
             if self._health.failure is None:  # otherwise it may be closed
+                self._holds.release_passed()
                 self.communicator.check()
 
     def abort(self) -> None:
@@ -123,17 +128,28 @@ class Transport:
         if not (self._aborting and self._aborting.is_alive()) and self._checking.acquire(timeout=1):
             self._checking.release()
             with contextlib.suppress(Abandoned):
-                call_with_timeout("close", lambda: self._on_device(self.communicator.close), _CLOSE_SECONDS)
+                call_with_timeout("close", lambda: self._on_device(self._close), _CLOSE_SECONDS)
+
+    def _close(self) -> None:
+        try:
+            self._holds.release_all()
+        finally:
+            self._pool.clear()
+            self.communicator.close()
 
     def _on_device(self, method: Callable[[], None]) -> None:
         devices.make_current(self.device)
         method()
 
-    def _starter(self, op: str) -> Callable[..., Handle | None]:
+    def _starter(self, op: str, factor: float | None = None) -> Callable[..., Handle | None]:
         """Return the Communicator's method, safe to call on tensors that a stream is still writing."""
         method = getattr(self.communicator, op)
         if op not in self._wants_call:
-            self._wants_call[op] = wants_call(method)
+            self._wants_call[op] = wants(method, "call")
+        if factor is not None:
+            method = functools.partial(method, factor=factor)
+        if self.capabilities.acquires:
+            method = self._holds.around(method)
         if not (self._drains_stream or self._wants_call[op]):
             return method
 
@@ -163,12 +179,28 @@ class Transport:
             for cut in fit.cuts(min(tensor.numel() // role.rows for tensor, role in tensors.values())):
                 copies: Epilogue = []
                 for index, (tensor, role) in tensors.items():
-                    fitted[index] = fit.piece(tensor, role, cut, copies)
+                    fitted[index] = fit.piece(tensor, role, cut, self._pool, copies)
                 run(*fitted)
                 run_all(copies)
             run_all(conversions)
 
         return run_in_pieces
+
+    def _with_counts(self, run: Callable[..., None], fit: Fit) -> Callable[..., None]:
+        """For ``all_to_all_v``. No rank knows the others' counts, so nothing can be padded or cut."""
+        unit = 1 if fit.carrier is fit.dtype else fit.dtype.itemsize
+
+        def run_whole(output: Tensor, input: Tensor, *counts: Sequence[int]) -> None:
+            conversions: Epilogue = []
+            copies: Epilogue = []
+            pieces = []
+            for tensor, role in ((output, _RECEIVED), (input, _SENT)):
+                whole = fit.convert(tensor, role.writes, conversions)
+                pieces.append(fit.piece(whole, role, (0, whole.numel()), self._pool, copies))
+            run(*pieces, *([count * unit for count in side] for side in counts))
+            run_all(copies + conversions)
+
+        return run_whole
 
     def _fitted(self, messages: Sequence[Message], role: Role, epilogue: Epilogue) -> list[Message]:
         fitted = []
@@ -187,25 +219,14 @@ class Transport:
                 raise ValueError("a receive from any source can't be larger than the backend's max_bytes")
             for cut in cuts:
                 fitted.append(
-                    piece := Message(fit.piece(tensor, role, cut, epilogue), message.peer, message.tag)
+                    piece := Message(
+                        fit.piece(tensor, role, cut, self._pool, epilogue), message.peer, message.tag
+                    )
                 )
                 # Tells the caller the source, and keeps a staged piece alive until the batch has ended.
                 epilogue.append(lambda ours=message, theirs=piece: setattr(ours, "peer", theirs.peer))  # type: ignore[misc]
             epilogue += conversions
         return fitted
-
-
-def _with_counts_in_bytes(run: Callable[..., None], fit: Fit) -> Callable[..., None]:
-    """For ``all_to_all_v``. No rank knows the others' counts, so nothing can be padded or cut."""
-
-    def run_as_bytes(output: Tensor, input: Tensor, *counts: Sequence[int]) -> None:
-        epilogue: Epilogue = []
-        tensors = fit.convert(output, True, epilogue), fit.convert(input, False, epilogue)
-        carried = [tensor.view(fit.carrier) for tensor in tensors]
-        run(*carried, *([count * fit.dtype.itemsize for count in side] for side in counts))
-        run_all(epilogue)
-
-    return run_as_bytes
 
 
 def poll(handle: Handle, timeout: float) -> bool:

@@ -1,0 +1,42 @@
+"""One order for the calls of all of a backend's groups on a device, as NCCL and its like need."""
+
+from __future__ import annotations
+
+import os
+from collections import OrderedDict
+
+from accel_plugins.engine.execution.operation import Operation
+from accel_plugins.engine.supervision.health import Health
+from accel_plugins.engine.supervision.recorder import Record
+from accel_plugins.engine.threads import first
+from accel_plugins.engine.transport.declaration import Declaration
+
+_PAUSE_SECONDS = 0.05
+
+
+class LaunchOrder:
+    """Each channel has a worker of its own. This has them take turns, in the order of the program's calls."""
+
+    def __init__(self) -> None:
+        #: The operations that were left to a worker and are not done, oldest first.
+        self.queued: OrderedDict[Operation, None] = OrderedDict()
+
+    def add(self, operation: Operation) -> None:
+        self.queued[operation] = None
+        operation.when_done(lambda: self.queued.pop(operation, None))
+
+    def wait_for_turn(self, record: Record, health: Health) -> None:
+        """Return when no earlier operation is left, or when this one's group has failed or timed out."""
+        while (oldest := first(self.queued)) and oldest.records[0] is not record and health.failure is None:
+            oldest.pause(_PAUSE_SECONDS)
+
+
+_orders: dict[tuple[object, ...], LaunchOrder] = {}
+os.register_at_fork(after_in_child=_orders.clear)
+
+
+def launch_order(declaration: Declaration) -> LaunchOrder | None:
+    """Return the order that a Communicator shares with others, if its backend has declared one."""
+    if not declaration.capabilities.ordered_launches:
+        return None
+    return _orders.setdefault((declaration.plugin.name, declaration.device), LaunchOrder())
