@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 # How long abort() lets a blocking call get from Python into the library, before its handle is freed.
 _ENTRY_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 0.001
+_ON_HOST = 1  # ncclScalarHostImmediate
 
 
 class CclCommunicator(Communicator):
@@ -108,15 +109,15 @@ class CclCommunicator(Communicator):
         with self._operation():
             self._move("Broadcast", tensor, tensor, tensor.numel(), root=root)
 
-    def all_reduce(self, tensor: Tensor, op: str) -> None:
-        with self._operation():
-            self._move("AllReduce", tensor, tensor, tensor.numel(), op=self.table.reduce_ops[op])
+    def all_reduce(self, tensor: Tensor, op: str, *, factor: float = 1.0) -> None:
+        with self._operation(), self._reduce_op(op, factor, tensor) as code:
+            self._move("AllReduce", tensor, tensor, tensor.numel(), op=code)
 
-    def reduce(self, tensor: Tensor, op: str, root: int) -> None:
+    def reduce(self, tensor: Tensor, op: str, root: int, *, factor: float = 1.0) -> None:
         # Off the root some libraries insist on an output, and leave partial results in it.
         output = tensor if root == self.group.rank else self.scratch(tensor)
-        with self._operation():
-            self._move("Reduce", tensor, output, tensor.numel(), op=self.table.reduce_ops[op], root=root)
+        with self._operation(), self._reduce_op(op, factor, tensor) as code:
+            self._move("Reduce", tensor, output, tensor.numel(), op=code, root=root)
 
     def all_gather(self, output: Tensor, input: Tensor) -> None:
         with self._operation():
@@ -130,9 +131,9 @@ class CclCommunicator(Communicator):
         with self._operation():
             self._move("Scatter", input, output, output.numel(), root=root)
 
-    def reduce_scatter(self, output: Tensor, input: Tensor, op: str) -> None:
-        with self._operation():
-            self._move("ReduceScatter", input, output, output.numel(), op=self.table.reduce_ops[op])
+    def reduce_scatter(self, output: Tensor, input: Tensor, op: str, *, factor: float = 1.0) -> None:
+        with self._operation(), self._reduce_op(op, factor, input) as code:
+            self._move("ReduceScatter", input, output, output.numel(), op=code)
 
     def all_to_all(self, output: Tensor, input: Tensor) -> None:
         parts = 1 if self.table.all_to_all_counts_total else self.group.size
@@ -202,6 +203,18 @@ class CclCommunicator(Communicator):
                 self.abort()
 
     @contextlib.contextmanager
+    def _reduce_op(self, op: str, factor: float, like: Tensor) -> Iterator[int]:
+        """Give the op's enum value. After a failure, one made for a PREMUL_SUM goes with the communicator."""
+        if op != "premul_sum":
+            yield self.table.reduce_ops[op]
+            return
+        made, scalar = ctypes.c_int(), (ctypes.c_float if like.itemsize == 4 else ctypes.c_double)(factor)
+        pointers = {"op_out": ctypes.byref(made), "scalar": ctypes.byref(scalar)}
+        self._call_if_open("RedOpCreatePreMulSum", dtype=self._dtype(like), residence=_ON_HOST, **pointers)
+        yield made.value
+        self._call_if_open("RedOpDestroy", op=made.value)
+
+    @contextlib.contextmanager
     def _grouped(self) -> Iterator[None]:
         if not self._library.has("GroupStart"):
             yield
@@ -222,15 +235,17 @@ class CclCommunicator(Communicator):
         target = source if output is input else self._address(output)
         tensor = output if input is None else input
         assert tensor is not None
-        dtype = self.table.dtypes[str(tensor.dtype).removeprefix("torch.")]
-        stream = self.stream()
+        dtype, stream = self._dtype(tensor), self.stream()
+        self._call_if_open(name, input=source, output=target, count=count, dtype=dtype, stream=stream, **more)
+
+    def _call_if_open(self, name: str, /, **arguments: Any) -> None:
         with self._inside:
             if (comm := self._comm) is None:
                 raise RuntimeError(f"{self.table.symbol(name)} was not called: its communicator is closed")
-            result = self._library.call(
-                name, input=source, output=target, count=count, dtype=dtype, comm=comm, stream=stream, **more
-            )
-            self._settle(name, result)
+            self._settle(name, self._library.call(name, comm=comm, **arguments))
+
+    def _dtype(self, tensor: Tensor) -> int:
+        return self.table.dtypes[str(tensor.dtype).removeprefix("torch.")]
 
     def _address(self, tensor: Tensor | None) -> int | None:
         if tensor is None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from accel_plugins.errors import SetupError
 
-_INTEGERS = ("result", "rank", "peer", "root", "dtype", "op")
+_INTEGERS = ("result", "rank", "peer", "root", "dtype", "op", "residence")
 # The group's size is an int in most libraries and a size_t in oneCCL. In a register, the wider suits both.
 _SIZES = ("count", "size")
 _RETURN_TEXT = ("GetErrorString", "GetLastError")

@@ -64,6 +64,7 @@ class CclPlugin(Plugin):
             abort=_has(table, "CommAbort"),
             multi_host=table.multi_host,
             stream_ordered=table.stream_ordered,
+            ordered_launches=table.ordered_launches,
         )
 
     def _table(self) -> CclTable:
@@ -74,12 +75,15 @@ class CclPlugin(Plugin):
         return found.table
 
 
-def _reductions(table: CclTable) -> tuple[Support, Support]:
+def _reductions(table: CclTable) -> tuple[Support, ...]:
     dtypes = table.dtypes if table.reduce_dtypes is None else table.reduce_dtypes
     float_ops = [op for op in table.reduce_ops if table.min_max_keep_nan or op not in ("min", "max")]
+    can_premultiply = table.premul_sum and _has(table, "RedOpCreatePreMulSum") and _has(table, "RedOpDestroy")
+    premultiplied = [name for name in dtypes if can_premultiply and name in ("float32", "float64")]
     return (
         Support(dtypes=[name for name in dtypes if "float" not in name], reduce_ops=list(table.reduce_ops)),
         Support(dtypes=[name for name in dtypes if "float" in name], reduce_ops=float_ops),
+        *([Support(dtypes=premultiplied, reduce_ops=["premul_sum"])] if premultiplied else ()),
     )
 
 

@@ -34,7 +34,10 @@ CALLS = {
     "AlltoAll": ("input", "output", "count", "dtype", "comm", "stream"),
     "Gather": ("input", "output", "count", "dtype", "root", "comm", "stream"),
     "Scatter": ("input", "output", "count", "dtype", "root", "comm", "stream"),
+    "RedOpCreatePreMulSum": ("op_out", "scalar", "dtype", "residence", "comm"),
+    "RedOpDestroy": ("op", "comm"),
 }
+_PREMUL_CALLS = ("RedOpCreatePreMulSum", "RedOpDestroy")
 _NCCL_DTYPES = {
     "int8": 0,
     "uint8": 1,
@@ -65,13 +68,16 @@ class CclTable:
     :param reduce_ops: The enum value of each reduce op that really works.
     :param reduce_dtypes: The dtypes that it reduces. Default: all of ``dtypes``.
     :param min_max_keep_nan: A NaN wins MIN and MAX, as in torch. Otherwise these are derived for floats.
+    :param premul_sum: Use ``RedOpCreatePreMulSum`` for float32 and float64. It would round a narrower dtype's
+        factor and products, so the engine multiplies those.
     :param success: The result of a call that worked.
     :param in_progress: The result of a call whose end must be polled with ``CommGetAsyncError``.
     :param nonblocking: Start with ``CommInitRankConfig`` and NCCL's ``blocking=0``, if this release has that
         call. NCCL can't safely abort any other communicator. Needs ``in_progress``.
     :param all_to_all_counts_total: ``AlltoAll`` counts the whole buffer's elements, not one peer's.
     :param stream_ordered: Calls are queued on the stream of torch's that ``CclCommunicator.stream`` names.
-    :param multi_host: Ranks may be on different hosts.
+    :param multi_host: The library joins ranks on different hosts. Otherwise the engine joins the hosts.
+    :param ordered_launches: The calls of all communicators on a device need one order, as NCCL's do.
     """
 
     libraries: Sequence[str | os.PathLike[str]]
@@ -87,12 +93,14 @@ class CclTable:
     reduce_ops: Mapping[str, int] = field(default_factory=_NCCL_REDUCE_OPS.copy)
     reduce_dtypes: Collection[str] | None = None
     min_max_keep_nan: bool = False
+    premul_sum: bool = False
     success: int = 0
     in_progress: int | None = None
     nonblocking: bool = False
     all_to_all_counts_total: bool = False
     stream_ordered: bool = False
     multi_host: bool = True
+    ordered_launches: bool = False
 
     def __post_init__(self) -> None:
         for problem in self._problems():
@@ -111,7 +119,8 @@ class CclTable:
             id_bytes=self.id_bytes,
             id_by_pointer=self.id_by_pointer,
         )
-        wanted = [call for call in CALLS if call not in self.lacks]
+        unused = (*self.lacks, *(() if self.premul_sum else _PREMUL_CALLS))
+        wanted = [call for call in CALLS if call not in unused]
         for call in wanted:
             library.bind(call, self.arguments.get(call, CALLS[call]))
         required = [call for call in wanted if call not in (*self.optional, "CommInitRankConfig")]
@@ -135,7 +144,12 @@ class CclTable:
             yield from _unknown(f"arguments[{call!r}]", arguments, CALLS[call])
         yield from _unknown("dtypes", self.dtypes, DTYPES + RARE_DTYPES)
         yield from _unknown("reduce_dtypes", self.reduce_dtypes or (), self.dtypes)
+        if "premul_sum" in self.reduce_ops:
+            yield "`reduce_ops` has premul_sum, which is no enum value. Set `premul_sum=True` instead."
         yield from _unknown("reduce_ops", self.reduce_ops, set(REDUCE_OPS) - {"premul_sum"})
+        for call in _PREMUL_CALLS if self.premul_sum else ():
+            if call in self.lacks:
+                yield f"`premul_sum` needs {call}, which is in `lacks`. Drop one."
         if not (isinstance(self.id_bytes, int) and self.id_bytes > 0):
             yield f"`id_bytes` is {self.id_bytes!r}. Set it to the size of the library's unique id."
         if self.in_progress is not None and "CommGetAsyncError" in self.lacks:

@@ -31,6 +31,7 @@ class GaudiCommunicator(CclCommunicator):
         reduce_dtypes=("int32", "float32", "bfloat16"),
         reduce_ops={"sum": 0, "min": 2, "max": 3},
         all_to_all_counts_total=True,
+        ordered_launches=True,  # all communicators share the compute stream
     )
 
     def stream(self) -> int:

@@ -23,9 +23,11 @@ class NcclCommunicator(CclCommunicator):
         libraries=[*_wheel_libraries(), "libnccl.so.2"],
         path_variable="ACCEL_PLUGINS_NCCL_LIBRARY",
         prefix="nccl",
+        premul_sum=True,
         in_progress=7,
         nonblocking=True,
         stream_ordered=True,
+        ordered_launches=True,
     )
 
     def stream(self) -> int:

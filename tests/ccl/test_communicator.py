@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from concurrent import futures
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -12,7 +13,16 @@ import torch
 import torch.distributed as dist
 
 import accel_plugins
-from accel_plugins import CclCommunicator, CclPlugin, CclTable, GroupInfo, Message, PluginError, SetupError
+from accel_plugins import (
+    CclCommunicator,
+    CclPlugin,
+    CclTable,
+    GroupInfo,
+    Message,
+    PluginError,
+    SetupError,
+    validation,
+)
 from collective_checks import check_collectives
 from ranks import run_ranks
 from sim_ranks import run_on_sim
@@ -87,6 +97,36 @@ def test_the_declaration_follows_the_table_and_the_library(library):
     assert not declared.supports("gather"), "optional, and absent from this library"
     assert declared.supports_coalescing
     assert not (declared.abort or declared.tags or declared.any_source)
+
+
+def test_premul_sum_is_the_librarys_for_the_dtypes_that_it_does_not_round(library):
+    def job(rank, size):
+        def call(self, name, original=CclCommunicator._call_if_open, **arguments):
+            made.append(name == "RedOpCreatePreMulSum")
+            original(self, name, **arguments)
+
+        made, op = [], dist._make_nccl_premul_sum(rank + 0.5)
+        type(accel_plugins.get_communicator())._call_if_open = call
+        # These are more ops than the stand-in lets a communicator have at once.
+        for dtype in (torch.float32, torch.float64):
+            values = torch.tensor([2, 4], dtype=dtype)
+            dist.reduce_scatter_tensor(part := values.new_empty(1), values, op)
+            dist.reduce(total := values.clone(), 1, op)
+            dist.all_reduce(values, op)
+            assert (part.item(), total[0].item(), values.tolist()) == (4 + 4 * rank, 2 + 2 * rank, [4, 8])
+        assert sum(made) == 6
+        dist.all_reduce(values := torch.ones(1, dtype=torch.bfloat16), op)
+        assert (sum(made), values.item()) == (6, 2)
+
+    run(job, library, 2, premul_sum=True, **NONBLOCKING)
+    assert not make_plugin(library)().capabilities.find("all_reduce", reduce_op="premul_sum")
+
+
+def test_a_table_acquires_its_buffers_without_the_engine(library):
+    plugin = make_plugin(library)
+    plugin.capabilities = replace(plugin().capabilities, acquires=True)
+    with pytest.raises(PluginError, match="calls `acquire` itself"):
+        validation.instantiate(plugin)
 
 
 def test_tags_and_any_source_are_refused_and_the_group_lives_on(library):
@@ -257,6 +297,8 @@ def test_a_missing_symbol_is_named_with_its_library(library):
         ({"dtypes": {"float": 7}}, "unknown name 'float'"),
         ({"dtypes": {"float32": 7}, "reduce_dtypes": ["int32"]}, "unknown name 'int32'"),
         ({"reduce_ops": {"prod": 1}}, "unknown name 'prod'"),
+        ({"reduce_ops": {"premul_sum": 5}}, "Set `premul_sum=True` instead"),
+        ({"premul_sum": True, "lacks": ["RedOpDestroy"]}, "needs RedOpDestroy"),
         ({"id_bytes": 0}, "id_bytes"),
         ({"in_progress": 7, "lacks": ["CommGetAsyncError"]}, "polls"),
         ({"nonblocking": True}, "without `in_progress`"),

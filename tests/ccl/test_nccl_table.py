@@ -10,6 +10,7 @@ import torch
 
 from accel_nccl import PyNccl
 from accel_nccl.pynccl import NcclCommunicator
+from accel_plugins.ccl.communicator import _ON_HOST
 from accel_plugins.ccl.library import NonblockingConfig
 from accel_plugins.ccl.table import CALLS
 
@@ -35,6 +36,9 @@ PARAMETERS = {
     "id": ("ncclUniqueId", "commId"),
     "config": ("ncclConfig_t*", "config"),
     "result": ("ncclResult_t", "result"),
+    "scalar": ("void*", "scalar"),
+    "residence": ("ncclScalarResidence_t", "residence"),
+    "op_out": ("ncclRedOp_t*", "op"),
     "id_out": ("ncclUniqueId*", "uniqueId"),
     "comm_out": ("ncclComm_t*", "comm"),
     "result_out": ("ncclResult_t*", "asyncError"),
@@ -69,6 +73,7 @@ def test_the_codes_are_the_headers(header):
     spelled = {"sum": "Sum", "product": "Prod", "max": "Max", "min": "Min"}
     assert TABLE.reduce_ops == {name: enums[word] for name, word in spelled.items()}
     assert (TABLE.success, TABLE.in_progress) == (enums["Success"], enums["InProgress"])
+    assert enums["ScalarHostImmediate"] == _ON_HOST
     assert re.search(rf"#define NCCL_UNIQUE_ID_BYTES {TABLE.id_bytes}\b", header)
 
 

@@ -33,7 +33,7 @@
 
 enum { SUCCESS, SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4, INVALID_USAGE, REMOTE_ERROR, IN_PROGRESS };
 enum { INT32 = 2, INT64 = 4, FLOAT32 = 7, FLOAT64 = 8, BFLOAT16 = 9, DTYPES };
-enum { OP_SUM = 0, OP_PRODUCT = 1, OPS = 4, MAX_RANKS = 256 };
+enum { OP_SUM = 0, OP_PRODUCT = 1, OPS = 4, MAX_MADE_OPS = 4, SCALAR_ON_HOST = 1, MAX_RANKS = 256 };
 /* Two ranks have a socket for data, and one for connecting each direction of their messages. */
 enum { DATA, UPWARD, DOWNWARD, LANES, MAX_LINKS = LANES * MAX_RANKS };
 static const size_t WIDTH[DTYPES] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
@@ -42,12 +42,14 @@ typedef struct { unsigned char bytes[ID_BYTES]; } UniqueId;
 typedef struct { size_t size; unsigned magic, version; int blocking; } Config;
 typedef struct { int link; short direction; char *data; size_t left; } Message;
 typedef struct { char *output, *parts; size_t count; int dtype, op; } Reduction;
+typedef struct { int is_made, dtype; double factor; } MadeOp;
 typedef struct { Message *messages; size_t count; Reduction reduction; void *stream; } Job;
 typedef struct Comm {
     int rank, size, blocking, has_thread, sockets[MAX_LINKS];
     char connected[MAX_LINKS], token;
     atomic_int state, aborted, callers;
     UniqueId id;
+    MadeOp made_ops[MAX_MADE_OPS];
     Job job;
     pthread_t thread;
     struct Comm *launched_next;
@@ -59,8 +61,10 @@ static _Thread_local struct { Comm *comm; Job job; int depth; } queue;
 static struct { pthread_mutex_t lock; Comm *first; } device = {PTHREAD_MUTEX_INITIALIZER};
 
 #define REQUIRE(condition) do { if (!(condition)) return INVALID_ARGUMENT; } while (0)
+#define IS_MADE(op) (op >= OPS && op < OPS + MAX_MADE_OPS && comm->made_ops[op - OPS].is_made)
 #define REQUIRE_CALL(op) \
-    REQUIRE(comm && dtype >= 0 && dtype < DTYPES && op >= 0 && op < OPS && ACCEPTS(dtype, op, stream)); \
+    REQUIRE(comm && dtype >= 0 && dtype < DTYPES && op >= 0 && ACCEPTS(dtype, op, stream)); \
+    REQUIRE(op < OPS || (IS_MADE(op) && comm->made_ops[op - OPS].dtype == dtype)); \
     REQUIRE(comm->state != IN_PROGRESS); \
     queue.job.stream = stream
 #define FOR_EACH_RANK(peer) for (int peer = 0; peer < comm->size; peer++)
@@ -202,8 +206,17 @@ static int launch(Comm *comm) {
 
 static int reduce(Comm *comm, char *input, size_t stride, char *output, size_t count, int dtype, int op) {
     REQUIRE(input && output);
-    char *parts = malloc(comm->size * count * WIDTH[dtype]);
+    size_t bytes = comm->size * count * WIDTH[dtype];
+    char *parts = malloc(op >= OPS ? 2 * bytes : bytes);
     if (!parts) return SYSTEM_ERROR;
+    if (op >= OPS) { /* Each rank has a factor of its own, so the products travel. They follow the parts. */
+        double factor = comm->made_ops[op - OPS].factor;
+        char *products = parts + bytes;
+        for (size_t i = 0; i < (stride ? comm->size : 1) * count; i++)
+            if (dtype == FLOAT32) ((float *)products)[i] = ((float *)input)[i] * (float)factor;
+            else ((double *)products)[i] = ((double *)input)[i] * factor;
+        input = products, op = OP_SUM;
+    }
     post_parts(comm, input, stride, parts, count * WIDTH[dtype]);
     queue.job.reduction = (Reduction){output, parts, count, dtype, op};
     return launch(comm);
@@ -360,6 +373,21 @@ int API(AlltoAll)(void *input, void *output, size_t count, int dtype, Comm *comm
     size_t bytes = PER_PEER(count, comm->size) * WIDTH[dtype];
     post_parts(comm, ADDRESS(input), bytes, ADDRESS(output), bytes);
     return launch(comm);
+}
+
+int API(RedOpCreatePreMulSum)(int *op, void *scalar, int dtype, int residence, Comm *comm) {
+    REQUIRE(comm && comm->state != IN_PROGRESS && residence == SCALAR_ON_HOST);
+    REQUIRE(dtype == FLOAT32 || dtype == FLOAT64);
+    for (int i = 0; i < MAX_MADE_OPS; i++) if (!comm->made_ops[i].is_made) {
+        comm->made_ops[i] = (MadeOp){1, dtype, dtype == FLOAT32 ? *(float *)scalar : *(double *)scalar};
+        return *op = OPS + i, SUCCESS;
+    }
+    return INVALID_USAGE;
+}
+
+int API(RedOpDestroy)(int op, Comm *comm) {
+    REQUIRE(comm && comm->state != IN_PROGRESS && IS_MADE(op));
+    return comm->made_ops[op - OPS].is_made = 0, SUCCESS;
 }
 
 int API(AllReduce)(void *input, void *output, size_t count, int dtype, int op, Comm *comm, void *stream) {
