@@ -7,6 +7,7 @@ import pytest
 from ranks import run_ranks
 
 MINIMAL = {"ACCEL_PLUGINS_SIM_MINIMAL": "1"}
+NARROW = {"ACCEL_PLUGINS_SIM_NARROW": "1"}
 
 
 def run_on_sim(function, world_size, backend=None, *, env=None, plugins=(), group_timeout=60, **options):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from accel_plugins import DTYPES, Capabilities, Plugin, Probe, SetupError, Support
@@ -18,12 +19,34 @@ _REDUCED = Support(
 )
 _MINIMAL_DTYPES = tuple(name for name in DTYPES if name != "int64")
 
+_BYTES = Support(dtypes=["int8"], multiple_of=512, aligned_to=128)
+_HALVES = replace(_BYTES, dtypes=["float16"], reduce_ops=["sum", "product", "min", "max", "avg"])
+#: All that it takes to get every collective from the narrow library.
+_NARROW = Capabilities(
+    ops={
+        "transfer": _BYTES,
+        "broadcast": replace(_BYTES, sizes=(1024, 1 << 20)),
+        "all_gather": replace(_BYTES, allocates=True),
+        "all_reduce": replace(
+            _HALVES, reduce_ops=[*_HALVES.reduce_ops, "premul_sum"], max_bytes=lambda ranks: ranks << 20
+        ),
+        "reduce_scatter": replace(_HALVES, max_bytes=lambda ranks: min((32 << 20) // ranks, 2 << 20)),
+    },
+    local_reductions=Support(dtypes=_HALVES.dtypes, reduce_ops=_HALVES.reduce_ops),
+    acquires=True,
+    blocking_only=True,
+    abort=True,
+    multi_host=False,
+    supports_splitting=True,
+)
+
 
 class Simccl(Plugin):
     """The simulator's backend. What it declares depends on the simulator's variables."""
 
     name = "simccl"
     device_type = "sim"
+    api_version = 3
     # Nobody has this device by accident.
     priority = 1000
     evidence = "simulator"
@@ -31,16 +54,21 @@ class Simccl(Plugin):
         settings.COUNT,
         settings.SCHEDULE,
         settings.MINIMAL,
+        settings.NARROW,
         settings.COALESCING,
         settings.NCCL_RULES,
     )
 
     @property
     def communicator(self) -> str:  # type: ignore[override]
+        if settings.is_narrow():
+            return "accel_sim.narrow:Narrow"
         return f"accel_sim.simccl:{'HostDriven' if settings.is_minimal() else 'StreamOrdered'}"
 
     @property
     def capabilities(self) -> Capabilities:  # type: ignore[override]
+        if settings.is_narrow():
+            return _NARROW
         common = functools.partial(
             Capabilities, supports_splitting=True, abort=True, multi_host=False, checks_messages=True
         )

@@ -18,10 +18,12 @@ Event = torch.Event
 graph = graphs.graph
 thread_capture_mode = graphs.thread_capture_mode
 
+_is_used = False
+
 
 def schedules() -> tuple[str, ...]:
     """Return the orders in which the device can run its streams."""
-    return () if driver.is_minimal else settings.SCHEDULES
+    return settings.SCHEDULES if driver.has_streams else ()
 
 
 @contextlib.contextmanager
@@ -52,10 +54,10 @@ def launch(kernel: Callable[..., object], *tensors: torch.Tensor) -> None:
         )
     with torch.no_grad():
         call = functools.partial(kernel, *map(torch.ops.accel_sim.host_view, tensors))
-    if driver.is_minimal:
-        call()
-    else:
+    if driver.has_streams:
         driver.launch(call, _index(devices.pop() if devices else None))
+    else:
+        call()
 
 
 def memory_allocated(device: Device = None) -> int:
@@ -74,7 +76,8 @@ def is_available() -> bool:
 
 
 def is_initialized() -> bool:
-    return True
+    """Say whether the process has used or chosen a device."""
+    return _is_used
 
 
 def device_count() -> int:
@@ -146,7 +149,9 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def _lazy_init() -> None:
-    """Unless this exists, torch 2.8 takes the device for unused and skips ``accelerator.synchronize``."""
+    """torch calls this before the device's first use."""
+    global _is_used
+    _is_used = True
 
 
 def _is_in_bad_fork() -> bool:

@@ -16,7 +16,7 @@ _SOURCE = Path(__file__).parent / "csrc" / "sim_device.cpp"
 
 #: What the variables said when the device was started.
 device_count = 0
-is_minimal = False
+has_streams = True
 
 _host_functions: dict[int, Callable[[], object]] = {}
 _numbers = itertools.count()
@@ -42,11 +42,11 @@ def check(error: bytes | None) -> None:
 
 def start() -> bool:
     """Give torch the device's allocator, streams and kernels. Returns false if it has another's."""
-    global device_count, is_minimal
-    device_count, is_minimal = settings.device_count(), settings.is_minimal()
-    if not load().sim_install(device_count, is_minimal, _call_host_function):
+    global device_count, has_streams
+    device_count, has_streams = settings.device_count(), settings.has_streams()
+    if not load().sim_install(device_count, settings.is_minimal(), has_streams, _call_host_function):
         return False
-    if not is_minimal:
+    if has_streams:
         exchange_schedule(settings.schedule())
     atexit.register(load().sim_stop)
     return True

@@ -9,6 +9,7 @@ from accel_plugins import SetupError
 COUNT = "ACCEL_PLUGINS_SIM"
 SCHEDULE = "ACCEL_PLUGINS_SIM_SCHEDULE"
 MINIMAL = "ACCEL_PLUGINS_SIM_MINIMAL"
+NARROW = "ACCEL_PLUGINS_SIM_NARROW"
 COALESCING = "ACCEL_PLUGINS_SIM_COALESCING"
 NCCL_RULES = "ACCEL_PLUGINS_SIM_NCCL_RULES"
 
@@ -38,6 +39,17 @@ def is_minimal() -> bool:
     return _choice(MINIMAL, ("0", "1")) == "1"
 
 
+def is_narrow() -> bool:
+    is_chosen = _choice(NARROW, ("0", "1")) == "1"
+    if is_chosen and is_minimal():
+        raise SetupError(f"{NARROW} and {MINIMAL} are different devices. Unset one of them.")
+    return is_chosen
+
+
+def has_streams() -> bool:
+    return not (is_minimal() or is_narrow())
+
+
 def coalesces() -> bool:
     return _choice(COALESCING, ("1", "0")) == "1"
 
@@ -47,7 +59,7 @@ def has_nccl_rules() -> bool:
 
 
 def validate() -> None:
-    for read in (device_count, schedule, is_minimal, coalesces, has_nccl_rules):
+    for read in (device_count, schedule, is_minimal, is_narrow, coalesces, has_nccl_rules):
         read()
 
 

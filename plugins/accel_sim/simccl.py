@@ -18,9 +18,23 @@ _READY_TAG = 1
 _FOLDS: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum}
 
 
-def _open_wire(group: GroupInfo) -> ShmCommunicator:
-    # Only shm's p2p channel watches for a peer's death.
+def open_wire(group: GroupInfo) -> ShmCommunicator:
+    # A wire needs only what shm's p2p channel has.
     return ShmCommunicator(replace(group, device=torch.device("cpu"), channel="p2p"))
+
+
+def exchange(
+    wire: ShmCommunicator, sends: list[Message], recvs: list[Message], check: Callable[[], None]
+) -> None:
+    """Each receiver says that it is ready, so that no send ends before its receive starts."""
+
+    def signals(messages: list[Message]) -> list[Message]:
+        return [Message(torch.empty(0, device="cpu"), message.peer, _READY_TAG) for message in messages]
+
+    if sends or recvs:
+        handle = wire.transfer(sends + signals(recvs), recvs + signals(sends))
+        while not handle.wait(0.1):
+            check()
 
 
 class HostDriven(Communicator):
@@ -28,7 +42,7 @@ class HostDriven(Communicator):
 
     def __init__(self, group: GroupInfo) -> None:
         super().__init__(group)
-        self._wire = _open_wire(group)
+        self._wire = open_wire(group)
 
     def transfer(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Handle | None:
         outgoing = [replace(each, tensor=each.tensor.cpu()) for each in sends]
@@ -81,7 +95,7 @@ class StreamOrdered(HostDriven):
         # The host connects on a wire of its own, since a kernel may be using the other.
         self._host_wire: ShmCommunicator | None = None
         if settings.has_nccl_rules() and not self._is_host_driven:
-            self._host_wire = _open_wire(replace(group, store=PrefixStore("connections", group.store)))
+            self._host_wire = open_wire(replace(group, store=PrefixStore("connections", group.store)))
         self._sent_to: set[int] = set()
         self._received_from: set[int] = set()
 
@@ -93,7 +107,7 @@ class StreamOrdered(HostDriven):
 
         def kernel(*views: Tensor) -> None:
             messages = list(map(Message, views, peers))
-            self._exchange(self._wire, messages[:split], messages[split:])
+            exchange(self._wire, messages[:split], messages[split:], self.check)
 
         self._launch(kernel, *(message.tensor for message in (*sends, *recvs)))
         return None
@@ -128,10 +142,11 @@ class StreamOrdered(HostDriven):
     def _connect(self, targets: set[int], sources: set[int]) -> None:
         if self._host_wire is None:
             return
-        self._exchange(
+        exchange(
             self._host_wire,
             [Message(torch.empty(0, device="cpu"), peer) for peer in targets - self._sent_to],
             [Message(torch.empty(0, device="cpu"), peer) for peer in sources - self._received_from],
+            self.check,
         )
         self._sent_to |= targets
         self._received_from |= sources
@@ -155,20 +170,10 @@ class StreamOrdered(HostDriven):
     def _gather(self, output: Tensor, input: Tensor) -> None:
         parts = output.view(self.group.size, -1)
         peers = [peer for peer in range(self.group.size) if peer != self.group.rank]
-        self._exchange(
+        exchange(
             self._wire,
             [Message(input, peer) for peer in peers],
             [Message(parts[peer], peer) for peer in peers],
+            self.check,
         )
         parts[self.group.rank].copy_(input)
-
-    def _exchange(self, wire: ShmCommunicator, sends: list[Message], recvs: list[Message]) -> None:
-        """Each receiver says that it is ready, so that no send ends before its receive starts."""
-
-        def signals(messages: list[Message]) -> list[Message]:
-            return [Message(torch.empty(0, device="cpu"), message.peer, _READY_TAG) for message in messages]
-
-        if sends or recvs:
-            handle = wire.transfer(sends + signals(recvs), recvs + signals(sends))
-            while not handle.wait(0.1):
-                self.check()

@@ -8,7 +8,7 @@ from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.plan import SuitePlan
 from accel_plugins.conformance.runner import Request, run_suite
 from accel_plugins.launch import Ranks, resolve_target
-from sim_ranks import MINIMAL
+from sim_ranks import MINIMAL, NARROW
 
 #: Every operation, reduce op and form, on a few dtypes and sizes, and in subgroups.
 SAMPLE = "(n37 or n5x3 or n1 or scalar) and (int64 or bfloat16 or float32) or all_reduce and n262145"
@@ -116,3 +116,11 @@ def test_the_minimal_device_passes_what_it_can_hold(run, backend):
     assert_passes(result, 130)
     reasons = {case.message for case in result.cases if case.verdict == "skipped"}
     assert {"sim can't hold int64", "sim has no streams"} <= reasons
+
+
+@pytest.mark.slow
+def test_the_narrow_library_passes_from_its_declaration_alone(run):
+    expression = (
+        "float16 and (n37 or n512) and not bfloat16 or int64 and n37 and not reduce or all_reduce and n262145"
+    )
+    assert_passes(run("simccl", expression, env=NARROW), 100)

@@ -19,6 +19,7 @@ constexpr int kMaxDevices = 64;
 
 inline int device_count = 0;
 inline bool minimal = false;
+inline bool has_streams = true;
 // One bit for each device. A context lasts as long as the process.
 inline std::atomic<uint64_t> contexts{0};
 // The device that the driver knows as the thread's, and one that it has yet to be told of.
@@ -66,7 +67,7 @@ inline c10::Device resolve(c10::Device device) {
 }
 
 inline void require_streams() {
-  TORCH_CHECK_NOT_IMPLEMENTED(!minimal, "the minimal sim device has no streams or events.");
+  TORCH_CHECK_NOT_IMPLEMENTED(has_streams, "this sim device has no streams or events.");
 }
 
 inline c10::Stream make_stream(c10::Device device, c10::StreamId id) {

@@ -78,15 +78,15 @@ inline void copy_values(const at::Tensor& target, const at::Tensor& source) {
   target.copy_(narrows ? source.to(at::kInt) : source);
 }
 
-// Ordered as on CUDA: a copy to or from the host waits for the stream, unless it is a non-blocking upload.
+// Ordered as on CUDA. A non-blocking copy to or from pinned memory is only queued, and one from pageable
+// memory reads it at once. Any other copy to or from the host waits for the stream.
 inline at::Tensor copy(const at::Tensor& source, const at::Tensor& target, bool non_blocking) {
   at::Tensor from = (is_sim(source) ? host_view(source) : source).expand(target.sizes());
   at::Tensor to = is_sim(target) ? host_view(target) : target;
   c10::Stream stream = current_stream(is_sim(source) ? source.device() : target.device());
-  // A graph reads and writes pinned memory at each replay.
   const at::Tensor& host = is_sim(source) ? target : source;
-  if (non_blocking && is_capturing(stream) && PinnedAllocator::owns(host.storage().data())) {
-    submit(stream, [to, from] { copy_values(to, from); });
+  if (non_blocking && PinnedAllocator::owns(host.storage().data())) {
+    submit(stream, [to = to.tensor_data(), from = from.tensor_data()] { copy_values(to, from); });
     return target;
   }
   if (!is_sim(target) || (!is_sim(source) && !non_blocking)) {

@@ -226,6 +226,7 @@ class PinnedAllocator final : public PinnedAllocatorBase {
   c10::DataPtr allocate(size_t size) override {
     if (!contexts) touch(current_device());  // Pinning needs a context, and any will do.
     void* data = c10::GetDefaultCPUAllocator()->raw_allocate(size);
+    if (data) std::memset(data, kPoison, size);
     Lock lock(heap.mutex);
     if (data) addresses_.insert(data);
     return {data, data, free, c10::Device(c10::kCPU)};

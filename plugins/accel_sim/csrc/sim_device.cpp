@@ -108,13 +108,14 @@ const char* error_of(Work work) {
 
 }  // namespace
 
-extern "C" bool sim_install(int count, bool is_minimal, HostCallback callback) {
+extern "C" bool sim_install(int count, bool is_minimal, bool with_streams, HostCallback callback) {
   if (at::isPrivateUse1HooksRegistered() || c10::impl::hasDeviceGuardImpl(kSim)) return false;
   device_count = count;
   minimal = is_minimal;
+  has_streams = with_streams;
   host_callback = callback;
   scheduler = new Scheduler;
-  if (minimal) scheduler->schedule = Schedule::kImmediate;
+  if (!has_streams) scheduler->schedule = Schedule::kImmediate;
   c10::SetAllocator(kSim, &allocator);
 #if SIM_HAS_HOST_ALLOCATOR
   at::setHostAllocator(kSim, &pinned_allocator);
