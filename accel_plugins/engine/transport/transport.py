@@ -121,10 +121,14 @@ class Transport:
         if self.capabilities.abort:
             self._aborting = start_daemon("abort", lambda: self._on_device(self.communicator.abort))
 
-    def close(self, patience: float) -> None:
-        """Close the Communicator. One that is stuck in ``abort``, ``check`` or ``close`` is left behind."""
+    def wait_for_abort(self, patience: float) -> None:
+        """Return once the Communicator's ``abort`` has, if it was called."""
         if self._aborting is not None:
             self._aborting.join(patience)
+
+    def close(self, patience: float) -> None:
+        """Close the Communicator. One that is stuck in ``abort``, ``check`` or ``close`` is left behind."""
+        self.wait_for_abort(patience)
         if not (self._aborting and self._aborting.is_alive()) and self._checking.acquire(timeout=1):
             self._checking.release()
             with contextlib.suppress(Abandoned):
