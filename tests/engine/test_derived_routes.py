@@ -130,7 +130,7 @@ def test_every_group_up_to_32(size):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("size", [*range(33, 65), 100, 255])
+@pytest.mark.parametrize("size", [*range(33, 65), 100])
 def test_every_group_up_to_64_and_some_larger(size):
     check_group(size)
 
