@@ -10,6 +10,8 @@ from concurrent import futures
 from typing import TypeVar
 
 Result = TypeVar("Result")
+#: An idle worker ends only in a process with many threads: Python 3.12 could start no other for ``atexit``.
+_IDLE_SECONDS, _MANY_THREADS = 2.0, 16
 
 
 class Abandoned(Exception):
@@ -50,7 +52,7 @@ class Latch:
 
 
 class Worker:
-    """Runs jobs one after another, on a thread that starts with the first and calls ``prepare``."""
+    """Runs jobs one after another, on a thread that starts on need and calls ``prepare`` first."""
 
     def __init__(self, name: str, prepare: Callable[[], None]) -> None:
         self._name, self._prepare = name, prepare
@@ -75,14 +77,25 @@ class Worker:
         with self._lock:
             self._is_stopped = True
             self._jobs.put(None)
-        if self._thread and self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(timeout)
+            thread = self._thread
+        if thread and thread.is_alive() and thread is not threading.current_thread():
+            thread.join(timeout)
 
     def _work(self) -> None:
         self._prepare()
-        while job := self._jobs.get():
+        while job := self._next_job():
             job()
             del job  # it may hold tensors
+
+    def _next_job(self) -> Callable[[], object] | None:
+        while True:
+            try:
+                return self._jobs.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                with self._lock:
+                    if self._jobs.empty() and threading.active_count() > _MANY_THREADS:
+                        self._thread = None
+                        return None
 
 
 def first(items: Iterable[Result]) -> Result | None:

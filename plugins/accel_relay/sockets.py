@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import stat
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -20,13 +21,21 @@ class Sockets(Generic[Owner]):
     """
 
     def __init__(self, make: Callable[[], Owner]) -> None:
-        before = _open_sockets()
-        self.owner = make()
         #: Each is a descriptor and its inode.
-        self._open = _open_sockets() - before
-        for descriptor, _ in self._open:
-            with contextlib.suppress(OSError):
-                os.set_inheritable(descriptor, False)
+        self._open: set[tuple[int, int]] = set()
+        with _lock:
+            before = _unclaimed_sockets()
+            _being_made.add(self)
+        self.owner = make()
+        with _lock:
+            found = _unclaimed_sockets() - before
+            for each in _being_made:  # some may be theirs
+                each._open |= found
+            _being_made.remove(self)
+            self._open -= before
+            for descriptor, _ in found:
+                with contextlib.suppress(OSError):
+                    os.set_inheritable(descriptor, False)
         _in_use.add(self)
 
     def count(self) -> int:
@@ -52,18 +61,27 @@ def _inode(descriptor: int) -> int | None:
     return status.st_ino if stat.S_ISSOCK(status.st_mode) else None
 
 
-def _open_sockets() -> set[tuple[int, int]]:
-    try:
-        descriptors = map(int, os.listdir("/proc/self/fd"))
-    except FileNotFoundError:
-        return set()
-    return {(each, inode) for each in descriptors if (inode := _inode(each)) is not None}
+def _unclaimed_sockets() -> set[tuple[int, int]]:
+    """Gloo's are inheritable until they are claimed here. Python's never are, and this test is quick."""
+    found = set()
+    with contextlib.suppress(FileNotFoundError):
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            try:
+                if os.get_inheritable(descriptor) and (inode := _inode(descriptor)) is not None:
+                    found.add((descriptor, inode))
+            except OSError:  # it has been closed since
+                continue
+    return found
 
 
 def _disown_all() -> None:
+    global _lock
+    _lock = threading.Lock()
     while _in_use:
         _in_use.pop()._disown()
 
 
+_lock = threading.Lock()
+_being_made: weakref.WeakSet[Sockets[Any]] = weakref.WeakSet()
 _in_use: weakref.WeakSet[Sockets[Any]] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_disown_all)

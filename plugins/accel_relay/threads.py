@@ -1,4 +1,4 @@
-"""Threads that start on need and end when idle, so that a resting group has none."""
+"""Threads that start on need and end when idle, so that resting groups need none."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import queue
 import threading
 from collections.abc import Callable
 
-_IDLE_SECONDS = 60.0
+#: An idle thread ends only in a process with many: Python 3.12 could start no other for ``atexit``.
+_IDLE_SECONDS, _MANY_THREADS = 2.0, 16
 _JOIN_SECONDS = 5.0
 
 #: It may return a last, short step. Its thread counts as free by then, so whoever that wakes starts no other.
@@ -62,6 +63,6 @@ class Threads:
                 return self._jobs.get(timeout=_IDLE_SECONDS)
             except queue.Empty:
                 with self._lock:
-                    if self._jobs.empty():
+                    if self._jobs.empty() and threading.active_count() > _MANY_THREADS:
                         self._threads.discard(threading.current_thread())
                         return None

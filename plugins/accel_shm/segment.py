@@ -22,8 +22,9 @@ from accel_shm import libc
 FOLDER = "/dev/shm"
 #: A rank that exits at once after its last call looks dead. Its peers get this long to finish that call.
 _DEATH_GRACE_SECONDS = 0.3
+_LOOK_SECONDS = 0.1
 # A rank's state is one word. Having left, it is _LEFT plus the number of rounds that the rank took part in.
-_STATE = struct.Struct("q")
+_WORD = struct.Struct("q")
 _PRESENT, _FAILED, _LEFT = range(3)
 # Linux's `struct flock`: the type of lock, whence, the first byte, the length and a process id.
 _LOCK = struct.Struct("hhqqi4x")
@@ -37,7 +38,7 @@ class Layout:
     def __init__(self, size: int) -> None:
         self.nbytes = 0
         self.semaphores: dict[int, int] = {}
-        self.reserve(size * _STATE.size)
+        self.reserve(2 * size * _WORD.size)  # the ranks' states, and then their process ids
 
     def reserve(self, nbytes: int) -> int:
         offset = self.nbytes
@@ -58,21 +59,27 @@ class Segment:
         self.spin = group.size <= len(os.sched_getaffinity(0))
         self.is_aborted = False
         self._death: tuple[float, int] | None = None
+        self._next_look = 0.0
         self._descriptor = self._lock_holder = -1
-        problem = ""
         try:
             self._create(group, layout) if group.rank == 0 else self._open(group)
             self._take_lock()
+            _WORD.pack_into(self.memory, (group.size + group.rank) * _WORD.size, os.getpid())
         except (SetupError, OSError) as error:
             problem = str(error) if isinstance(error, SetupError) else f"shm can't be set up: {error}."
+            group.store.compare_set("problem", "", problem)  # the first is kept
             if group.rank == 0 and not group.store.check(["segment"]):
                 group.store.set("segment", "null")
-        group.store.set(f"joined/{group.rank}", json.dumps([os.getpid(), problem]))
-        joined = [json.loads(group.store.get(f"joined/{rank}")) for rank in range(group.size)]
-        self._pids = [pid for pid, _ in joined]
-        if problems := [problem for _, problem in joined if problem]:
+        try:
+            if group.store.add("joined", 1) == group.size:
+                group.store.set("all joined", "")
+            _await_key(group, "all joined")
+            if group.store.check(["problem"]):
+                raise SetupError(group.store.get("problem").decode())
+        except BaseException:
             self._close()
-            raise SetupError(problems[0])
+            raise
+        self.pids = struct.unpack_from(f"{group.size}q", self.memory, group.size * _WORD.size)
 
     def semaphore(self, offset: int) -> libc.Semaphore:
         return libc.Semaphore(self.address + offset)
@@ -87,11 +94,13 @@ class Segment:
 
     def check(self) -> None:
         """Raise if a peer has died or failed."""
-        for peer in () if self._death else self.peers:
-            # The lock first: a rank that leaves writes its state before it lets go.
-            if (not self._holds_lock(peer) and self._state(peer) < _LEFT) or self._state(peer) == _FAILED:
-                self._death = time.monotonic(), peer
-        if self._death and time.monotonic() > self._death[0] + _DEATH_GRACE_SECONDS:
+        if (now := time.monotonic()) > self._next_look and not self._death:
+            self._next_look = now + _LOOK_SECONDS
+            for peer in self.peers:
+                # The lock first: a rank that leaves writes its state before it lets go.
+                if (not self._holds_lock(peer) and self._state(peer) < _LEFT) or self._state(peer) == _FAILED:
+                    self._death = now, peer
+        if self._death and now > self._death[0] + _DEATH_GRACE_SECONDS:
             dead = [
                 peer for peer in self.peers if self._state(peer) == _PRESENT and not self._holds_lock(peer)
             ]
@@ -103,12 +112,12 @@ class Segment:
 
     def abort(self) -> None:
         self.is_aborted = True
-        _STATE.pack_into(self.memory, self.rank * _STATE.size, _FAILED)
+        _WORD.pack_into(self.memory, self.rank * _WORD.size, _FAILED)
 
     def leave(self, rounds: int) -> None:
         """The memory is unmapped when nothing refers to it any more, so no address can dangle."""
         if not self.is_aborted:
-            _STATE.pack_into(self.memory, self.rank * _STATE.size, _LEFT + rounds)
+            _WORD.pack_into(self.memory, self.rank * _WORD.size, _LEFT + rounds)
         self._close()
 
     def _take_lock(self) -> None:
@@ -141,6 +150,7 @@ class Segment:
         group.store.set("segment", json.dumps([_host(), path, _identity(self._descriptor)]))
 
     def _open(self, group: GroupInfo) -> None:
+        _await_key(group, "segment")
         if (announced := json.loads(group.store.get("segment"))) is None:
             raise SetupError("")
         host, path, identity = announced
@@ -166,14 +176,24 @@ class Segment:
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
 
     def _state(self, rank: int) -> int:
-        return _STATE.unpack_from(self.memory, rank * _STATE.size)[0]
+        return _WORD.unpack_from(self.memory, rank * _WORD.size)[0]
 
     def _holds_lock(self, rank: int) -> bool:
         found = fcntl.fcntl(
             self._descriptor, fcntl.F_OFD_GETLK, _LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, rank, 1, 0)
         )
         # A child that C code has forked still holds its dead parent's lock.
-        return _LOCK.unpack(found)[0] != fcntl.F_UNLCK and os.access(f"/proc/{self._pids[rank]}", os.F_OK)
+        return _LOCK.unpack(found)[0] != fcntl.F_UNLCK and os.access(f"/proc/{self.pids[rank]}", os.F_OK)
+
+
+def _await_key(group: GroupInfo, key: str) -> None:
+    """The store's own wait would keep every other thread away from it."""
+    pause, deadline = 0.0002, time.monotonic() + group.timeout.total_seconds()
+    while not group.store.check([key]):
+        if time.monotonic() > deadline:
+            raise RuntimeError("a rank has not joined within the group's timeout")
+        time.sleep(pause)
+        pause = min(pause * 1.3, 0.05)
 
 
 def _identity(file: int | str) -> list[int]:

@@ -3,53 +3,18 @@
 import contextlib
 import os
 import signal
-import time
-from datetime import timedelta
 
 import pytest
 import torch
-import torch.distributed as dist
 
-from accel_plugins import GroupInfo, Message
+from accel_plugins import Message
 from accel_relay.communicator import RelayCommunicator
 from accel_shm.communicator import ShmCommunicator
+from bare_communicators import check_for, connect, finish, meet
 from ranks import run_ranks
 from toy_backends import store
 
 both = pytest.mark.parametrize("kind", [ShmCommunicator, RelayCommunicator])
-
-
-def connect(kind, rank, size, channel="collectives", name="group", seconds=60):
-    return kind(
-        GroupInfo(
-            store=dist.PrefixStore(f"{name}/{channel}", store()),
-            rank=rank,
-            size=size,
-            global_ranks=tuple(range(10, 10 + size)),
-            name=name,
-            device=torch.device("cpu"),
-            timeout=timedelta(seconds=seconds),
-            channel=channel,
-        )
-    )
-
-
-def meet(name, rank, ranks):
-    store().set(f"{name}{rank}", "")
-    store().wait([f"{name}{each}" for each in ranks])
-
-
-def check_for(communicator, seconds):
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        communicator.check()
-        time.sleep(0.02)
-
-
-def finish(handle):
-    deadline = time.monotonic() + 30
-    while not handle.wait(0.05):
-        assert time.monotonic() < deadline
 
 
 @both
