@@ -65,6 +65,18 @@ FORMS = (
     "coalesced_list_all_gather",
 )
 
+#: The ways in which the engine can derive each collective.
+ALGORITHMS = {
+    "broadcast": ("tree", "halving", "direct"),
+    "all_reduce": ("doubling", "halving", "ring", "direct"),
+    "reduce": ("tree", "halving", "direct"),
+    "all_gather": ("bruck", "ring", "direct"),
+    "gather": ("tree", "direct"),
+    "scatter": ("tree", "direct"),
+    "reduce_scatter": ("halving", "ring", "direct"),
+    "all_to_all": ("bruck", "direct"),
+}
+
 Sizes = tuple[int, int | None]
 
 
@@ -150,6 +162,8 @@ class Capabilities:
         ``release`` once that has ended.
     :param local_reductions: The dtypes and reduce ops of the Communicator's ``reduce_into``, which derived
         collectives then use in place of torch's kernels.
+    :param algorithms: For an operation, the name from ``ALGORITHMS`` by which to derive it from ``transfer``.
+        Or a function of a part's bytes and the group's size, which may leave the choice open with ``None``.
     :param ordered_launches: The calls of all groups on a device must reach the library in one order. Each
         then waits until those that the program started before it have ended, or are queued on a stream.
     """
@@ -172,6 +186,7 @@ class Capabilities:
     known_faults: Sequence[KnownFault] = ()
     acquires: bool = False
     local_reductions: Support | Sequence[Support] = ()
+    algorithms: Mapping[str, str | Callable[[int, int], str | None]] = field(default_factory=dict)
     ordered_launches: bool = False
 
     def supports(self, op: str) -> Sequence[Support]:

@@ -10,6 +10,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from accel_plugins.capabilities import (
+    ALGORITHMS,
     DTYPES,
     FORMS,
     OPERATIONS,
@@ -122,6 +123,12 @@ def _capability_problems(capabilities: object) -> Iterator[str]:
             if support.sizes is not None and op in _SIZELESS:
                 yield f"`capabilities.ops[{op!r}]` has `sizes`, but the ranks share no size there. Drop it."
     yield from _local_reduction_problems(capabilities.local_reductions)
+    if not isinstance(capabilities.algorithms, Mapping):
+        yield "`capabilities.algorithms` is not a mapping. Write {'all_reduce': 'ring'}."
+    yield from _unknown_names("capabilities.algorithms", capabilities.algorithms, ALGORITHMS)
+    for op, name in capabilities.algorithms.items():
+        if not callable(name):
+            yield from _unknown_names(f"capabilities.algorithms[{op!r}]", [name], ALGORITHMS[op])
     if not all(isinstance(fault, KnownFault) for fault in capabilities.known_faults):
         yield "`capabilities.known_faults` holds something else than KnownFault(...) objects."
     if capabilities.blocking_only and capabilities.independent_p2p:
@@ -201,6 +208,8 @@ def _communicator_problems(communicator: type[Communicator], capabilities: Capab
             )
         if op not in written and "_" in op and hasattr(communicator, misspelt := op.replace("_", "")):
             yield f"`{owner}.{misspelt}` would never be called. Rename it to `{op}`."
+    if capabilities.algorithms and "transfer" not in written:
+        yield f"`capabilities.algorithms` needs `{owner}.transfer`, which is missing. Write it."
     if capabilities.abort and not implements(communicator, "abort"):
         yield f"`capabilities.abort` is set, but `{owner}.abort` is missing. Write it, or set abort=False."
     # Undeclared, these names are free for a vendor's own methods.

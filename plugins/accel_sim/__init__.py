@@ -33,6 +33,7 @@ _NARROW = Capabilities(
         "reduce_scatter": replace(_HALVES, max_bytes=lambda ranks: min((32 << 20) // ranks, 2 << 20)),
     },
     local_reductions=Support(dtypes=_HALVES.dtypes, reduce_ops=_HALVES.reduce_ops),
+    algorithms={"all_reduce": lambda nbytes, ranks: "ring" if nbytes >= 1 << 20 else None},
     acquires=True,
     blocking_only=True,
     abort=True,

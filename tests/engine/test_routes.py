@@ -79,6 +79,23 @@ def test_a_plugin_that_lists_premul_sum_but_takes_no_factor_is_given_sums():
     run_ranks(main, 2, "toy", plugins=[toy(WithItsOwnNames, ops={"all_reduce": support})])
 
 
+def test_the_plugin_names_the_algorithm_for_each_size():
+    def wish(nbytes, ranks):
+        return {16: "ring", 32: "direct", 48: "spiral"}.get(nbytes)
+
+    def main(rank, size):
+        batches = accel_plugins.get_communicator().batches
+        for count, peers_at_each_step in ((4, [1] * 6), (8, [3, 3])):
+            batches.clear()
+            dist.all_reduce(tensor := torch.ones(count))
+            assert tensor.tolist() == [size] * count
+            assert [len(sends) for sends, _ in batches] == peers_at_each_step
+        with pytest.raises(ValueError, match=r"gives 'spiral' for 48 bytes and 4 rank.* one of: doubling"):
+            dist.all_reduce(torch.ones(12))
+
+    run_ranks(main, 4, "toy", plugins=[toy(algorithms={"all_reduce": wish})])
+
+
 def test_native_only_names_what_would_be_derived_and_leaves_the_group_usable():
     def main(rank, size):
         with pytest.raises(dist.DistBackendError, match="all_reduce with MIN on float32 is not native"):

@@ -73,6 +73,16 @@ def reducing(**fields):
         (declaring(local_reductions=["float16"]), "local_reductions` is 'float16'. Set it to a Support"),
         (declaring(local_reductions=Support(multiple_of=8)), "takes only `dtypes` and `reduce_ops`"),
         (declaring(local_reductions=Support(reduce_ops=["premul_sum"])), "has premul_sum"),
+        (declaring(algorithms="ring"), "algorithms` is not a mapping"),
+        (declaring(algorithms={"barrier": "tree"}), "unknown name 'barrier'"),
+        (declaring(algorithms={"gather": "ring"}), "unknown name 'ring'. Choose from: tree, direct"),
+        (
+            {
+                **declaring(ops={"all_reduce": Support()}, algorithms={"gather": "tree"}),
+                "communicator": type("Mute", (Reducer,), {"transfer": None}),
+            },
+            "algorithms` needs `Mute.transfer`",
+        ),
         (declaring(ordered_launches=True, independent_p2p=True), "Keep the one that is true"),
     ],
 )

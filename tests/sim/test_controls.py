@@ -109,6 +109,7 @@ def test_explain_shows_each_control_at_work():
         ],
         "all_reduce --dtype float16 --op premul_sum": ["Route: native\n", "premul_sum, factor=0.5)"],
         "all_reduce --op premul_sum": ["native PREMUL_SUM: The plugin's declaration has neither"],
+        "all_reduce --size 1M --world-size 4": ["derived + ring", "The plugin names this algorithm"],
         "all_gather": ["copied through buffers from its allocate"],
         "broadcast --dtype uint8 --size 1023": [
             "sizes from 1024 bytes to 1048576, and a rank's part has 1023",

@@ -81,7 +81,8 @@ class Router:
         draft.passed_over["native"] = self._why_not_native(op, what, dtype, reduce_op, nbytes)
         if self._fallback is None:
             draft.choose("derived", "The plugin has `transfer`, from which any collective can be made.")
-            return getattr(Derived(draft, declaration, on_fallback=False), op)
+            named = declaration.algorithm(op, nbytes)
+            return getattr(Derived(draft, declaration, on_fallback=False, algorithm=named), op)
         draft.passed_over["derived"] = "The plugin has no `transfer` for this group."
         if algorithm := composed(draft, declaration, self._native, op, dtype, reduce_op, nbytes):
             draft.choose("composed", "The plugin's other collectives can do it without leaving the device.")

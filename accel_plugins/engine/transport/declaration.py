@@ -8,7 +8,7 @@ from numbers import Integral
 import torch
 
 from accel_plugins import validation
-from accel_plugins.capabilities import Support, each_support
+from accel_plugins.capabilities import ALGORITHMS, Support, each_support
 from accel_plugins.communicator import implements, wants
 from accel_plugins.engine.call import dtype_name
 from accel_plugins.engine.transport.fit import Fit
@@ -60,6 +60,17 @@ class Declaration:
             f"backend {self.plugin.name!r} has no `transfer` for this group, and no installed plugin can "
             "carry its messages through the host. Write `transfer`, or reinstall accel-plugins."
         )
+
+    def algorithm(self, op: str, nbytes: int | None) -> str | None:
+        """Return the name of the algorithm that the plugin wants for a derived ``op``, if it has a wish."""
+        wish = self.capabilities.algorithms.get(op)
+        name = wish(nbytes or 0, self.size) if callable(wish) else wish
+        if name is not None and name not in ALGORITHMS[op]:
+            raise ValueError(
+                f"the plugin's algorithms[{op!r}] gives {name!r} for {nbytes} bytes and {self.size} rank(s). "
+                f"It must give None or one of: {', '.join(ALGORITHMS[op])}"
+            )
+        return name
 
     def reduces_locally(self, dtype: torch.dtype, reduce_op: str) -> bool:
         """Say whether the Communicator's ``reduce_into`` takes these."""
