@@ -7,6 +7,7 @@ import difflib
 import inspect
 import pkgutil
 import re
+import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from accel_plugins.capabilities import (
@@ -31,6 +32,8 @@ _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 _ALIGNMENTS = [1 << power for power in range(31)]
 #: No size of these is known to all ranks.
 _SIZELESS = ("transfer", "all_to_all_v", "barrier")
+#: The declaration that each Communicator last passed with. Checking takes as long as making a group.
+_last_passed: weakref.WeakKeyDictionary[type, tuple[Capabilities, int]] = weakref.WeakKeyDictionary()
 
 
 def instantiate(plugin_class: object) -> BasePlugin:
@@ -60,10 +63,13 @@ def communicator_class(plugin: Plugin) -> type[Communicator]:
     if not (isinstance(found, type) and issubclass(found, Communicator)):
         raise PluginError(plugin.name, f"`communicator` is {found!r}. Set it to a subclass of Communicator.")
     capabilities = plugin.capabilities
+    if _last_passed.get(found) == (capabilities, plugin.api_version):
+        return found
     _raise_first(plugin.name, _capability_problems(capabilities))
     _raise_first(plugin.name, _communicator_problems(found, capabilities))
     if plugin.api_version >= 3:  # an older plugin may list premul_sum, and count on never being given it
         _raise_first(plugin.name, _factor_problems(found, capabilities))
+    _last_passed[found] = capabilities, plugin.api_version
     return found
 
 

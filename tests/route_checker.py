@@ -237,6 +237,8 @@ class _Rank:
     def __init__(self, rank, route, call):
         self.rank, self.route, self.step, self.awaited = rank, route, None, None
         self.depth, self.heard, self.started, self.memory = 0, 1 << rank, deque(), {}
+        #: For each batch of copies that is queued on the device, those copies.
+        self.copying = deque()
         draft = Draft(call)
         self.outputs, self.inputs = draft.outputs, draft.inputs
         for span in (*self.outputs, *self.inputs):
@@ -277,6 +279,9 @@ class _Rank:
             busy = (*exchange.sends, *exchange.recvs) if writes else exchange.recvs
             if any(_overlap(span, other) for other, _ in busy):
                 self.fail(f"uses {span} while an exchange that it has started does")
+        for copy in (copy for copies in self.copying for copy in copies):
+            if any(_overlap(span, other) for other in (copy if writes else [copy.target])):
+                self.fail(f"uses {span} while a copy that it has started does")
         return data
 
     def compute(self, step):
@@ -289,6 +294,13 @@ class _Rank:
             case steps.Copy(target, source):
                 self.expect_alike(target, [source])
                 self.write(target, self.read(source))
+            case steps.StartCopies(copies):
+                earlier, self.copying = self.copying, deque()  # the stream keeps these behind those
+                for copy in copies:
+                    self.compute(copy)
+                self.copying = deque([*earlier, copies])
+            case steps.FinishCopies():
+                self.copying.popleft()
             case steps.Reduce(target, parts, op):
                 self.expect_alike(target, parts)
                 self.write(target, _reduced([self.read(part) for part in parts], op, target.buffer.dtype))
@@ -364,8 +376,8 @@ class _Group:
                 case _:
                     rank.compute(step)
         rank.step = None
-        if rank.started:
-            rank.fail("never finishes an exchange that it has started")
+        if rank.started or rank.copying:
+            rank.fail("never finishes an exchange or a copy that it has started")
 
     def start(self, rank, exchange):
         members, place = (

@@ -8,11 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from accel_plugins.engine.call import Call, Reduction, Spec
+from accel_plugins.capabilities import ALGORITHMS
 from accel_plugins.engine.execution.route import Allocate, Copy, Exchange, FinishCopies, Start, StartCopies
 from accel_plugins.engine.planning import forms, staging
 from accel_plugins.engine.transport.declaration import Declaration
 from accel_plugins.registry import registry
+from route_checker import BadRoute, check_routes, make_call
 from sim_ranks import MINIMAL, in_sim_process, run_on_sim
 
 #: With the chunks that `shrink_chunks` gives, every collective has over three, and a short last one.
@@ -67,7 +68,7 @@ def check_large_collectives(rank, size, device, count=COUNT, async_op=False):
     check(tensor, torch.cat(expected))
 
 
-@pytest.mark.parametrize(("size", "env"), [(4, {}), (2, MINIMAL)], ids=["streams", "no streams"])
+@pytest.mark.parametrize(("size", "env"), [(3, {}), (2, MINIMAL)], ids=["streams", "no streams"])
 def test_chunks_arrive_whole_whichever_ranks_have_their_tensors_on_a_device(size, env):
     def main(rank, size):
         shrink_chunks()
@@ -77,6 +78,7 @@ def test_chunks_arrive_whole_whichever_ranks_have_their_tensors_on_a_device(size
     run_on_sim(main, size, "relay", env=env)
 
 
+@pytest.mark.slow
 def test_chunks_of_the_real_size_arrive_whole():
     def main(rank, size):
         check_large_collectives(rank, size, "sim" if rank else "cpu", staging.CHUNK_BYTES // 8 + 5)
@@ -115,21 +117,34 @@ def test_a_device_with_streams_copies_each_chunk_through_one_of_two_pinned_buffe
     run_on_sim(main, 2, "relay")
 
 
-def relay_steps(name, device, part, size):
-    part, whole = (
-        Spec(torch.Size([length]), torch.uint8, torch.device(device), torch.strided)
-        for length in (part, part * size)
-    )
-    call = (
-        Call(name, (part,), (), Reduction("sum")) if name == "all_reduce" else Call(name, (whole,), (part,))
-    )
-    declaration = Declaration(registry.find("relay"), 1, tuple(range(size)), size, torch.device("cpu"))
-    return forms.plan(call, declaration, None).steps
+def relay_route(call, rank, size):
+    declaration = Declaration(registry.find("relay"), rank, tuple(range(size)), size, torch.device("cpu"))
+    return forms.plan(call, declaration, None)
 
 
-@pytest.mark.parametrize("name", ["all_reduce", "all_gather_into_tensor"])
-def test_a_gigabyte_needs_little_host_memory_and_copies_go_on_beside_the_wire(name):
-    steps = relay_steps(name, "cuda", 1 << 30, 4)
+def gigabyte_steps(op, device):
+    return relay_route(make_call(op, 1, 4, 1 << 30, torch.uint8, device=device), 1, 4).steps
+
+
+@pytest.mark.parametrize("size", [1, 2, 5, 12])
+def test_the_routes_of_host_and_device_ranks_match_and_wait_for_their_copies(size):
+    for op in ALGORITHMS:
+        length = staging.CHUNK_BYTES // (1 if op in ("broadcast", "all_reduce", "reduce") else size) + 777
+        devices = ["cpu" if rank % 3 == 1 else "cuda" for rank in range(size)]
+        calls = [
+            make_call(op, rank, size, length, torch.bfloat16, device=devices[rank]) for rank in range(size)
+        ]
+        routes = [relay_route(call, rank, size) for rank, call in enumerate(calls)]
+        assert all("chunks" in route.chosen for route in routes)
+        check_routes(routes, calls)
+    routes[0].steps.remove(FinishCopies())
+    with pytest.raises(BadRoute, match="while a copy that it has started does"):
+        check_routes(routes, calls)
+
+
+@pytest.mark.parametrize("op", ["all_reduce", "all_gather"])
+def test_a_gigabyte_needs_little_host_memory_and_copies_go_on_beside_the_wire(op):
+    steps = gigabyte_steps(op, "cuda")
     assert sum(step.buffer.length for step in steps if isinstance(step, Allocate)) <= 32 << 20
     unfinished = 0
     for step in steps:
@@ -139,6 +154,6 @@ def test_a_gigabyte_needs_little_host_memory_and_copies_go_on_beside_the_wire(na
 
 
 def test_chunks_cost_a_rank_with_host_tensors_no_more_copying():
-    steps = relay_steps("all_gather_into_tensor", "cpu", 1 << 30, 4)
+    steps = gigabyte_steps("all_gather", "cpu")
     assert sum(step.target.length for step in steps if isinstance(step, Copy)) == 1 << 30
     assert not any(isinstance(step, Allocate) for step in steps)
