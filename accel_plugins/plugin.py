@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from accel_plugins.communicator import Communicator
 
 #: The newest version of the plugin interface that this release implements.
-API_VERSION = 3
+API_VERSION = 2
 
 Problem = Literal["package missing", "wrong torch", "no device", "not built in", "probe failed"]
 Evidence = Literal["hardware", "cpu library", "simulator", "source"]

@@ -67,7 +67,7 @@ def communicator_class(plugin: Plugin) -> type[Communicator]:
         return found
     _raise_first(plugin.name, _capability_problems(capabilities))
     _raise_first(plugin.name, _communicator_problems(found, capabilities))
-    if plugin.api_version >= 3:  # an older plugin may list premul_sum, and count on never being given it
+    if plugin.api_version >= 2:  # an older plugin may list premul_sum, and count on never being given it
         _raise_first(plugin.name, _factor_problems(found, capabilities))
     _last_passed[found] = capabilities, plugin.api_version
     return found

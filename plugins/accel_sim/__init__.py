@@ -47,7 +47,7 @@ class Simccl(Plugin):
 
     name = "simccl"
     device_type = "sim"
-    api_version = 3
+    api_version = 2
     # Nobody has this device by accident.
     priority = 1000
     evidence = "simulator"

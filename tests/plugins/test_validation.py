@@ -60,7 +60,7 @@ def reducing(**fields):
         (reducing(aligned_to=48), "aligned_to` is 48. Set it to a power of two"),
         (reducing(allocates=print), "Set it to True, and write `allocate`"),
         (reducing(allocates=True), "allocates` is set, but `Reducer.allocate` is missing"),
-        ({**reducing(reduce_ops=["premul_sum"]), "api_version": 3}, r"Add the parameter `\*, factor=1.0`"),
+        ({**reducing(reduce_ops=["premul_sum"]), "api_version": 2}, r"Add the parameter `\*, factor=1.0`"),
         (declaring(acquires=True), "`Mover.acquire` is missing"),
         (
             {
