@@ -9,6 +9,7 @@ import pkgutil
 import re
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 from accel_plugins.capabilities import (
     ALGORITHMS,
@@ -124,7 +125,7 @@ def _capability_problems(capabilities: object) -> Iterator[str]:
         dtypes = getattr(capabilities, member) or ()
         yield from _unknown_names(f"capabilities.{member}", dtypes, DTYPES + RARE_DTYPES)
     for op, declared in capabilities.ops.items():
-        for support in declared if isinstance(declared, list | tuple) else [declared]:
+        for support in _as_list(declared):
             yield from _support_problems(f"capabilities.ops[{op!r}]", support)
             if support.sizes is not None and op in _SIZELESS:
                 yield f"`capabilities.ops[{op!r}]` has `sizes`, but the ranks share no size there. Drop it."
@@ -145,13 +146,17 @@ def _capability_problems(capabilities: object) -> Iterator[str]:
 
 def _local_reduction_problems(declared: Support | Sequence[Support]) -> Iterator[str]:
     member = "capabilities.local_reductions"
-    for support in declared if isinstance(declared, list | tuple) else [declared]:
+    for support in _as_list(declared):
         yield from _support_problems(member, support)
         if "premul_sum" in support.reduce_ops:
             yield f"`{member}` has premul_sum, which is a sum by the time it gets there. Drop it."
         for field in dataclasses.fields(Support):
             if field.name not in ("dtypes", "reduce_ops") and getattr(support, field.name) != field.default:
                 yield f"`{member}` has `{field.name}`, but takes only `dtypes` and `reduce_ops`. Drop it."
+
+
+def _as_list(declared: object) -> Sequence[Any]:
+    return declared if isinstance(declared, list | tuple) else [declared]
 
 
 def _support_problems(member: str, support: object) -> Iterator[str]:
@@ -223,11 +228,8 @@ def _communicator_problems(communicator: type[Communicator], capabilities: Capab
     for method, member in hooks.items():
         if not implements(communicator, method):
             yield f"`{member}` is set, but `{owner}.{method}` is missing. Write it, or drop that."
-    if capabilities.acquires:
-        from accel_plugins.ccl.communicator import CclCommunicator
-
-        if issubclass(communicator, CclCommunicator):
-            yield f"`capabilities.acquires` is set, but `{owner}` calls `acquire` itself. Drop it."
+    if capabilities.acquires and getattr(communicator, "_acquires_itself", False):
+        yield f"`capabilities.acquires` is set, but `{owner}` calls `acquire` itself. Drop it."
     for method in (*_METHODS, *hooks):
         if inspect.iscoroutinefunction(getattr(communicator, method)):
             yield f"`{owner}.{method}` is `async`. Make it a plain method that returns None or a Handle."

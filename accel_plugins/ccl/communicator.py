@@ -32,6 +32,7 @@ class CclCommunicator(Communicator):
     """
 
     table: CclTable
+    _acquires_itself = True  # so validation refuses a declaration that would have the engine do it too
 
     def __init__(self, group: GroupInfo) -> None:
         super().__init__(group)

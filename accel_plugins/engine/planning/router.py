@@ -40,10 +40,8 @@ class Router:
         is_foreign = device.type != declaration.device.type
 
         def add(*arguments: Any) -> None:
-            first, nbytes = len(draft.steps), self._part_bytes(op, arguments)
-            self._choose(op, dtype, declaration.device if is_foreign else device, reduction, nbytes)(
-                *arguments
-            )
+            first, place = len(draft.steps), declaration.device if is_foreign else device
+            self._choose(op, dtype, place, reduction, self._part_bytes(op, arguments))(*arguments)
             if reduction and declaration.capabilities.local_reductions:
                 draft.steps[first:] = map(self._with_vendors_kernel, draft.steps[first:])
 
@@ -101,6 +99,7 @@ class Router:
         return next(span.nbytes // role.rows for span, role in uses if span)
 
     def _with_vendors_kernel(self, step: Step) -> Step:
+        """Give a reduction to the Communicator's kernel. What is left to torch's may need the host."""
         if not isinstance(step, Reduce | Scale | Divide):
             return step
         declaration, (*_, dtype, device) = self._declaration, step.target.buffer
@@ -209,11 +208,8 @@ class Router:
             output, input = arguments[0], arguments[len(uses) - 1]
             draft.steps.append(Scale(scaled := draft.scratch(input.length, wide, device), input, factor))
             spans = [scaled] if len(uses) == 1 else [draft.like(scaled, output.length), scaled]
-            options = ["sum", *arguments[len(uses) + 1 :]]
-            add_up = self._choose(
-                op, wide, device, Reduction("sum"), self._part_bytes(op, [*spans, *options])
-            )
-            add_up(*spans, *options)
+            summed = [*spans, "sum", *arguments[len(uses) + 1 :]]
+            self._choose(op, wide, device, Reduction("sum"), self._part_bytes(op, summed))(*summed)
             if uses[0].writes:
                 draft.copy(output, spans[0]) if wide is dtype else draft.steps.append(
                     Scale(output, spans[0], 1)
