@@ -22,6 +22,7 @@ def require_usable(plugin: BasePlugin) -> Probe:
 def choose_device(
     plugin: Plugin, device_id: torch.device | None, global_rank: int, world_size: int
 ) -> torch.device:
+    """Return a device without an index if it is up to the program, which may not have chosen yet."""
     device_type = plugin.device_type
     if device_type == "cpu":
         return torch.device("cpu")
@@ -32,7 +33,7 @@ def choose_device(
             if group.info.device.type == device_type:
                 return group.info.device
     probe = require_usable(plugin)
-    if is_accelerator(torch.device(device_type)) and (index := torch.accelerator.current_device_index()):
-        return torch.device(device_type, index)  # the user has already chosen
+    if is_accelerator(torch.device(device_type)) and probe.devices > 1:
+        return torch.device(device_type)
     # A launcher may show each rank only its own device.
     return plugin.bind(find_placement(global_rank, world_size, None, None).local_rank % probe.devices)

@@ -78,7 +78,7 @@ def create_group(
         name, kind = engine.info.name, ProcessGroup.BackendType.CUSTOM
         made = EngineBackend([engine], patience=GRACE_SECONDS).for_torch()
     else:
-        fresh, token = rendezvous.meet(
+        fresh, token, _ = rendezvous.meet(
             store, rank, ranks, timeout.total_seconds(), f"{backend} group, rank {rank}"
         )
         name, kind = token[:8], dist.Backend.backend_type_map[plugin.name]

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from accel_plugins.bridge import patches, registration
 from accel_plugins.bridge.patches import bound_device
+from accel_plugins.bridge.replacement import served_by
 from accel_plugins.detection.choice import BACKEND_VARIABLE, choose, split_backend_list
 from accel_plugins.detection.probing import probe_here
 from accel_plugins.errors import SetupError
@@ -53,6 +54,8 @@ def init_process_group(
         raise SetupError("the default process group exists already. Destroy it before making another.")
     # torch's autoload has not done this if torch_npu, which switches it off, was imported first.
     registry.watch(functools.partial(registration.announce, prepare=prepare_on_first_use))
+    registration.install_replacements()
+    backend, cpu_backend = backend and served_by(backend), cpu_backend and served_by(cpu_backend)
     device_type, index = _requested_device(device, device_id, local_rank)
     place = find_placement(rank, world_size, index, init_method)
     meeting: dict[str, Any] = {"init_method": init_method, "store": store}

@@ -15,7 +15,7 @@ from accel_plugins.launch.coordination import launched
 from accel_plugins.launch.launched_rank import LaunchedRank
 from accel_plugins.launch.process import call_in_new_process
 from accel_plugins.launch.target import Placement, Target, backend_plugin, device_plugin, import_modules
-from accel_plugins.plugin import BasePlugin, Probe
+from accel_plugins.plugin import BasePlugin, Plugin, Probe
 from accel_plugins.registry import ENTRY_POINT_GROUP, registry
 
 #: Ranks on a CPU, and the size of a device that is made to order, unless the user says otherwise.
@@ -158,7 +158,9 @@ def survey_all(device_type: str | None, imports: tuple[str, ...]) -> list[tuple[
     if not os.environ.get(choice.BACKEND_VARIABLE):
         for plugin in candidates.all_candidates(device_type):
             probe = probing.probe_isolated(plugin)
-            if probe and launcher_variables.spans_hosts() and not plugin.capabilities.multi_host:
+            # The engine joins the islands of an SDK backend, but not those of a native one.
+            spans_hosts = plugin.capabilities.multi_host or isinstance(plugin, Plugin)
+            if probe and launcher_variables.spans_hosts() and not spans_hosts:
                 continue
             if probe or probe.problem == "probe failed":
                 found.append((plugin.name, plugin.device_type, "" if probe else choice.explain(probe)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import os
 import pkgutil
 import sys
 import traceback
@@ -18,6 +19,7 @@ from accel_plugins.launch.reply import Reply
 from accel_plugins.launch.resolve import require_known_to_torch, require_usable
 from accel_plugins.launch.target import Placement, Target, backend_plugin, device_plugin, import_modules
 from accel_plugins.plugin import BasePlugin, NativePlugin, bind_device
+from accel_plugins.registry import REPLACE_VARIABLE
 
 if TYPE_CHECKING:
     import torch
@@ -99,6 +101,7 @@ def join(target: Target, rendezvous: Rendezvous) -> None:
     from accel_plugins.detection.probing import probe_here
 
     global _this_rank
+    os.environ.pop(REPLACE_VARIABLE, None)  # a report names the backend that ran
     place = Placement.from_launcher()
     assert place is not None
     import_modules(target.imports)

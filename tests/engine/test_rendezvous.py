@@ -13,7 +13,7 @@ def meet_all(stores, size, ranks, timeout=60):
 
     def attend(rank):
         try:
-            return rendezvous.gather(stores(rank), rank, range(10, 10 + size), timeout, "ours", f"é {rank}")
+            return rendezvous.meet(stores(rank), rank, range(10, 10 + size), timeout, "ours", f"é {rank}")
         except rendezvous.RanksAbsent as error:
             return error
 

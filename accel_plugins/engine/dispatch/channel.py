@@ -33,26 +33,29 @@ _warned_of_host: set[str] = set()
 class Channel:
     """One kind of a group's calls, with its own Communicator, so that it never waits for the other kind.
 
-    :param transports: The one that it mainly uses comes first.
+    Its ``transports`` are attached when they are first needed. The one that it mainly uses comes first.
     """
 
     _stream_priority: int
+    #: The group sets these. The first takes a call's device as this rank's, unless it has one. The second
+    #: returns once the transports are attached, and is given a name for the call that needs them.
+    settle_device: Callable[[torch.device | None], None]
+    connect: Callable[[str], None]
 
-    def __init__(
-        self,
-        transports: list[Transport],
-        executor: Executor,
-        recorder: Recorder,
-        callbacks: Callbacks,
-        timeout: float,
-    ) -> None:
-        self.transports, self.executor, self.health = transports, executor, executor.health
+    def __init__(self, executor: Executor, recorder: Recorder, callbacks: Callbacks, timeout: float) -> None:
+        self.executor, self.health, self.declaration = executor, executor.health, executor.declaration
         self.recorder, self.callbacks, self.timeout = recorder, callbacks, timeout
-        self._capabilities, self._device = transports[0].capabilities, transports[0].device
+        self.transports: list[Transport] = []
+        self._capabilities = self.declaration.capabilities
         self._plans: dict[tuple[Any, ...], Any] = {}
         self._streams: dict[tuple[torch.device, bool], Streams | None] = {}
+        executor.quieten = self._quieten
+
+    def attach(self, transports: list[Transport]) -> None:
+        executor = self.executor
         for transport in transports:
             transport.current = lambda: executor.current
+        self.transports = transports
 
     def running(self) -> list[Record]:
         """Return the operations whose time is running."""
@@ -87,18 +90,25 @@ class Channel:
         _wait_for_device([streams.retire for streams in self._all_streams()], patience)
         is_free &= all(streams.is_idle_within(patience) for streams in self._all_streams())
         transports, self.transports, self._plans = self.transports, [], {}
+        self.executor.quieten = lambda: None
         return transports if is_free else []
 
     def streams(self, device: torch.device, to_self: bool = False) -> Streams | None:
         """Messages to self have a stream of their own, where no peer can hold them up."""
         if (key := (device, to_self)) not in self._streams:
-            is_ordered = to_self or (self._capabilities.stream_ordered and device == self._device)
+            is_ordered = to_self or (self._capabilities.stream_ordered and device == self.declaration.device)
             self._streams[key] = (
                 Streams(device, is_ordered, self.health, self._stream_priority)
                 if devices.has_streams(device)
                 else None
             )
         return self._streams[key]
+
+    def _quieten(self) -> None:
+        for transport in self.transports:
+            transport.wait_for_abort(GRACE_SECONDS)
+        if self._capabilities.abort:
+            self.executor.wait_until_quiet()
 
     def _all_streams(self) -> list[Streams]:
         return [streams for streams in list(self._streams.values()) if streams is not None]

@@ -25,6 +25,7 @@ from accel_plugins.engine.execution.route import Route
 from accel_plugins.engine.execution.sequential import SequentialExecutor
 from accel_plugins.engine.execution.streams import Flight, Streams
 from accel_plugins.engine.planning import arguments, forms
+from accel_plugins.engine.planning.layout import Layout
 from accel_plugins.engine.supervision import tracing
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import first
@@ -56,6 +57,10 @@ class CollectiveChannel(Channel):
     _stream_priority = -1
     #: The stamp of the last call that the program made while some callback had not ended.
     _last_overtaking_call = 0
+
+    def __init__(self, layout: Layout, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._layout = layout
 
     def call(
         self,
@@ -149,7 +154,7 @@ class CollectiveChannel(Channel):
 
     def _origin(self, plan: Plan) -> agreement.Origin | None:
         """Keep a call that races with callbacks from meeting a different call on another rank."""
-        declaration, caller = self.transports[0].declaration, callbacks.current()
+        declaration, caller = self._layout.own, callbacks.current()
         if caller is None:
             # DDP's next bucket waits for the last one's callbacks, so that any hook keeps one order.
             while (ahead := callbacks.this_thread.hook_callback) is not None and not ahead.done:
@@ -171,6 +176,8 @@ class CollectiveChannel(Channel):
 
     @functools.cached_property
     def _check(self) -> agreement.CollectiveCheck:
+        if len(self._layout.islands) > 1:
+            return agreement.CollectiveCheck(self.transports[1], None)
         return agreement.CollectiveCheck(self.transports[0], next(iter(self.transports[1:]), None))
 
     def stop(self) -> list[Any]:
@@ -181,7 +188,10 @@ class CollectiveChannel(Channel):
         name, reduction, root, splits, number_of_outputs, *fields = key
         specs = tuple(Spec(*each) for each in fields)
         call = Call(name, specs[:number_of_outputs], specs[number_of_outputs:], reduction, root, splits)
-        declaration, route = self.transports[0].declaration, None
+        declaration, route = self._layout.own, None
+        if not self.transports:
+            self.settle_device(specs[0].device if specs else None)
+            self.connect(name)
         try:
             arguments.check_call(call, declaration.size, declaration.device, declaration.plugin.any_device)
             if arguments.is_sparse_sum(call):
@@ -191,7 +201,7 @@ class CollectiveChannel(Channel):
         except (TypeError, ValueError) as error:
             raise self._refusal(name, error) from None
         streams = self.streams(specs[0].device if specs else declaration.device)
-        may_use_fallback = route is None or route.uses_fallback
+        may_use_fallback = route is None or route.uses_fallback or len(self._layout.islands) > 1
         carriers = self.transports if may_use_fallback else self.transports[:1]
         is_checked = declaration.size > 1 and (
             switches.checks_calls() or any(each.capabilities.always_check for each in carriers)
@@ -210,8 +220,8 @@ class CollectiveChannel(Channel):
 
     def _route(self, call: Call) -> tuple[Route, Program]:
         transport, fallback = self.transports[0], next(iter(self.transports[1:]), None)
-        route = forms.plan(call, transport.declaration, fallback.declaration if fallback else None)
-        if route.derived:
+        route = forms.plan(call, self._layout.own, self._layout.wire, self._layout.islands)
+        if route.derived and (route.uses_fallback or len(self._layout.islands) == 1):
             self._permit_derived(route.derived, route.uses_fallback)
         return route, interpret(route, transport, fallback)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from accel_plugins.communicator import Handle, Message
 from accel_plugins.engine.dispatch.agreement import MessageCheck
 from accel_plugins.engine.execution.operation import Operation
+from accel_plugins.engine.transport.devices import message_buffer
 from accel_plugins.engine.transport.fit import Epilogue, run_all
 from accel_plugins.engine.transport.tensors import DeviceLimits, flat_view
 from accel_plugins.engine.transport.transport import Transport, poll
@@ -23,6 +24,7 @@ class Delivery:
 
     :param sends: With the caller's tensors, as are ``recvs``.
     :param limits: Those of the tensors' device, which need not be the transport's.
+    :param members: The group rank of each of the transport's ranks.
     """
 
     def __init__(
@@ -33,9 +35,10 @@ class Delivery:
         transport: Transport,
         limits: DeviceLimits,
         check: MessageCheck | None,
+        members: Sequence[int],
     ) -> None:
         self._operation, self._sends, self._recvs = operation, sends, recvs
-        self._transport, self._limits, self._check = transport, limits, check
+        self._transport, self._limits, self._check, self._members = transport, limits, check, members
         #: Makes the operation's stream current, where its executor leaves that to this object.
         self.on_stream: Callable[[bool], AbstractContextManager[None]] | None = None
         self._needs_inference_mode = False
@@ -63,7 +66,7 @@ class Delivery:
         if self._epilogue or self.on_stream:
             self._in_its_modes(functools.partial(run_all, self._epilogue), is_last=True)
         if self._recvs:
-            self._operation.source = self._recvs[-1].peer
+            self._operation.source = self._members[self._recvs[-1].peer]
         return True
 
     def _in_its_modes(self, function: Callable[[], None], is_last: bool) -> None:
@@ -91,9 +94,11 @@ class Delivery:
         through_host = not tensor.is_cpu and device.type == "cpu"
         if not through_host and (view := flat_view(tensor)) is not None:
             return view
+        if not (receiving or through_host):
+            return self._limits.read(tensor)
+        buffer = message_buffer(tensor, device)
         if not receiving:
-            return self._limits.read(tensor).to(device)
-        buffer = torch.empty(tensor.numel(), dtype=tensor.dtype, device=device)
+            return buffer.copy_(self._limits.read(tensor))
         afterwards.append(functools.partial(self._limits.write, tensor, buffer))
         return buffer
 

@@ -21,10 +21,11 @@ from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.execution.pins import pinned
 from accel_plugins.engine.execution.streams import Flight
 from accel_plugins.engine.planning import arguments
+from accel_plugins.engine.planning.layout import Layout
 from accel_plugins.engine.supervision import tracing
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import first
-from accel_plugins.engine.transport.declaration import Declaration
+from accel_plugins.engine.transport.transport import Transport
 
 _COPIED_BYTES = 16 << 10
 
@@ -32,25 +33,41 @@ _COPIED_BYTES = 16 << 10
 class MessageChannel(Channel):
     """A group's sends and receives.
 
-    :param declaration: The group's own. The transport is another backend's if that has no ``transfer``.
+    Its own ``declaration`` is that of the backend that carries them, for the ranks that this joins.
     """
 
     _stream_priority = -2
 
-    def __init__(self, declaration: Declaration, store: Store, *parts: Any) -> None:
+    def __init__(self, layout: Layout, store: Store, *parts: Any) -> None:
         super().__init__(*parts)
-        self._declaration, self._loopback = declaration, Loopback(declaration.limits)
-        carrier = self.transports[0].declaration
-        self._through_host = carrier is not declaration
-        self._route = f"transfer of {carrier.plugin.name}{', through the host' * self._through_host}."
+        carrier, own = self.declaration, layout.own
+        self._own, self._loopback = own, Loopback(own.limits)
+        self._store: Any = store
+        self._lacks_transfer = not layout.island.supports("transfer")
+        through_host = self._lacks_transfer or carrier.device.type != own.device.type
+        self._route = f"transfer of {carrier.plugin.name}{', through the host' * through_host}."
+        #: The group ranks that the Communicator joins, and the rank that each has there.
+        self._members: Sequence[int] = ()
+        self._places: dict[int, int] = {}
         self._check: MessageCheck | None = None
-        if not carrier.capabilities.checks_messages and (
+        self.checks_through_store = not carrier.capabilities.checks_messages and (
             carrier.capabilities.always_check or switches.checks_calls()
-        ):
-            self._check = MessageCheck(PrefixStore("check", store), carrier.rank, carrier.global_ranks)
-        self.checks_through_store = self._check is not None
+        )
         self.runs_in_order = not carrier.capabilities.independent_p2p
-        self._only_queues = carrier.capabilities.stream_ordered and self.runs_in_order and not self._check
+        self._only_queues = (
+            carrier.capabilities.stream_ordered and self.runs_in_order and not self.checks_through_store
+        )
+
+    def attach_ranks(self, members: Sequence[int], transports: list[Transport]) -> None:
+        """Take the transport that joins these group ranks. There is none if no other rank is left."""
+        self.attach(transports)
+        self._members, places = members, {rank: place for place, rank in enumerate(members)}
+        for joined in (each.declaration for each in transports):
+            places[-1] = -1
+            if self.checks_through_store:
+                store = PrefixStore(f"check/{joined.plugin.name}/{members[0]}", self._store)
+                self._check = MessageCheck(store, joined.rank, joined.global_ranks)
+        self._places = places
 
     def running(self) -> list[Record]:
         oldest = first(self._loopback.pending)
@@ -66,7 +83,7 @@ class MessageChannel(Channel):
         ]
 
     def stop(self) -> list[Any]:
-        self._check = None
+        self._check = self._store = None
         return super().stop()
 
     def describe(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Call:
@@ -89,7 +106,7 @@ class MessageChannel(Channel):
         batch = self.recorder.messages + 1 if is_batch else None
         try:
             for call, tensor in calls:
-                is_to_self = call.peer == self._declaration.rank
+                is_to_self = call.peer == self._own.rank
                 record = self.recorder.add_message(call, "copy." if is_to_self else self._route, self.timeout)
                 record.started = record.created
                 if tracing.is_active():
@@ -125,11 +142,21 @@ class MessageChannel(Channel):
             raise self._refusal("batch_isend_irecv", ValueError("its tensors must all be on one device"))
         if not (self._only_queues or calls[0][1].is_cpu) and self.streams(calls[0][1].device):
             self._refuse_capture(calls[0][0], calls[0][1].device)
+        for call, _ in calls:
+            if call.peer not in self._places and call.peer != self._own.rank:
+                self._reach(call)
         if len(self.executor.pending) + len(self._loopback.pending) >= MAX_BACKLOG:
             raise DistBackendError(
                 f"{self.health.label}: {calls[0][0]} was not started, since {MAX_BACKLOG:,} sends, "
                 "receives and batches are pending, which is the limit. Wait for some of them first."
             )
+
+    def _reach(self, call: Call) -> None:
+        self.connect(call.name)
+        if call.peer is not None and call.peer not in self._places:
+            gone = "every other rank" if call.peer == -1 else f"rank {self._own.global_ranks[call.peer]}"
+            self.health.fail(f"{call} failed, since {gone} has destroyed the group", None, "REMOTE_ERROR")
+            raise self.health.error()
 
     def _post_to_self(self, operation: Operation, tensor: Tensor) -> None:
         alias = pinned(tensor, operation, writes=bool(operation.records[0].call.outputs))
@@ -138,7 +165,7 @@ class MessageChannel(Channel):
         self._loopback.post(operation, alias)
 
     def _submit(self, operation: Operation, tensors: Sequence[Tensor]) -> None:
-        transport, limits = self.transports[0], self._declaration.limits
+        transport, limits = self.transports[0], self._own.limits
         sends: list[Message] = []
         recvs: list[Message] = []
         needs_delivery = self._check is not None or not tensors[0].is_cpu
@@ -152,16 +179,17 @@ class MessageChannel(Channel):
             view = None if needs_delivery or call.peer == -1 else transport.as_it_is(alias)
             needs_delivery = view is None
             assert call.peer is not None
-            message = Message(alias if view is None else view, call.peer, call.tag)
+            message = Message(alias if view is None else view, self._places[call.peer], call.tag)
             (recvs if call.outputs else sends).append(message)
         if not needs_delivery:
-            operation.job = functools.partial(transport.transfer, sends, recvs)
-            operation.source = recvs[-1].peer if recvs else None
+            start = transport.exchange if self.runs_in_order else transport.transfer
+            operation.job = functools.partial(start, sends, recvs)
+            operation.source = self._members[recvs[-1].peer] if recvs else None
             self.executor.submit(operation, not self.runs_in_order)
             return
-        delivery = Delivery(operation, sends, recvs, transport, limits, self._check)
+        delivery = Delivery(operation, sends, recvs, transport, limits, self._check, self._members)
         if tensors[0].is_cpu or (streams := self.streams(tensors[0].device)) is None:
-            operation.job = delivery.start
+            operation.job = delivery.run if self.runs_in_order else delivery.start
             self.executor.submit(operation, may_start_here=not self.runs_in_order)
             return
         flight = operation.flight = Flight(streams, operation.records, operation.release)
@@ -178,9 +206,10 @@ class MessageChannel(Channel):
 
     def _plan(self, key: tuple[Any, ...]) -> Call:
         name, peer, tag, *fields = key
-        declaration, specs = self._declaration, (Spec(*fields),)
+        declaration, specs = self._own, (Spec(*fields),)
         outputs, inputs = (specs, ()) if name == "recv" else ((), specs)
         call, size = Call(name, outputs, inputs, peer=-1 if peer is None else peer, tag=tag), declaration.size
+        self.settle_device(specs[0].device)
         try:
             arguments.check_call(call, size, declaration.device, declaration.plugin.any_device)
             if peer is None and not (self._capabilities.any_source and size > 1):
@@ -195,7 +224,7 @@ class MessageChannel(Channel):
                 )
         except (TypeError, ValueError) as error:
             raise self._refusal(name, error) from None
-        if self._through_host and peer != declaration.rank:
+        if self._lacks_transfer and peer != declaration.rank:
             self._permit_derived(name, through_host=True)
         self._remember(key, call)
         return call

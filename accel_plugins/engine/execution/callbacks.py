@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import heapq
 import os
 import threading
@@ -10,13 +9,10 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
-import torch
-
 from accel_plugins.engine.execution.operation import Operation, stamps
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Recorder
 from accel_plugins.engine.threads import Latch, Worker, first, start_daemon
-from accel_plugins.engine.transport import devices
 
 
 class Callback(Latch):
@@ -79,11 +75,12 @@ class Callbacks:
 
     They run on a thread of their own, so they may wait for any operation. One that is attached when its turn
     has come runs on the caller's thread, as torch's do.
+
+    :param prepare: Is called on each new thread.
     """
 
-    def __init__(self, device: torch.device, health: Health, recorder: Recorder) -> None:
+    def __init__(self, prepare: Callable[[], None], health: Health, recorder: Recorder) -> None:
         self.recorder = recorder
-        prepare = functools.partial(devices.make_current, device)
         #: Completes futures. It never waits for the callbacks, which may themselves wait for a future.
         self.completer = Worker("futures", prepare)
         self._worker, self._health = Worker("callbacks", prepare), health

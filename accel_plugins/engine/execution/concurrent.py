@@ -13,7 +13,8 @@ from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import first
-from accel_plugins.engine.transport.transport import Transport, poll
+from accel_plugins.engine.transport.declaration import Declaration
+from accel_plugins.engine.transport.transport import poll
 
 #: How long a thread stays inside one handle before it lets new batches start.
 _SLICE_SECONDS = 0.001
@@ -26,13 +27,13 @@ _POLLS_PER_SLICE = 16
 class ConcurrentExecutor(Executor):
     """Starts batches in order and polls their handles. A waiting caller does this itself, else a worker."""
 
-    def __init__(self, name: str, transport: Transport, health: Health) -> None:
-        super().__init__(name, transport, health)
+    def __init__(self, name: str, declaration: Declaration, health: Health) -> None:
+        super().__init__(name, declaration, health)
         # Where ranks share cores, a thread that wakes for nothing takes one from a rank with work to do.
-        ranks_on_host = 1 if transport.capabilities.multi_host else transport.declaration.size
+        ranks_on_host = 1 if declaration.capabilities.multi_host else declaration.size
         ranks_per_core = ranks_on_host / len(os.sched_getaffinity(0))
         self._nap_seconds = _SLICE_SECONDS * (min(2.5 * ranks_per_core, 10) if ranks_per_core > 1 else 1)
-        self._is_interruptible = transport.capabilities.abort
+        self._is_interruptible = declaration.capabilities.abort
         self._unstarted: deque[Operation] = deque()
         #: In the order in which they are next polled.
         self._started: OrderedDict[Operation, None] = OrderedDict()

@@ -2,33 +2,36 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import Worker
 from accel_plugins.engine.transport import devices
-from accel_plugins.engine.transport.transport import Transport
+from accel_plugins.engine.transport.declaration import Declaration
 
 #: The most unfinished operations that one executor holds. Each takes about 2 KiB.
 MAX_BACKLOG = 250_000
+_QUIET_SECONDS = 2.0
 
 
 class Executor:
     """Holds the operations that have not ended. A subclass says when each runs, and on which thread."""
 
-    def __init__(self, name: str, transport: Transport, health: Health) -> None:
-        self.health, self._transport = health, transport
+    def __init__(self, name: str, declaration: Declaration, health: Health) -> None:
+        self.health, self.declaration = health, declaration
         #: The operation that is inside the Communicator, and the thread that it is on.
         self.current: Record | None = None
         self.thread_inside: int | None = None
         #: Oldest first. An operation leaves once it is done.
         self.pending: OrderedDict[Operation, None] = OrderedDict()
+        #: Its channel sets this.
+        self.quieten: Callable[[], None] = lambda: None
         self._turn = threading.RLock()
-        self._worker = Worker(name, functools.partial(devices.make_current, transport.device))
+        self._worker = Worker(name, lambda: devices.make_current(declaration.device))
 
     def submit(self, operation: Operation, may_start_here: bool) -> None:
         """Have an operation's job run, without waiting for any peer."""
@@ -52,6 +55,13 @@ class Executor:
                 f"{self.health.label}: {what} was called from inside {self.current or 'another call'}, as "
                 "by a signal handler. Set a flag there, and make the call once the first has returned."
             )
+
+    def wait_until_quiet(self) -> None:
+        """After an abort, wait a little for another thread to leave the Communicator."""
+        if self.thread_inside not in (None, threading.get_ident()) and self._turn.acquire(
+            timeout=_QUIET_SECONDS
+        ):
+            self._turn.release()
 
     def fail_pending(self) -> None:
         for operation in list(self.pending):

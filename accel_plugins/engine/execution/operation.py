@@ -28,6 +28,8 @@ class Owner(Protocol):
     """What an operation needs of its executor."""
 
     health: Health
+    #: Once the group has been stopped, returns when its Communicator no longer touches any tensor.
+    quieten: Callable[[], None]
 
     def refuse_reentry(self, what: object) -> None: ...
     def help(self, operation: Operation) -> None: ...
@@ -128,6 +130,7 @@ class Operation(Latch):
             # torch's blocking send and recv are a start and a wait, and must not happen after a Ctrl-C.
             if not self.done and self.records[0].call.is_p2p:
                 self.owner.health.interrupt(self.records[0])
+                self.owner.quieten()
             raise
 
     def wait(self, timeout: float | None = None) -> None:

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from accel_plugins.communicator import Handle
 from accel_plugins.engine.execution.executor import Executor
+from accel_plugins.engine.execution.launches import LaunchOrder, launch_order
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.supervision.health import Mismatch, unraised
 from accel_plugins.engine.supervision.recorder import Record
@@ -19,19 +19,28 @@ from accel_plugins.engine.threads import first
 class SequentialExecutor(Executor):
     """For collectives, and for messages of a Communicator that lacks ``independent_p2p``."""
 
+    @functools.cached_property
+    def _launches(self) -> LaunchOrder | None:
+        """It depends on the device, which the first call may decide."""
+        return launch_order(self.declaration)
+
     def can_run_here(self) -> bool:
         """A call that nothing could interrupt must not run on the caller's thread."""
-        return self._transport.capabilities.abort and not self.pending
+        return self.declaration.capabilities.abort and not (
+            self._launches.queued if self._launches else self.pending
+        )
 
-    def run(self, record: Record, job: Callable[..., Handle | None], *arguments: Any) -> None:
+    def run(self, record: Record, job: Callable[..., object], *arguments: Any) -> None:
         """Run an operation to its end on this thread."""
         health = self.health
         with self._turn:
             try:
                 record.started = time.monotonic()
                 self.thread_inside, self.current = threading.get_ident(), record
-                if health.failure is None and (handle := job(*arguments)) is not None:
-                    self._transport.finish(handle)
+                if self._launches is not None:
+                    self._launches.wait_for_turn(record, health)
+                if health.failure is None:
+                    job(*arguments)
             except Mismatch as mismatch:
                 raise health.mismatch_error(record, mismatch) from None
             except BaseException as error:
@@ -52,6 +61,8 @@ class SequentialExecutor(Executor):
             operation.finish()
             return
         self.pending[operation] = None
+        if self._launches is not None:
+            self._launches.add(operation)
         self._worker.submit(self._run_next)
 
     def withdraw(self, operation: Operation) -> None:

@@ -1,14 +1,24 @@
-"""Makes a group's Communicators, within the group's timeout."""
+"""Makes a group's Communicators, each when it is first needed, and hands them to the channels."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, get_args
 
-from torch.distributed import DistBackendError, PrefixStore
+import torch
+from torch.distributed import DistBackendError, PrefixStore, Store
 
 from accel_plugins.communicator import GroupInfo
+from accel_plugins.engine.dispatch.collectives import CollectiveChannel
+from accel_plugins.engine.dispatch.messages import MessageChannel
+from accel_plugins.engine.group.device import DeviceChoice
+from accel_plugins.engine.group.doorbell import Doorbell
+from accel_plugins.engine.group.opening import Opening
+from accel_plugins.engine.planning.layout import Layout, among
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.threads import Abandoned, call_with_timeout
 from accel_plugins.engine.transport import devices
@@ -16,38 +26,150 @@ from accel_plugins.engine.transport.declaration import Declaration
 from accel_plugins.engine.transport.transport import Transport
 from accel_plugins.errors import SetupError
 
+Kind = Literal["collectives", "p2p"]
 
-def connect(
-    own: Declaration, fallback: Declaration | None, info: GroupInfo, health: Health, patience: float
-) -> list[Transport]:
-    """Return the transports for collectives, the vendor's own first, and last the one for messages."""
-    transports: list[Transport] = []
 
-    def connect_one(declaration: Declaration, channel: Literal["collectives", "p2p"]) -> None:
-        store = PrefixStore(f"{declaration.plugin.name}/{channel}", info.store)
-        pg_options = info.pg_options if declaration is own else None
-        its = replace(info, store=store, channel=channel, device=declaration.device, pg_options=pg_options)
-        transports.append(Transport(declaration, its, health))
+class Connector:
+    """Those for collectives are made at the start if the device is known, and those for messages later."""
 
-    def connect_all() -> None:
-        devices.make_current(info.device)
-        for declaration in filter(None, (own, fallback)):
-            connect_one(declaration, "collectives")
-        connect_one(fallback or own, "p2p")
+    def __init__(
+        self,
+        layout: Layout,
+        info: GroupInfo,
+        health: Health,
+        choice: DeviceChoice,
+        collectives: CollectiveChannel,
+        messages: Sequence[MessageChannel],
+    ) -> None:
+        self._layout, self._health, self._choice = layout, health, choice
+        self._info = replace(info, store=None)  # type: ignore[arg-type]
+        self._collectives, self._messages = [collectives], list(messages)
+        self._openings: dict[str, Opening] = {}
+        #: Held while transports are handed over, so that a failure finds either all of them or none.
+        self.handover = threading.RLock()
+        for channel in (collectives, *messages):
+            channel.settle_device = self.settle_device
+            channel.connect = functools.partial(
+                self._wait, "collectives" if channel is collectives else "p2p"
+            )
 
-    try:
-        call_with_timeout("init", connect_all, patience)
-    except BaseException as error:
-        for transport in list(transports):
-            with contextlib.suppress(Exception):
-                transport.close(0)
-        if isinstance(error, Abandoned):
-            where = f"{own.communicator_class.__name__}()"
-            problem = f"init timed out after {info.timeout.total_seconds():g} s inside {where}."
-            raise DistBackendError(f"{health.label}: {problem}") from None
-        if isinstance(error, Exception) and not isinstance(error, SetupError):
-            raise DistBackendError(
-                f"{health.label}: init failed with {type(error).__name__}: {error}"
-            ) from error
-        raise
-    return transports
+    def defer(self, kind: Kind, token: str, doorbell: Doorbell, doorbells: Sequence[str]) -> None:
+        self._openings[kind] = Opening(
+            f"{token}/{kind}",
+            doorbell,
+            doorbells,
+            self._info,
+            self._health,
+            self._choice.settle_by_memory,
+            functools.partial(self._open, kind),
+        )
+
+    def open_the_rest(self, store: Store, patience: float) -> None:
+        """Make now all that has not been deferred."""
+
+        def open_all() -> None:
+            for kind in get_args(Kind):
+                if kind not in self._openings:
+                    self._open(kind, store, range(self._info.size))
+
+        try:
+            call_with_timeout("init", open_all, patience)
+        except Abandoned:
+            where = f"{self._layout.own.communicator_class.__name__}()"
+            problem = f"init timed out after {self._info.timeout.total_seconds():g} s inside {where}."
+            raise DistBackendError(f"{self._health.label}: {problem}") from None
+        except SetupError:
+            raise
+        except Exception as error:
+            problem = f"init failed with {type(error).__name__}: {error}"
+            raise DistBackendError(f"{self._health.label}: {problem}") from error
+
+    def settle_device(self, wanted: torch.device | None) -> None:
+        self._choice.settle(wanted)
+        layout, device = self._layout, self._choice.device
+        for declaration in (layout.own, layout.island, layout.wire):
+            if declaration is not None and declaration.device.type == device.type:
+                declaration.device = device
+
+    def set_timeout(self, seconds: float) -> None:
+        for opening in self._openings.values():
+            opening.timeout = seconds
+
+    def leave(self, patience: float) -> None:
+        for opening in list(self._openings.values()):
+            opening.leave(patience)
+
+    def release(self) -> None:
+        """Let go of the store and the channels, and let a later group's device be chosen afresh."""
+        self._collectives, self._messages = [], []
+        self._openings, self._choice = {}, DeviceChoice(torch.device("cpu"))
+
+    def _wait(self, kind: Kind, what: str) -> None:
+        if opening := self._openings.get(kind):
+            opening.wait(what)
+        if self._health.failure is not None:
+            raise self._health.error()
+
+    def _open(self, kind: Kind, store: Store, ranks: Sequence[int]) -> None:
+        self.settle_device(None)
+        (self._open_messages if kind == "p2p" else self._open_collectives)(store, ranks)
+
+    def _open_collectives(self, store: Store, ranks: Sequence[int]) -> None:
+        if gone := sorted(set(range(self._info.size)).difference(ranks)):
+            raise ConnectionError(f"rank {self._info.global_ranks[gone[0]]} has destroyed the group")
+        declarations = [each for each in (self._layout.island, self._layout.wire) if each is not None]
+        for channel in self._collectives:
+            self._make("collectives", store, declarations, channel.attach)
+
+    def _open_messages(self, store: Store, ranks: Sequence[int]) -> None:
+        present = {self._info.global_ranks[rank]: rank for rank in ranks}
+        for channel in self._messages:
+            carrier = channel.declaration
+            places = [place for place, rank in enumerate(carrier.global_ranks) if rank in present]
+            declarations = [among(carrier, places)] if len(places) > 1 else []
+            if declarations and not declarations[0].supports("transfer"):
+                raise ConnectionError(
+                    "some ranks have destroyed the group, and `transfer` can't join the rest"
+                )
+            members = [present[carrier.global_ranks[place]] for place in places]
+            self._make("p2p", store, declarations, functools.partial(channel.attach_ranks, members))
+
+    def _make(
+        self,
+        kind: Kind,
+        store: Store,
+        declarations: Sequence[Declaration],
+        hand_over: Callable[[list[Transport]], None],
+    ) -> None:
+        devices.make_current(self._layout.own.device)
+        transports: list[Transport] = []
+        try:
+            for declaration in declarations:
+                transports.append(
+                    Transport(declaration, self._info_for(declaration, kind, store), self._health)
+                )
+            with self.handover:
+                if self._health.failure is not None:
+                    raise self._health.error()
+                hand_over(transports)
+        except BaseException:
+            for transport in transports:
+                with contextlib.suppress(Exception):
+                    transport.close(0)
+            raise
+
+    def _info_for(self, declaration: Declaration, kind: Kind, store: Store) -> GroupInfo:
+        layout, info = self._layout, self._info
+        is_own = declaration.plugin is layout.own.plugin
+        island = f"-{layout.islands.index(layout.neighbours)}" if is_own and len(layout.islands) > 1 else ""
+        return replace(
+            info,
+            store=PrefixStore(f"{declaration.plugin.name}{island}/{kind}", store),
+            rank=declaration.rank,
+            size=declaration.size,
+            global_ranks=declaration.global_ranks,
+            name=info.name + island,
+            device=declaration.device,
+            channel=kind,
+            pg_options=info.pg_options if is_own else None,
+        )

@@ -2,87 +2,99 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import os
 import time
 import warnings
 from dataclasses import replace
 
+from torch.distributed import Store
+
 from accel_plugins.communicator import Communicator, GroupInfo
+from accel_plugins.engine import switches
 from accel_plugins.engine.dispatch.channel import GRACE_SECONDS
 from accel_plugins.engine.dispatch.collectives import CollectiveChannel
 from accel_plugins.engine.dispatch.messages import MessageChannel
+from accel_plugins.engine.dispatch.switch import MessageSwitch
 from accel_plugins.engine.execution.callbacks import Callbacks
 from accel_plugins.engine.execution.concurrent import ConcurrentExecutor
 from accel_plugins.engine.execution.sequential import SequentialExecutor
-from accel_plugins.engine.group import lifetime, rendezvous
-from accel_plugins.engine.group.connect import connect
+from accel_plugins.engine.group import doorbell, lifetime, rendezvous
+from accel_plugins.engine.group.connect import Connector
+from accel_plugins.engine.group.device import DeviceChoice
+from accel_plugins.engine.planning.layout import Layout, island_name
 from accel_plugins.engine.supervision import dump
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Record, Recorder
 from accel_plugins.engine.supervision.watchdog import Watch
+from accel_plugins.engine.transport import devices
 from accel_plugins.engine.transport.declaration import Declaration
 from accel_plugins.plugin import Plugin
 
 DESTROYED = "the group has been destroyed. Make a new one."
+#: How long a thread that was connecting gets to notice that its group has ended.
+_THREAD_SECONDS = 0.2
 
 
 class Group:
     """Meets the other ranks in ``info.store``, connects to them, and holds a channel for each kind of call.
 
-    A group without a name gets one that all its ranks share.
+    A group without a name gets one that all its ranks share. A device without an index is found out.
     """
 
     def __init__(self, plugin: Plugin, info: GroupInfo, world_size: int) -> None:
-        own = Declaration(plugin, info.rank, info.global_ranks, world_size, info.device)
-        fallback, timeout, start = own.fallback(), info.timeout.total_seconds(), time.monotonic()
-        store, token = rendezvous.meet(
-            info.store, info.rank, info.global_ranks, timeout, _label(plugin, info)
+        self.plugin, self.world_size = plugin, world_size
+        timeout, start = info.timeout.total_seconds(), time.monotonic()
+        choice = DeviceChoice.of(info.device)
+        own = Declaration(plugin, info.rank, info.global_ranks, world_size, choice.device)
+        self._doorbell = bell = (
+            None if switches.connects_eagerly() else doorbell.acquire(info.store, world_size)
         )
-        self.plugin, self.world_size, self.info = (
-            plugin,
-            world_size,
-            replace(info, name=info.name or token[:8]),
-        )
-        self.health = health = Health(_label(plugin, self.info), store, info.rank, info.global_ranks)
-        patience = max(start + timeout - time.monotonic(), timeout / 10)
-        *for_collectives, for_messages = connect(
-            own, fallback, replace(self.info, store=store), health, patience
-        )
-
-        self.recorder = Recorder(plugin.name, self.info.name, info.rank, info.global_ranks)
-        self.callbacks = Callbacks(info.device, health, self.recorder)
-        shared = self.recorder, self.callbacks, timeout
-        self.collectives = CollectiveChannel(
-            for_collectives, SequentialExecutor("collectives", for_collectives[0], health), *shared
-        )
-        executor = ConcurrentExecutor if for_messages.capabilities.independent_p2p else SequentialExecutor
-        self.messages = MessageChannel(
-            own, store, [for_messages], executor("p2p", for_messages, health), *shared
-        )
-        self._channels = self.collectives, self.messages
-
-        transports = [for_messages, *for_collectives]
-        health.on_failure = self._interrupt
-        dump.live.append(self.recorder)
-        self._watches = [
-            Watch(
-                health,
-                self._running,
-                [(each.declaration.plugin.name, each.check) for each in transports],
-                asks_store=self.messages.checks_through_store,
-                logs_failure=any(each.capabilities.stream_ordered for each in transports),
+        try:
+            note = json.dumps([island_name(plugin), choice.has_chosen(), bell and bell.name])
+            store, token, notes = rendezvous.meet(
+                info.store, info.rank, info.global_ranks, timeout, _label(plugin, info), note
             )
-        ]
-        lifetime.add(self)
+            islands, have_chosen, doorbells = zip(*map(json.loads, notes), strict=True)
+            self._info = replace(info, name=info.name or token[:8])
+            choice.begin(plugin, info.global_ranks[info.rank], world_size, any(have_chosen))
+            self._build(Layout(own, islands), store, choice)
+        except BaseException:
+            self._release_doorbell(False)
+            raise
+        try:
+            if any(have_chosen) or not all(doorbells):
+                self._connector.settle_device(None)
+            if bell and all(doorbells):
+                bell.known.update(doorbells)
+                for kind in ["p2p"] if any(have_chosen) else ["collectives", "p2p"]:
+                    self._connector.defer(kind, token, bell, doorbells)
+            self._connector.open_the_rest(store, max(start + timeout - time.monotonic(), timeout / 10))
+        except BaseException:
+            self.abort()
+            raise
+
+    @property
+    def info(self) -> GroupInfo:
+        """Its device has no index until this rank's is known."""
+        if self._info.device != self._layout.own.device:
+            self._info = replace(self._info, device=self._layout.own.device)
+        return self._info
 
     @property
     def communicator(self) -> Communicator:
+        if self._watches and not self.collectives.transports:
+            self._connector.settle_device(None)
+            self.collectives.connect("get_communicator")
         if not (self._watches and self.collectives.transports):
             raise self.health.error()
         return self.collectives.transports[0].communicator
 
     def set_timeout(self, seconds: float) -> None:
-        self.collectives.timeout = self.messages.timeout = seconds
+        self._connector.set_timeout(seconds)
+        for channel in self._channels:
+            channel.timeout = seconds
 
     def wait_for_collectives(self, patience: float = float("inf")) -> None:
         """Block the host until every collective that was started has ended, or has failed."""
@@ -93,7 +105,9 @@ class Group:
         """Let started work end, and release everything."""
         if self._watches:
             self.wait_for_collectives(patience)
-            self.messages.wait_for(self.messages.pending_sends(), min(patience, GRACE_SECONDS))
+            for channel in self._message_channels:
+                channel.wait_for(channel.pending_sends(), min(patience, GRACE_SECONDS))
+            self._connector.leave(min(patience, GRACE_SECONDS))
             self.health.stop(because, "SUCCESS")
             self._release()
 
@@ -107,6 +121,44 @@ class Group:
         self.health.failure = f"the group belongs to the process {os.getppid()}, which forked this one."
         self.health.is_disowned, self._watches = True, []
 
+    def _build(self, layout: Layout, store: Store, choice: DeviceChoice) -> None:
+        """Make the rooms, with no Communicator yet."""
+        plugin, info, self._layout = self.plugin, self._info, layout
+        self.health = health = Health(_label(plugin, info), store, info.rank, info.global_ranks)
+        self.recorder = Recorder(plugin.name, info.name, info.rank, info.global_ranks)
+        self.callbacks = Callbacks(lambda: devices.make_current(layout.own.device), health, self.recorder)
+        shared = self.recorder, self.callbacks, info.timeout.total_seconds()
+        self.collectives = CollectiveChannel(
+            layout, SequentialExecutor("collectives", layout.island, health), *shared
+        )
+        self._message_channels = channels = []
+        for carrier in layout.carriers():
+            executor = ConcurrentExecutor if carrier.capabilities.independent_p2p else SequentialExecutor
+            channels.append(MessageChannel(layout, store, executor("p2p", carrier, health), *shared))
+        self.messages = MessageSwitch(*channels, layout.neighbours) if len(channels) > 1 else channels[0]
+        self._channels = [self.collectives, *channels]
+        self._connector = Connector(layout, info, health, choice, self.collectives, channels)
+
+        health.on_failure = self._interrupt
+        dump.live.append(self.recorder)
+        plugins = [each.plugin for each in (layout.island, layout.wire) if each is not None]
+        self._watches = [
+            Watch(
+                health,
+                self._running,
+                [(each.name, functools.partial(self._check, each)) for each in plugins],
+                asks_store=len(layout.islands) > 1 or any(each.checks_through_store for each in channels),
+                logs_failure=any(each.capabilities.stream_ordered for each in plugins),
+            )
+        ]
+        lifetime.add(self)
+
+    def _check(self, plugin: Plugin) -> None:
+        for channel in self._channels:
+            for transport in channel.transports:
+                if transport.declaration.plugin is plugin:
+                    transport.check()
+
     def _running(self) -> list[Record]:
         self.callbacks.expire(self.collectives.timeout)
         return [*self.collectives.running(), *self.messages.running()]
@@ -114,8 +166,10 @@ class Group:
     def _interrupt(self) -> None:
         # At an orderly end, idle Communicators are left to `close`, so that peers see a goodbye and no death.
         if self.health.kind != "SUCCESS" or any(channel.is_blocked() for channel in self._channels):
-            for transport in (*self.messages.transports, *self.collectives.transports):
-                transport.abort()
+            with self._connector.handover:
+                for channel in reversed(self._channels):
+                    for transport in channel.transports:
+                        transport.abort()
         for channel in self._channels:
             channel.fail_pending()
 
@@ -126,6 +180,9 @@ class Group:
             return
         lifetime.remove(self)
         dump.live.remove(self.recorder)
+        self._connector.leave(_THREAD_SECONDS)
+        with self._connector.handover:
+            self._connector.release()
         unused = [transport for channel in reversed(self._channels) for transport in channel.stop()]
         self.callbacks.stop(GRACE_SECONDS)
         self.health.release()
@@ -134,6 +191,12 @@ class Group:
                 transport.close(GRACE_SECONDS)
             except Exception as error:
                 warnings.warn(f"{self.health.label}: close() raised {error!r}", stacklevel=2)
+        self._release_doorbell(self.health.kind == "SUCCESS")
+
+    def _release_doorbell(self, in_good_order: bool) -> None:
+        bell, self._doorbell = self._doorbell, None
+        if bell is not None:
+            bell.release(in_good_order)
 
 
 def _label(plugin: Plugin, info: GroupInfo) -> str:

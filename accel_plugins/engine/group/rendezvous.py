@@ -47,13 +47,6 @@ class _Invitation(NamedTuple):
 
 
 def meet(
-    store: Store, rank: int, global_ranks: Sequence[int], timeout: float, label: str
-) -> tuple[Store, str]:
-    """Like ``gather``, without notes."""
-    return gather(store, rank, global_ranks, timeout, label)[:2]
-
-
-def gather(
     store: Store, rank: int, global_ranks: Sequence[int], timeout: float, label: str, note: str = ""
 ) -> Meeting:
     """Return once all ranks are here, each with a short ``note`` for the others.

@@ -51,6 +51,11 @@ class Draft:
         yield
         self._next_slot = slot
 
+    def keep_scratch(self, steps: Sequence[Step]) -> None:
+        """Keep later scratch out of the slots that these steps use, so that it can be in use beside them."""
+        slots = (step.buffer.slot for step in steps if isinstance(step, Allocate))
+        self._next_slot = max(self._next_slot, max(slots, default=-1) + 1)
+
     def copy(self, target: Span, source: Span) -> None:
         if target.length:
             self.steps.append(Copy(target, source))

@@ -13,17 +13,26 @@ from accel_plugins.engine.execution.route import Route, Span
 from accel_plugins.engine.planning.arguments import expect_length, expect_numel, one_dtype, split_counts
 from accel_plugins.engine.planning.derived import Derived
 from accel_plugins.engine.planning.draft import Draft
+from accel_plugins.engine.planning.islands import IslandRouter
 from accel_plugins.engine.planning.router import Router
 from accel_plugins.engine.transport.declaration import Declaration
 
 
-def plan(call: Call, declaration: Declaration, fallback: Declaration | None) -> Route:
+def plan(
+    call: Call, declaration: Declaration, fallback: Declaration | None, islands: Sequence[Sequence[int]] = ()
+) -> Route:
     """Return this rank's route for a collective on dense tensors.
 
+    :param islands: The ranks of each. If there are several, ``fallback`` joins them.
     :raises TypeError, ValueError: If the call's tensors don't go together.
     """
     draft = Draft(call)
-    form = _Form(call, draft.outputs, draft.inputs, draft, Router(draft, declaration, fallback), declaration)
+    router = (
+        IslandRouter(draft, declaration, fallback, islands)
+        if fallback and len(islands) > 1
+        else Router(draft, declaration, fallback)
+    )
+    form = _Form(call, draft.outputs, draft.inputs, draft, router, declaration)
     return draft.route(shared=getattr(form, call.name)())
 
 
@@ -36,7 +45,7 @@ class _Form:
         outputs: Sequence[Span],
         inputs: Sequence[Span],
         draft: Draft,
-        router: Router,
+        router: Router | IslandRouter,
         declaration: Declaration,
     ) -> None:
         self._call, self._outputs, self._inputs = call, outputs, inputs

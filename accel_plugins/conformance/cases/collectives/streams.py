@@ -129,12 +129,17 @@ def other_device(operands: Operands) -> None:
     context = operands.context
     if (count := torch.accelerator.device_count()) < 2:
         context.skip("it needs two visible devices")
+    if torch.__version__ < (2, 14):  # type: ignore[operator]
+        context.skip("before 2.14 torch would open the other device, which may be another rank's alone")
     make_call = prepare(operands)
     _produce_late(operands)
     other, stream = (context.device.index + 1) % count, torch.accelerator.current_stream(context.device)
-    with torch.accelerator.device_index(other):
+    torch._C._accelerator_maybeExchangeDevice(other)  # makes it current without opening it
+    try:
         wait_for(make_call())
         context.expect_equal("current device", torch.accelerator.current_device_index(), other)
+    finally:
+        torch.accelerator.set_device_index(context.device.index)
     context.expect_equal("current stream", torch.accelerator.current_stream(context.device), stream)
     operands.check()
 

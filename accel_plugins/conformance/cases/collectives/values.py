@@ -74,9 +74,10 @@ def _powers_of_two(op: str, setting: Setting) -> Iterator[CallSpec]:
 
 def _declared_limits(op: str, setting: Setting) -> Iterator[CallSpec]:
     for support in setting.capabilities.supports(FAMILY[op]) if setting.capabilities else ():
-        limits = (support.multiple_of, support.byte_limit(setting.world_size) or 0)
+        sizes = support.size_range(setting.world_size)
+        limits = (support.multiple_of, support.byte_limit(setting.world_size) or 0, sizes[0], sizes[-1])
         dtype = "float32" if "float32" in support.dtypes else min(support.dtypes, default="float32")
         itemsize = getattr(torch, dtype).itemsize
-        for limit in limits:
+        for limit in dict.fromkeys(limits):
             if itemsize < limit <= 4 * LARGEST_BYTES and dtype in DTYPES:
                 yield from (CallSpec(op, dtype, (limit // itemsize + step,)) for step in (-1, 0, 1))

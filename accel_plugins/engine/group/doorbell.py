@@ -1,0 +1,144 @@
+"""Lets a rank ask other processes, through the store, for something that their programs haven't called for.
+
+A process has one doorbell for each store, however many groups it has, so idle groups cost nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable
+
+from torch.distributed import FileStore, HashStore, PrefixStore, Store, TCPStore
+
+from accel_plugins.engine.threads import Latch, start_daemon
+
+#: All of a large job's processes together look at their doorbells about this often.
+_LOOKS_PER_SECOND = 2000
+_EVERYTHING, _LISTENING = "*", "listening"
+#: How long the store's host waits for the others to leave too, and then to do what needs the store.
+_FAREWELL_SECONDS = (1.0, 4.0)
+
+_lock = threading.RLock()
+_doorbells: dict[object, Doorbell] = {}
+
+
+class Doorbell:
+    """This process's doorbell in one store. Get it from ``acquire``, and ``release`` it."""
+
+    def __init__(self, address: object, store: Store, world_size: int) -> None:
+        self.name, self.users = uuid.uuid4().hex[:12], 0
+        #: The other doorbells that this process has met.
+        self.known: set[str] = set()
+        self._address, self._root = address, store
+        #: For calls that never block.
+        self.store = self.connect("accel_plugins")
+        self.is_broken = False
+        self._longest_pause = max(0.05, world_size / _LOOKS_PER_SECOND)
+        self._listeners: dict[tuple[str, int], Callable[[], None]] = {}
+        self._changing, self._rings = threading.RLock(), 0
+        self._thread: threading.Thread | None = None
+        self._stopped = Latch()
+
+    def connect(self, prefix: str) -> Store:
+        """Return a part of the store that works while the program waits in its own."""
+        return PrefixStore(prefix, self._root.clone() if isinstance(self._root, TCPStore) else self._root)  # type: ignore[attr-defined]
+
+    def listen(self, subject: str, rank: int, listener: Callable[[], None]) -> None:
+        """Have a function called when somebody rings about a subject. It must not block."""
+        with self._changing:
+            if not self._listeners:
+                self.store.add(_LISTENING, 1)
+                self._stopped = stopped = Latch()
+                self._thread = start_daemon("doorbell", lambda: self._look_until(stopped))
+            self._listeners[subject, rank] = listener
+
+    def stop_listening(self, subject: str, rank: int) -> None:
+        with self._changing:
+            if self._listeners.pop((subject, rank), None) and not self._listeners and self._thread:
+                self._stopped.open()
+                self._thread.join()
+                if not self.is_broken:
+                    self.store.add(_LISTENING, -1)
+
+    def ring(self, names: Iterable[str], subject: str) -> None:
+        for name in set(names):
+            self.store.set(f"{name}/{self.store.add(name, 1)}", subject)
+
+    def release(self, in_good_order: bool) -> None:
+        with _lock:
+            self.users -= 1
+            if self.users:
+                return
+            if _doorbells.get(self._address) is self:
+                del _doorbells[self._address]
+        if in_good_order and isinstance(self._root, TCPStore) and _is_served_here(self._root.port):
+            self._say_farewell()
+
+    def _say_farewell(self) -> None:
+        """The store may end with this process's last group, so the ranks that stay must act now."""
+        for patience in _FAREWELL_SECONDS:
+            deadline = time.monotonic() + patience
+            while (listening := self.store.add(_LISTENING, 0)) and time.monotonic() < deadline:
+                time.sleep(0.002)
+            if not listening:
+                return
+            self.ring(self.known, _EVERYTHING)
+            self.known = set()
+
+    def _look_until(self, stopped: Latch) -> None:
+        pause = self._longest_pause / 20
+        try:
+            while not stopped.done:
+                if not self.store.check([key := f"{self.name}/{self._rings + 1}"]):
+                    stopped.pause(pause)
+                    pause = min(pause * 1.2, self._longest_pause)
+                    continue
+                subject, pause = self.store.get(key).decode(), self._longest_pause / 20
+                self._rings += 1
+                for (wanted, _), listener in list(self._listeners.items()):
+                    if subject in (wanted, _EVERYTHING):
+                        listener()
+        except RuntimeError:  # the store's host has died
+            self.is_broken = True
+
+
+def acquire(store: Store, world_size: int) -> Doorbell | None:
+    """Return the doorbell in this store, or ``None`` if it is not known to be safe on another thread."""
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    if type(store) not in (TCPStore, FileStore, HashStore):
+        return None
+    address = (store.host, store.port) if isinstance(store, TCPStore) else getattr(store, "path", id(store))
+    with _lock:
+        if address not in _doorbells or _doorbells[address].is_broken:
+            _doorbells[address] = Doorbell(address, store, world_size)
+        _doorbells[address].users += 1
+        return _doorbells[address]
+
+
+def _is_served_here(port: int) -> bool:
+    """A ``TCPStore`` doesn't say whether it is the server."""
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError, IndexError):
+            if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                with socket.fromfd(int(name), socket.AF_INET6, socket.SOCK_STREAM) as copy:
+                    if (
+                        copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                        and copy.getsockname()[1] == port
+                    ):
+                        return True
+    return False
+
+
+def _forget_the_parents() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _doorbells.clear()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents)

@@ -1,0 +1,78 @@
+"""A rank's device is the one that its program chooses, whenever it does so."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import accel_plugins
+from ranks import run_ranks
+from toy_backends import init, store
+
+
+def run_unbound(function, size=2):
+    def main(rank, size):
+        from accel_sim import runtime
+
+        runtime.install()
+        return function(rank, size)
+
+    return run_ranks(main, size, env={"ACCEL_PLUGINS_SIM": "3"})
+
+
+def outcome(group=None):
+    dist.all_reduce(total := torch.ones(1, device="sim"), group=group)
+    device = accel_plugins.get_communicator(group).group.device
+    return total.item(), torch.sim.current_device(), device.index, torch.sim.contexts()
+
+
+@pytest.mark.parametrize("devices", [(1, 0), (0, 0)])
+@pytest.mark.parametrize("when", ["before", "after", "after a subgroup"])
+def test_a_chosen_device_is_kept_and_no_other_is_touched(devices, when):
+    def main(rank, size):
+        if when == "before":
+            torch.sim.set_device(devices[rank])
+        init("simccl", rank, size)
+        group = dist.new_group() if when == "after a subgroup" else None
+        if when != "before":
+            torch.sim.set_device(devices[rank])
+        assert outcome(group) == outcome()
+        return outcome(dist.new_group())
+
+    assert run_unbound(main) == [(2, index, index, [index]) for index in devices]
+
+
+def test_a_rank_that_chooses_nothing_gets_its_local_ranks():
+    def main(rank, size):
+        init("simccl", rank, size)
+        return outcome()
+
+    assert run_unbound(main) == [(2, 0, 0, [0]), (2, 1, 1, [1])]
+
+
+def test_device_0_is_kept_in_a_subgroup_of_another_backends_world():
+    def main(rank, size):
+        torch.sim.set_device(1 - rank)
+        init("relay", rank, size)
+        group = dist.new_group([1], backend="simccl")
+        return rank and outcome(group)
+
+    assert run_unbound(main)[1] == (1, 0, 0, [0])
+
+
+def test_a_first_call_may_be_a_message_that_a_third_rank_has_no_part_in():
+    def main(rank, size):
+        init("simccl", rank, size)
+        torch.sim.set_device(2 - rank)
+        tensor = torch.full([1], rank, device="sim")
+        if rank == 2:
+            store().wait(["received"])
+        elif rank == 0:
+            dist.send(tensor, 1)
+        else:
+            dist.recv(tensor, 0)
+            store().set("received", str(tensor.item()))
+        with pytest.raises(ValueError, match=f"this rank's group is on sim:{2 - rank}"):
+            outcome(), dist.all_reduce(torch.empty(0, device=f"sim:{(3 - rank) % 3}"))
+        return tensor.item()
+
+    assert run_unbound(main, 3) == [0, 0, 2]
