@@ -27,6 +27,8 @@ ROWS = {
     "import": "import_hook:measure",
     "suite": "suite_time:measure",
     "messages": "many_messages:measure",
+    "groups": "many_groups:measure",
+    "islands": "islands:measure",
     "deaths": "deaths:measure",
     "tracing": "tracing_overhead:measure",
 }

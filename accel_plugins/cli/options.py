@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,20 @@ imports = click.option(
     multiple=True,
     metavar="MODULE",
     help="Import this first in every rank, for a backend that registers itself on import; may repeat.",
+)
+
+
+def _island_sizes(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, ...]:
+    if text and not re.fullmatch(r"[1-9][0-9]{0,5}(,[1-9][0-9]{0,5})*", text := text.replace(" ", "")):
+        raise click.BadParameter("give each island's number of ranks, such as 4,4.")
+    return tuple(map(int, text.split(","))) if text else ()
+
+
+islands = click.option(
+    "--islands",
+    metavar="SIZES",
+    callback=_island_sizes,
+    help="Divide the ranks, in order, into islands of these sizes, such as 4,4, as if each were a host.",
 )
 
 

@@ -41,7 +41,8 @@ def describe(rank: Rank) -> tuple[RankFacts, BackendFacts]:
         device_name=_device_name(rank.device),
         visible_devices=rank.target.devices,
         versions=versions,
-        environment={name: os.environ.get(name) for name in (plugin.environment if plugin else ())},
+        environment={name: os.environ.get(name) for name in (plugin.environment if plugin else ())}
+        | ({"islands": ",".join(map(str, rank.target.islands))} if rank.target.islands else {}),
     )
     # Making a tensor of a dtype that the device is known to lack may abort the process.
     limits = [each.capabilities.device_stores for each in plugins]

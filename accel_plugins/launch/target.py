@@ -40,6 +40,7 @@ class Target:
     :param devices: How many devices this host has.
     :param environment: What the plugins want set before a rank imports torch.
     :param placement: Set under a launcher, where the command itself runs once for each rank.
+    :param islands: The sizes of the islands into which the ranks are divided, in place of their hosts.
     """
 
     backend: str
@@ -50,6 +51,7 @@ class Target:
     share_devices: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
     placement: Placement | None = None
+    islands: tuple[int, ...] = ()
 
     @property
     def reports(self) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import faulthandler
+import itertools
 import os
 import pkgutil
 import sys
@@ -104,6 +106,9 @@ def join(target: Target, rendezvous: Rendezvous) -> None:
     os.environ.pop(REPLACE_VARIABLE, None)  # a report names the backend that ran
     place = Placement.from_launcher()
     assert place is not None
+    if target.islands:
+        island = bisect.bisect(list(itertools.accumulate(target.islands)), place.rank)
+        os.environ["ACCEL_PLUGINS_ISLAND"] = f"{island} of {','.join(map(str, target.islands))}"
     import_modules(target.imports)
     plugin = backend_plugin(target.backend, target.device_type)
     if plugin is not None and plugin.device_type == target.device_type:

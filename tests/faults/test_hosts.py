@@ -1,4 +1,4 @@
-"""Two hosts, played by two network namespaces with a virtual cable between them."""
+"""Two hosts, played by two containers with a virtual cable between them."""
 
 import json
 import os
@@ -31,6 +31,15 @@ except Exception as error:
     (folder / f"ending{{rank}}").write_text(json.dumps(ending))
 dist.destroy_process_group()
 """
+ISLANDS_JOB = """
+import pathlib, sys, torch, torch.distributed as dist, accel_plugins
+
+dist.init_process_group("shm")
+dist.all_reduce(total := torch.tensor([1]))
+island = accel_plugins.get_communicator().group.global_ranks
+pathlib.Path(sys.argv[1], f"island{dist.get_rank()}").write_text(f"{island} {total.item()}")
+dist.destroy_process_group()
+"""
 
 
 def ip(*arguments):
@@ -55,7 +64,8 @@ class Hosts:
 
     def torchrun(self, ranks_per_host, *job):
         for node, name in enumerate(self.names):
-            command = ["ip", "netns", "exec", name, sys.executable, "-m", "torch.distributed.run"]
+            command = ["ip", "netns", "exec", name, "unshare", "--ipc"]
+            command += [sys.executable, "-m", "torch.distributed.run"]
             command += ["--nnodes=2", f"--node-rank={node}", f"--nproc-per-node={ranks_per_host[node]}"]
             command += ["--master-addr=192.0.2.1", *job]
             with open(self.folder / f"node{node}.log", "w") as log:
@@ -101,15 +111,24 @@ def hosts(tmp_path):
         hosts.remove()
 
 
-def test_the_suite_passes_on_relay_across_two_hosts(hosts, tmp_path):
+@pytest.mark.parametrize("backend", ["shm", pytest.param("relay", marks=pytest.mark.heavy)])
+def test_the_suite_passes_across_two_hosts(hosts, tmp_path, backend):
     report = tmp_path / "report.json"
-    suite = ["test", "--backend", "relay", "--level", "all", "-k", SELECTION, "--json", report]
+    suite = ["test", "--backend", backend, "--level", "all", "-k", SELECTION, "--json", report]
     hosts.torchrun((2, 1), "-m", "--", "accel_plugins", *suite)
 
     assert [launcher.wait(timeout=250) for launcher in hosts.launchers] == [0, 0], hosts.output()
     (run,) = json.loads(report.read_text())["runs"]
     assert run["world_size"] == 3
     assert sum(case["verdict"] == "pass" for case in run["cases"]) > 100
+
+
+def test_ranks_that_cannot_share_memory_are_separate_islands(hosts, tmp_path):
+    (job := tmp_path / "job.py").write_text(ISLANDS_JOB)
+    hosts.torchrun((1, 2), job, tmp_path)
+
+    assert [launcher.wait(timeout=200) for launcher in hosts.launchers] == [0, 0], hosts.output()
+    assert [(tmp_path / f"island{rank}").read_text() for rank in range(3)] == ["(0,) 3", *["(1, 2) 3"] * 2]
 
 
 def test_every_rank_raises_in_time_when_the_link_is_cut(hosts, tmp_path):

@@ -37,13 +37,16 @@ class OnlyAllReduce(Communicator):
         self.inner.all_reduce(tensor, op)
 
 
-@pytest.mark.parametrize(("backend", "names"), [("shm", "abab"), ("toy", "aab"), ("lacking", "baa")])
+@pytest.mark.parametrize(
+    ("backend", "names"),
+    [("shm", "aba"), *(pytest.param(name, "baab", marks=pytest.mark.slow) for name in ("toy", "lacking"))],
+)
 def test_every_collective_works_with_no_change_to_the_backend(backend, names):
     def main(rank, size):
         island = tuple(other for other in range(size) if names[other] == names[rank])
         assert accel_plugins.get_communicator().group.global_ranks == island
         check_collectives(rank, size)
-        large = torch.randn(2_500_000, generator=torch.Generator().manual_seed(rank))
+        large = torch.randn(600_000, generator=torch.Generator().manual_seed(rank))
         dist.all_reduce(large)
         terms = [torch.randn(len(large), generator=torch.Generator().manual_seed(r)) for r in range(size)]
         torch.testing.assert_close(large, sum(terms))

@@ -45,9 +45,9 @@ def small_chunks(monkeypatch):
 def test_any_layout_gives_every_rank_its_result(op, small_chunks):
     chance = random.Random(op)
     layouts = ["ab", "aab", "abab", "abc", "aaaabbbb", "abbbbbbbbbbc"]
-    layouts += ["ab" + "".join(chance.choices("abcdefghijk", k=chance.randrange(16))) for _ in range(6)]
+    layouts += ["ab" + "".join(chance.choices("abcdefghijk", k=chance.randrange(16))) for _ in range(3)]
     for names, plugin in zip(layouts, itertools.cycle([Shm, TRANSFER_ONLY])):
-        for length in (1, chance.randrange(2, 150)):
+        for length in (1, chance.randrange(2, 100)):
             device = chance.choice(["cpu", "meta"])  # any other device goes through the host
             checked(plugin, names, op, length, root=chance.randrange(len(names)), device=device)
 

@@ -37,6 +37,7 @@ _STATUS_AFTER_CTRL_C = 130
 )
 @options.device
 @options.world_size
+@options.islands
 @options.share_devices
 @options.imports
 @options.in_process
@@ -75,6 +76,7 @@ def test(
     backends: Sequence[str],
     device: str | None,
     world_size: int | None,
+    islands: tuple[int, ...],
     share_devices: bool,
     imports: Sequence[str],
     in_process: bool,
@@ -101,6 +103,11 @@ def test(
     selection.select(expression, ())  # a malformed one fails before any rank starts
     if capabilities_file and len(backends) != 1:
         raise SetupError("--capabilities describes one backend. Name it with --backend.")
+    if islands and world_size not in (None, sum(islands)):
+        raise SetupError(
+            f"--islands has {sum(islands)} ranks, but --world-size is {world_size}. Leave one out."
+        )
+    world_size = sum(islands) or world_size
     request = Request(
         plan=SuitePlan(levels=levels_named(level), modules=tuple(modules), seed=seed, huge=huge),
         expression=expression,
@@ -121,6 +128,7 @@ def test(
         targets = [resolve(backend, device) for backend in dict.fromkeys(backends)]
     else:
         targets, runs = _present_targets(resolve, device, world_size, imports)
+    targets = [replace(target, islands=islands) for target in targets]
     if list_only:
         _list_cases(console, targets, request)
         return

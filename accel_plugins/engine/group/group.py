@@ -33,7 +33,7 @@ from accel_plugins.engine.transport.declaration import Declaration
 from accel_plugins.plugin import Plugin
 
 DESTROYED = "the group has been destroyed. Make a new one."
-#: How long a thread that was connecting gets to notice that its group has ended.
+#: How long a group that ends waits for a thread that connects or aborts.
 _THREAD_SECONDS = 0.2
 
 
@@ -167,9 +167,13 @@ class Group:
         # At an orderly end, idle Communicators are left to `close`, so that peers see a goodbye and no death.
         if self.health.kind != "SUCCESS" or any(channel.is_blocked() for channel in self._channels):
             with self._connector.handover:
-                for channel in reversed(self._channels):
-                    for transport in channel.transports:
-                        transport.abort()
+                transports = [each for channel in reversed(self._channels) for each in channel.transports]
+            for transport in transports:
+                transport.abort()
+            # A caller that is let go may change a tensor, which must then reach no peer.
+            deadline = time.monotonic() + _THREAD_SECONDS
+            for transport in transports:
+                transport.wait_for_abort(max(deadline - time.monotonic(), 0))
         for channel in self._channels:
             channel.fail_pending()
 
