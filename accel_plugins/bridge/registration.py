@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.distributed import Backend, ProcessGroup
 
 from accel_plugins.bridge import patches, replacement
@@ -155,6 +156,9 @@ def _create_native_backend(
 def _create_backend(name: str, options: Any, pg_options: Any) -> Any:
     from accel_plugins.bridge.factory import create_backend
 
+    # The slot may have been renamed since, and `split_group(backend=name)` knows it only by its new name.
+    slot, devices = torch._C._get_privateuse1_backend_name(), Backend.backend_capability[name]
+    devices[:] = dict.fromkeys(slot if each == "privateuseone" else each for each in devices)
     return create_backend(name, options, pg_options)
 
 
