@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from accel_plugins.bench.plan import COLLECTIVES, Cell
-from accel_plugins.exact_data import PERIOD, Pattern, Segment, pattern
+from accel_plugins.bench.plan import COLLECTIVES, IN_PLACE_ONLY, Cell
+from accel_plugins.exact_data import PERIOD, PREMUL_FACTOR, Pattern, Segment, pattern
 
 _REDUCE_OPS = {
     "sum": dist.ReduceOp.SUM,
@@ -19,6 +21,7 @@ _REDUCE_OPS = {
     "max": dist.ReduceOp.MAX,
     "avg": dist.ReduceOp.AVG,
 }
+_PATTERN_OPS = {"prod": "product", "mulsum": "premul_sum"}
 #: How far each seed moves the data along its pattern.
 _SEED_STEP = 101
 # Newer torch releases renamed these two, and warn about the old names.
@@ -28,41 +31,70 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 @dataclass
 class TimedCall:
-    """One rank's buffers and call for a cell. The backends that are compared share the buffers."""
+    """One rank's buffers and call for a cell. The backends that are compared share the buffers.
+
+    :param slots: How many calls the buffers have room for. ``moved`` reaches those after the first.
+    :param copies: Make a collective of ``IN_PLACE_ONLY`` out of place, by copying its input first.
+    """
 
     cell: Cell
     rank: int
     world_size: int
     device: torch.device
+    slots: int = 1
+    copies: bool = False
 
     def __post_init__(self) -> None:
         cell = self.cell
         if cell.collective == "barrier":
             return
         part, whole = cell.count, cell.count * (self.world_size if COLLECTIVES[cell.collective].split else 1)
-        mine = slice(self.rank * part, (self.rank + 1) * part)
-        new = partial(torch.empty, dtype=getattr(torch, cell.dtype), device=self.device)
-        match cell.collective:
-            case "all_reduce" | "broadcast" | "reduce":
-                self.input = self.output = new(whole)
-            case "all_gather" | "gather":
-                self.output = new(whole)
-                self.input = self.output[mine] if cell.in_place else new(part)
-            case "reduce_scatter" | "scatter":
-                self.input = new(whole)
-                self.output = self.input[mine] if cell.in_place else new(part)
-            case _:
-                self.input, self.output = new(whole), new(whole)
+        output_length = part if cell.collective in ("reduce_scatter", "scatter") else whole
+        input_length = part if cell.collective in ("all_gather", "gather") else whole
+        if cell.in_place or (cell.collective in IN_PLACE_ONLY and not self.copies):
+            shared, mine = self._filled(whole), slice(self.rank * part, (self.rank + 1) * part)
+            rows = [
+                shared if length == whole else shared[:, mine] for length in (output_length, input_length)
+            ]
+        else:
+            rows = [self._filled(output_length), self._filled(input_length)]
+        self._outputs, self._inputs = rows
+        self.output, self.input = self._outputs[0], self._inputs[0]
+
+    def _filled(self, length: int) -> torch.Tensor:
+        """Return a buffer with a row for each slot."""
+        buffer = torch.empty(self.slots * length, dtype=getattr(torch, self.cell.dtype), device=self.device)
         # Timed calls reduce their own results again and again. Whole numbers from 1 up never become
         # subnormal that way, which would slow a CPU down.
         numbers = torch.randint(1, 121, (PERIOD,), generator=torch.Generator().manual_seed(self.rank))
-        for buffer in (self.output, self.input):
-            Segment(numbers.to(buffer.dtype), 0, buffer.numel()).fill(buffer)
+        Segment(numbers.to(buffer.dtype), 0, buffer.numel()).fill(buffer)
+        return buffer.view(self.slots, length)
 
-    def bind(self, group: dist.ProcessGroup) -> Callable[[], object]:
+    def moved(self, slot: int) -> TimedCall:
+        """Return the same call on another stretch of the buffers."""
+        call = copy.copy(self)
+        call.output, call.input = self._outputs[slot], self._inputs[slot]
+        return call
+
+    def bind(self, group: dist.ProcessGroup) -> Callable[..., Any]:
         """Return the blocking call on ``group``, with nothing left to look up while it is timed."""
-        cell = self.cell
-        op = _REDUCE_OPS[cell.reduce_op or "sum"]
+        run, cell = self._bind_collective(group), self.cell
+        if not self.copies or (cell.collective == "broadcast" and self.rank != cell.root):
+            return run
+
+        def copy_and_run(**options: Any) -> Any:
+            self.output.copy_(self.input)
+            return run(**options)
+
+        return copy_and_run
+
+    def messages(self, group: dist.ProcessGroup) -> list[dist.P2POp]:
+        source, destination = self._neighbours()
+        send = dist.P2POp(dist.isend, self.input, destination, group)
+        return [send, dist.P2POp(dist.irecv, self.output, source, group)]
+
+    def _bind_collective(self, group: dist.ProcessGroup) -> Callable[..., Any]:
+        cell, op = self.cell, _reduce_op(self.cell.reduce_op or "sum")
         is_root = self.rank == cell.root
         match cell.collective:
             case "all_reduce":
@@ -78,26 +110,23 @@ class TimedCall:
             case "reduce":
                 return partial(dist.reduce, self.output, cell.root, op, group)
             case "gather":
-                parts = list(self.output.split(cell.count)) if is_root else None
+                parts = list(self.output.tensor_split(self.world_size)) if is_root else None
                 return partial(dist.gather, self.input, parts, cell.root, group)
             case "scatter":
-                parts = list(self.input.split(cell.count)) if is_root else None
+                parts = list(self.input.tensor_split(self.world_size)) if is_root else None
                 return partial(dist.scatter, self.output, parts, cell.root, group)
             case "batch_isend_irecv":
-                source, destination = self._neighbours()
-                send = dist.P2POp(dist.isend, self.input, destination, group)
-                receive = dist.P2POp(dist.irecv, self.output, source, group)
-                return partial(_exchange, [send, receive])
+                return partial(_exchange, self.messages(group))
             case _:
                 return partial(dist.barrier, group)
 
     def check(self, run: Callable[[], object], seed: int) -> int:
         """Make the call on fresh data, and return how many elements it got wrong."""
-        if self.cell.collective == "barrier":
+        if not self.cell.count:
             run()
             return 0
         cell, start = self.cell, seed * _SEED_STEP
-        data = pattern(cell.dtype, "product" if cell.reduce_op == "prod" else cell.reduce_op, self.world_size)
+        data = pattern(cell.dtype, _PATTERN_OPS.get(cell.reduce_op or "", cell.reduce_op), self.world_size)
         parts = list(zip(self._expected(data, start), self.output.split(cell.count), strict=False))
         for expected, part in parts:
             expected.poison().fill(part)
@@ -129,6 +158,31 @@ class TimedCall:
         ring = self.cell.pair or range(self.world_size)
         position = ring.index(self.rank)
         return ring[position - 1], ring[(position + 1) % len(ring)]
+
+
+def bind_as_group(calls: Sequence[TimedCall], group: dist.ProcessGroup) -> Callable[[], object]:
+    """Return a blocking function that makes these calls together, as nearly as torch has a way to."""
+    collective = calls[0].cell.collective
+    if collective == "batch_isend_irecv":
+        return partial(_exchange, [message for call in calls for message in call.messages(group)])
+    runs = [call.bind(group) for call in calls]
+    if len(runs) == 1:
+        return runs[0]
+
+    def coalesced() -> None:
+        with dist.distributed_c10d._coalescing_manager(group):
+            for run in runs:
+                run()
+
+    def overlapped() -> None:
+        for work in [run(async_op=True) for run in runs]:
+            work.wait()
+
+    return coalesced if collective in ("all_reduce", "all_gather", "reduce_scatter") else overlapped
+
+
+def _reduce_op(name: str) -> Any:
+    return dist._make_nccl_premul_sum(PREMUL_FACTOR) if name == "mulsum" else _REDUCE_OPS[name]  # type: ignore[attr-defined]
 
 
 def _exchange(operations: list[dist.P2POp]) -> None:

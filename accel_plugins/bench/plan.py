@@ -18,8 +18,27 @@ ITEM_SIZES = {
     "bfloat16": 2,
     "float32": 4,
     "float64": 8,
+    "uint32": 4,
+    "uint64": 8,
+    "float8_e4m3fn": 1,
+    "float8_e5m2": 1,
 }
+#: What ``all`` stands for, but with ``--nccl-tests``.
+COMMON_DTYPES = ("int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 REDUCE_OPS = ("sum", "prod", "min", "max", "avg")
+#: nccl-tests' names, in its order. Those of its types map to torch's.
+NCCL_TESTS_OPS = ("sum", "prod", "max", "min", "avg", "mulsum")
+NCCL_TESTS_DTYPES = {
+    **{name: name for name in ("int8", "uint8", "int32", "uint32", "int64", "uint64")},
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "bfloat16": "bfloat16",
+    "f8e4m3": "float8_e4m3fn",
+    "f8e5m2": "float8_e5m2",
+}
+#: nccl-tests rounds one rank's part down to a multiple of this.
+_PART_BYTES = 16
 MAX_SIZES = 10_000
 
 
@@ -53,6 +72,8 @@ COLLECTIVES = {
     "batch_isend_irecv": Collective(lambda ranks: 1),
     "barrier": Collective(lambda ranks: 0),
 }
+#: torch has only an in-place form of these.
+IN_PLACE_ONLY = ("all_reduce", "broadcast", "reduce")
 
 
 @dataclass(frozen=True)
@@ -81,9 +102,24 @@ class Cell:
             words.append(self.reduce_op)
         if self.root is not None:
             words.append(f"with root {self.root}")
+        if self.in_place:
+            words.append("in place")
         if self.pair:
             words.append(f"between ranks {self.pair[0]} and {self.pair[1]}")
         return " ".join(words)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NcclTiming:
+    """The settings of nccl-tests' way of timing.
+
+    :param blocking: Its ``-z``, and ``average`` its ``-a``.
+    :param buffer_bytes: Each call works on the next stretch of buffers of this size.
+    """
+
+    blocking: int
+    average: int
+    buffer_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,11 +130,15 @@ class Repeats:
     iterations: int = 20
     calls_per_iteration: int = 1
     checks: int = 1
+    nccl_tests: NcclTiming | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
-    """The axes of a run. ``roots`` is ``None`` for every rank."""
+    """The axes of a run. ``roots`` is ``None`` for every rank.
+
+    :param nccl_tests: Make its rows, even empty and equal ones, each out of place and then in place.
+    """
 
     collectives: Sequence[str]
     sizes: Sequence[int]
@@ -107,11 +147,12 @@ class Sweep:
     roots: Sequence[int] | None = (0,)
     in_place: bool = False
     pairs: bool = False
+    nccl_tests: bool = False
 
     def cells(self, world_size: int) -> list[Cell]:
         """Return the calls to time, once each: small sizes can round to the same one."""
         cells = self._pair_cells(world_size) if self.pairs else self._collective_cells(world_size)
-        return list(dict.fromkeys(cells))
+        return cells if self.nccl_tests else list(dict.fromkeys(cells))
 
     def _pair_cells(self, world_size: int) -> list[Cell]:
         if world_size < 2:
@@ -135,15 +176,21 @@ class Sweep:
             collective = COLLECTIVES[name]
             parts = world_size if collective.split else 1
             in_place = self.in_place and name in ("all_gather", "reduce_scatter")
+            places = (False, True) if self.nccl_tests else (in_place,)
             ops: Sequence[str | None] = self.reduce_ops if collective.reduces else [None]
             from_ranks: Sequence[int | None] = roots if collective.rooted else [None]
             for dtype, op, root, size in itertools.product(self.dtypes, ops, from_ranks, self.sizes):
-                if op == "avg" and "int" in dtype:
+                if op in ("avg", "mulsum") and "int" in dtype:
                     continue
-                count = max(1, size // ITEM_SIZES[dtype] // parts)
-                cells.append(Cell(name, count * parts * ITEM_SIZES[dtype], count, dtype, op, root, in_place))
+                count = size // ITEM_SIZES[dtype] // parts
+                if not self.nccl_tests:
+                    count = max(1, count)
+                elif collective.split:
+                    count -= count % (_PART_BYTES // ITEM_SIZES[dtype])
+                nbytes = count * parts * ITEM_SIZES[dtype]
+                cells += [Cell(name, nbytes, count, dtype, op, root, place) for place in places]
         if not cells:
-            raise SetupError("there is nothing to measure: avg needs a floating-point type.")
+            raise SetupError("there is nothing to measure: avg and mulsum need a floating-point type.")
         return cells
 
 
@@ -152,7 +199,7 @@ def size_range(smallest: int, largest: int, *, factor: int, step: int | None = N
     if smallest > largest:
         raise SetupError(f"--minbytes ({smallest}) is above --maxbytes ({largest}).")
     sizes = [smallest]
-    while (following := sizes[-1] + step if step else sizes[-1] * factor) <= largest:
+    while (following := sizes[-1] + step if step else sizes[-1] * factor or 1) <= largest:
         sizes.append(following)
         if len(sizes) > MAX_SIZES:
             raise SetupError(f"that makes over {MAX_SIZES} sizes. Raise --stepbytes, or use --stepfactor.")

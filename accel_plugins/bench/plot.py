@@ -46,12 +46,13 @@ def _draw_sweeps(figure: Figure, report: Report) -> None:
     for collective, (latency, bandwidth) in zip(collectives, panels, strict=True):
         for label, results in _curves(report, collective).items():
             sizes = [result.cell.size for result in results]
-            medians = [result.median_us for result in results]
-            (line,) = latency.plot(sizes, medians, marker="o", markersize=3, label=label)
+            times = [result.time_us for result in results]
+            (line,) = latency.plot(sizes, times, marker="o", markersize=3, label=label)
             tails = [result.p99_us for result in results]
-            latency.fill_between(sizes, medians, tails, color=line.get_color(), alpha=0.15, linewidth=0)
+            latency.fill_between(sizes, times, tails, color=line.get_color(), alpha=0.15, linewidth=0)
             bandwidth.plot(sizes, [result.busbw for result in results], marker="o", markersize=3)
-        latency.set(title=collective, ylabel="median to p99 (µs)", yscale="log")
+        measure = "mean" if report.nccl_tests else "median to p99"
+        latency.set(title=collective, ylabel=f"{measure} (µs)", yscale="log")
         bandwidth.set(title=collective, ylabel="bus bandwidth (GB/s)", ylim=(0, None))
         if latency.lines:
             latency.legend()
@@ -64,10 +65,10 @@ def _draw_sweeps(figure: Figure, report: Report) -> None:
 def _curves(report: Report, collective: str) -> dict[str, list[Result]]:
     curves = defaultdict(list)
     for result in report.results:
-        if result.cell.collective == collective and not result.error:
+        if result.cell.collective == collective and result.cell.size and not result.error:
             cell = result.cell
             root = None if cell.root is None else f"root {cell.root}"
-            words = (result.backend, cell.dtype, cell.reduce_op, root)
+            words = (result.backend, cell.dtype, cell.reduce_op, root, "in place" if cell.in_place else None)
             curves[" ".join(filter(None, words))].append(result)
     return curves
 

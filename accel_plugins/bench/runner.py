@@ -14,7 +14,7 @@ from accel_plugins.launch import RankFailure, Ranks, Target, resolve_target, val
 from accel_plugins.launch.process import START_SECONDS
 from accel_plugins.units import format_size
 
-_TIMING = "accel_plugins.bench.timing"
+_TIMING, _NCCL_TIMING = "accel_plugins.bench.timing", "accel_plugins.bench.nccl_timing"
 # An input, an output, and room for the backend's own copies of them.
 _BUFFERS_PER_RANK = 4
 
@@ -50,14 +50,17 @@ def require_memory(target: Target, cells: Sequence[Cell]) -> None:
 class Runner:
     """Measures cells on the ranks, each within ``timeout`` seconds, and collects them in ``report``."""
 
-    def __init__(self, ranks: Ranks, backends: Sequence[str], timeout: float) -> None:
+    def __init__(
+        self, ranks: Ranks, backends: Sequence[str], timeout: float, nccl_tests: bool = False
+    ) -> None:
         self._ranks = ranks
         self._backends = list(backends)
         self._timeout = timeout
         self._connected: list[str] = []
         ranks.start(group_timeout=None)
         described = values(ranks.call(f"{_TIMING}:describe", timeout=max(timeout, 60)))
-        self.report = Report(ranks.target.device_type, described[0][1], [host for host, _ in described], [])
+        hosts = [host for host, _ in described]
+        self.report = Report(ranks.target.device_type, described[0][1], hosts, [], nccl_tests)
 
     def run(self, cells: Sequence[Cell], repeats: Repeats) -> Iterator[list[Result]]:
         """Yield each cell's results and add them to the report. A failure rules out larger sizes."""
@@ -73,9 +76,10 @@ class Runner:
                 return
 
     def _measure(self, cell: Cell, backends: list[str], repeats: Repeats) -> list[Result]:
+        timing = _NCCL_TIMING if repeats.nccl_tests else _TIMING
         try:
             self._connect(backends)
-            by_rank = values(self._ranks.call(f"{_TIMING}:measure", cell, repeats, timeout=self._timeout))
+            by_rank = values(self._ranks.call(f"{timing}:measure", cell, repeats, timeout=self._timeout))
         except RankFailure as failure:
             self._ranks.kill()
             if len(backends) == 1 or self._ranks.lost:
@@ -85,6 +89,8 @@ class Runner:
             if any(result.error for result in alone):
                 return alone
             return [replace(result, error=f"only beside the others: {_causes(failure)}") for result in alone]
+        if repeats.nccl_tests:
+            return [Result.of_means(backends[0], cell, by_rank, repeats.nccl_tests.average)]
         results = []
         for backend, outcomes in zip(backends, zip(*by_rank, strict=True), strict=True):
             wrong = sum(wrong for _, wrong in outcomes) if repeats.checks else None

@@ -1,4 +1,4 @@
-"""Prints results in the columns of nccl-tests. Lines that hold no figures start with ``#``."""
+"""Prints results with a row for each backend. Lines that hold no figures start with ``#``."""
 
 from __future__ import annotations
 

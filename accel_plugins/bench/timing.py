@@ -50,7 +50,7 @@ def measure(rank: Rank, cell: Cell, repeats: Repeats) -> list[tuple[list[float],
         return [([], 0) for _ in groups]
     call = TimedCall(cell, rank.rank, rank.world_size, rank.device)
     runs = [call.bind(group) for group in groups]
-    synchronize = _synchronizer(rank.device)
+    synchronize = synchronizer(rank.device)
     for run in runs:
         for _ in range(repeats.warmup):
             run()
@@ -86,6 +86,6 @@ def time_calls(
     return seconds
 
 
-def _synchronizer(device: torch.device) -> Callable[[], object]:
+def synchronizer(device: torch.device) -> Callable[[], object]:
     # A device without streams has finished when the call returns.
     return getattr(getattr(torch, device.type, None), "synchronize", lambda: None)

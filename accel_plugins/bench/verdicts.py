@@ -37,9 +37,17 @@ def below_floor(report: Report, min_busbw: float) -> Iterator[str]:
 
 
 def require_comparable(
-    baseline: Report, device: str, world_size: int, backends: Sequence[str], cells: Sequence[Cell]
+    baseline: Report,
+    device: str,
+    world_size: int,
+    backends: Sequence[str],
+    cells: Sequence[Cell],
+    nccl_tests: bool = False,
 ) -> None:
     """Refuse a baseline that lacks some of this run's rows, since those would pass unchecked."""
+    if baseline.nccl_tests != nccl_tests:
+        how = "with" if baseline.nccl_tests else "without"
+        raise SetupError(f"the baseline has times taken {how} --nccl-tests. Run {how} it too.")
     if (baseline.device, baseline.world_size) != (device, world_size):
         raise SetupError(
             f"the baseline has {baseline.world_size} rank(s) on {baseline.device}, and this run has "
@@ -55,13 +63,13 @@ def require_comparable(
 
 
 def behind_baseline(report: Report, baseline: Report, tolerance_percent: float) -> Iterator[str]:
-    before = {(result.backend, result.cell): result.median_us for result in _timed(baseline)}
+    before = {(result.backend, result.cell): result.time_us for result in _timed(baseline)}
     for result in _timed(report):
         earlier = before[result.backend, result.cell]
-        if result.median_us > earlier * (1 + tolerance_percent / 100):
+        if result.time_us > earlier * (1 + tolerance_percent / 100):
             yield (
-                f"{result.backend}: {result.cell} took {result.median_us:.1f} us, "
-                f"{result.median_us / earlier:.2f}x the baseline's {earlier:.1f}"
+                f"{result.backend}: {result.cell} took {result.time_us:.1f} us, "
+                f"{result.time_us / earlier:.2f}x the baseline's {earlier:.1f}"
             )
 
 

@@ -1,5 +1,7 @@
+import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -43,6 +45,54 @@ def test_every_collective_is_timed_checked_and_written(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_nccl_tests_mode_prints_its_table_for_each_collective(tmp_path):
+    report, plot = tmp_path / "report.json", tmp_path / "plot.svg"
+    theirs = "-b 0 -e 1000 -f 1 -i 1000 -g 2 -n 2 --warmup_iters 0 --agg_iters 2 -z 3 -a 3 -d half"
+    result = bench("--backend", "gloo", "--nccl-tests", *theirs.split(), "--json", report, "--plot", plot)
+
+    assert result.exit_code == 0, result.output
+    entries, tables = (
+        iter(json.loads(report.read_text())["results"]),
+        result.output.split("test starting: ")[1:],
+    )
+    assert [table.split()[0] for table in tables[3::5]] == ["alltoall_perf", "sendrecv_perf"] and len(
+        tables
+    ) == 9
+    for table in tables:
+        assert (
+            "#       size         count      type   redop    root     time   algbw   busbw  #wrong     time"
+            in table
+        )
+        rows, bandwidths = table_rows(table), []
+        is_split = table.startswith(("all_gather", "reduce_scatter", "alltoall", "gather", "scatter"))
+        assert [row[:3] for row in rows] == [
+            ["0", "0", "half"],
+            ["992", "248", "half"] if is_split else ["1000", "500", "half"],
+        ]
+        for row, in_place in itertools.product(rows, (False, True)):
+            entry, (time, _, _, wrong) = next(entries), row[9:] if in_place else row[5:9]
+            assert entry["in_place"] == in_place and "median_us" not in entry
+            assert float(time) == pytest.approx(entry["mean_us"], rel=0.001, abs=0.01)
+            assert wrong == ("N/A" if in_place and table.startswith(("alltoall", "sendrecv")) else "0")
+            bandwidths.append(entry["busbw"])
+        assert f"values : 0 OK\n# Avg bus bandwidth    : {statistics.mean(bandwidths):g}\n" in table
+    assert "in place" in plot.read_text()
+    refused = bench("--backend", "gloo", "--baseline", report)
+    assert refused.exit_code == 2 and "taken with --nccl-tests" in refused.output
+
+
+@pytest.mark.slow
+def test_the_nccl_tests_mode_reports_wrong_values_and_failures(flawed):
+    sweep = ["--collective=all_reduce", "--collective=broadcast", "-e", "1K", "-n", "2"]
+    result = bench(*flawed, "--backend", "flawed", "--nccl-tests", *sweep)
+
+    assert result.exit_code == 1
+    assert [row[8::4] for row in table_rows(result.output)] == [["1", "1"]]
+    assert result.output.count("# Out of bounds values : 2 FAILED") == 2
+    assert "broadcast of 1 KiB float32 with root 0 in place failed" in result.output
+
+
+@pytest.mark.slow
 def test_a_backend_that_is_wrong_refuses_or_crashes_costs_only_its_own_rows(flawed, tmp_path):
     report = tmp_path / "report.json"
     collectives = [f"--collective={name}" for name in ("all_reduce", "broadcast", "reduce", "all_gather")]
@@ -76,7 +126,20 @@ def test_under_torchrun_one_rank_reports_and_a_slow_node_fails(tmp_path):
     report = tmp_path / "report.json"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command = [*torchrun, "--nproc-per-node", "2", "-m", "--", "accel_plugins", "bench", "--backend", "gloo"]
-    command += ["--collective", "all_reduce", "-b", "1K", "-e", "1K", "--json", report, "--min-busbw", "1000"]
+    command += [
+        "--collective",
+        "all_reduce",
+        "-b",
+        "1K",
+        "-e",
+        "1K",
+        "-g",
+        "1",
+        "--json",
+        report,
+        "--min-busbw",
+        "1000",
+    ]
     result = subprocess.run(command, capture_output=True, text=True, timeout=200, env=os.environ)
 
     assert result.returncode == 1
@@ -100,6 +163,11 @@ def test_under_torchrun_one_rank_reports_and_a_slow_node_fails(tmp_path):
         (["--collective", "all_reduce", "-o", "avg", "-d", "int32"], "nothing to measure"),
         (["--pairs", "--world-size", "1"], "two ranks or more"),
         (["--pairs", "--collective", "reduce"], "Leave out --collective"),
+        (["-z", "1"], "Add --nccl-tests"),
+        (["--nccl-tests", "--backend", "shm"], "Run it once for each"),
+        (["--nccl-tests", "--collective", "barrier"], "Leave that out"),
+        (["--nccl-tests", "--collective", "reduce", "-o", "mulsum", "-d", "uint32"], "nothing to measure"),
+        (["-g", "2", "-t", "2", "-r", "4"], "the ranks are 0 to 3"),
         (["--plot", "plot.txt"], "must end in"),
         (["--json", "no/such/folder.json"], "No such file or directory"),
         (["--baseline", __file__], "is not a readable report"),

@@ -10,11 +10,15 @@ from typing import Any
 
 import click
 
-from accel_plugins.bench import plot, table, verdicts
+from accel_plugins.bench import nccl_table, plot, table, verdicts
 from accel_plugins.bench.plan import (
     COLLECTIVES,
+    COMMON_DTYPES,
     ITEM_SIZES,
+    NCCL_TESTS_DTYPES,
+    NCCL_TESTS_OPS,
     REDUCE_OPS,
+    NcclTiming,
     Repeats,
     Sweep,
     size_range,
@@ -24,10 +28,19 @@ from accel_plugins.bench.runner import Runner, require_memory, resolve_backends
 from accel_plugins.cli import options, outputs
 from accel_plugins.launch import Ranks, values
 from accel_plugins.launch.in_process import become_rank
+from accel_plugins.launch.target import Placement
 from accel_plugins.units import parse_size
 
-_SMALLEST, _LARGEST = 8, 16 * 2**20
-_NCCL_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
+#: The options' defaults that depend on the mode, by whether it is ``--nccl-tests``.
+_DEFAULTS = {
+    False: {"minbytes": 8, "maxbytes": 16 << 20, "stepfactor": 8, "warmup_iters": Repeats.warmup},
+    True: {"minbytes": 32 << 20, "maxbytes": 32 << 20, "stepfactor": 1, "warmup_iters": 1},
+}
+_STEP_BYTES = 1 << 20
+
+
+def _parse_smallest(text: str) -> int:
+    return 0 if text == "0" else parse_size(text)
 
 
 def _parse_root(text: str) -> list[int] | None:
@@ -43,7 +56,7 @@ def _parse_amount(text: str) -> float:
     return float(text)
 
 
-def _count_option(*names: str, least: int, default: int, meaning: str) -> Any:
+def _count_option(*names: str, least: int, default: int | None, meaning: str) -> Any:
     count = click.IntRange(min=least)
     return click.option(*names, type=count, default=default, show_default=True, metavar="N", help=meaning)
 
@@ -55,6 +68,9 @@ def _count_option(*names: str, least: int, default: int, meaning: str) -> Any:
 @options.share_devices
 @options.imports
 @options.in_process
+@click.option("--nccl-tests", is_flag=True, help="Time and print as nccl-tests does, with its defaults.")
+@_count_option("-g", "--ngpus", least=1, default=None, meaning="Start this many ranks. Under a launcher, 1.")
+@_count_option("-t", "--nthreads", least=1, default=None, meaning="The same. The two multiply.")
 @click.option(
     "--collective",
     "collectives",
@@ -62,23 +78,53 @@ def _count_option(*names: str, least: int, default: int, meaning: str) -> Any:
     multiple=True,
     help="What to time; may repeat. Default: all.",
 )
-@click.option("-b", "--minbytes", type=parse_size, metavar="SIZE", help="The smallest size.  [default: 8]")
+@click.option(
+    "-b", "--minbytes", type=_parse_smallest, metavar="SIZE", help="The smallest size.  [default: 8]"
+)
 @click.option("-e", "--maxbytes", type=parse_size, metavar="SIZE", help="The largest size.  [default: 16M]")
-@_count_option("-f", "--stepfactor", least=2, default=8, meaning="Multiply the size by this.")
+@_count_option(
+    "-f", "--stepfactor", least=1, default=None, meaning="Multiply the size by this.  [default: 8]"
+)
 @click.option("-i", "--stepbytes", type=parse_size, metavar="SIZE", help="Add this to the size instead.")
-@click.option("-o", "--op", type=click.Choice([*REDUCE_OPS, "all"]), default="sum", show_default=True)
+@click.option("-o", "--op", type=click.Choice([*NCCL_TESTS_OPS, "all"]), default="sum", show_default=True)
 @click.option(
     "-d",
     "--datatype",
-    type=click.Choice([*ITEM_SIZES, *_NCCL_DTYPES, "all"]),
+    type=click.Choice([*(ITEM_SIZES | NCCL_TESTS_DTYPES), "all"]),
     default="float32",
     show_default=True,
 )
 @click.option("-r", "--root", "roots", type=_parse_root, default="0", show_default=True, metavar="RANK|all")
 @click.option("--in-place", is_flag=True, help="Overlap the buffers of all_gather and of reduce_scatter.")
 @_count_option("-n", "--iters", least=1, default=Repeats.iterations, meaning="Timed iterations.")
-@_count_option("-w", "--warmup-iters", least=0, default=Repeats.warmup, meaning="Untimed calls before those.")
-@_count_option("-m", "--agg-iters", least=1, default=1, meaning="Calls between two device synchronisations.")
+@_count_option(
+    "-w",
+    "--warmup-iters",
+    "--warmup_iters",
+    least=0,
+    default=None,
+    meaning="Untimed calls before those.  [default: 5]",
+)
+@_count_option(
+    "-m",
+    "--agg-iters",
+    "--agg_iters",
+    least=1,
+    default=1,
+    meaning="Calls between two device synchronisations; with --nccl-tests, in one group.",
+)
+@click.option(
+    "-z",
+    "--blocking",
+    type=click.IntRange(0, 3),
+    help="With --nccl-tests, after each iteration: 1 wait and barrier, 2 wait, 3 wait and untimed barrier.",
+)
+@click.option(
+    "-a",
+    "--average",
+    type=click.IntRange(0, 3),
+    help="With --nccl-tests, the time to report: 0 rank 0's, 1 the mean (default), 2 the least, 3 the most.",
+)
 @_count_option("-c", "--check", least=0, default=Repeats.checks, meaning="Calls whose values are checked.")
 @click.option("--pairs", is_flag=True, help="Time each pair of ranks at the largest size; name slow links.")
 @click.option(
@@ -110,9 +156,14 @@ def bench(
     share_devices: bool,
     imports: Sequence[str],
     in_process: bool,
+    nccl_tests: bool,
+    ngpus: int | None,
+    nthreads: int | None,
     iters: int,
-    warmup_iters: int,
+    warmup_iters: int | None,
     agg_iters: int,
+    blocking: int | None,
+    average: int | None,
     check: int,
     min_busbw: float | None,
     baseline: Path | None,
@@ -122,14 +173,27 @@ def bench(
     plot_file: Path | None,
     **axes: Any,
 ) -> None:
-    """Measure latency and bandwidth, with the flags and columns of nccl-tests.
+    """Measure latency and bandwidth, with the flags of nccl-tests.
 
-    Several backends take turns in one run, and each is compared with the first.
+    Several backends take turns in one run, and each is compared with the first. With --nccl-tests, one
+    backend's table can be laid beside one of theirs.
     """
     if in_process:
         become_rank()
-    sweep = _sweep(**axes)
-    repeats = Repeats(warmup=warmup_iters, iterations=iters, calls_per_iteration=agg_iters, checks=check)
+    sweep, timing = _sweep(nccl_tests, **axes), None
+    if nccl_tests:
+        if len(set(backends)) > 1:
+            raise click.UsageError("--nccl-tests has no column for the backend. Run it once for each.")
+        average = 1 if average is None else average
+        timing = NcclTiming(blocking=blocking or 0, average=average, buffer_bytes=max(sweep.sizes))
+    elif (blocking, average) != (None, None):
+        raise click.UsageError("-z and -a belong to nccl-tests' way of timing. Add --nccl-tests.")
+    warmup = _DEFAULTS[nccl_tests]["warmup_iters"] if warmup_iters is None else warmup_iters
+    repeats = Repeats(
+        warmup=warmup, iterations=iters, calls_per_iteration=agg_iters, checks=check, nccl_tests=timing
+    )
+    if ngpus or nthreads:
+        world_size = _world_size(world_size, (ngpus or 1) * (nthreads or 1))
     earlier = Report.read(baseline) if baseline else None
     if plot_file:
         plot.require_drawable(plot_file)
@@ -137,14 +201,16 @@ def bench(
     cells = sweep.cells(target.world_size)
     require_memory(target, cells)
     if earlier:
-        verdicts.require_comparable(earlier, target.device_type, target.world_size, backends, cells)
+        verdicts.require_comparable(
+            earlier, target.device_type, target.world_size, backends, cells, nccl_tests
+        )
     if (plot_file or min_busbw is not None) and not any(cell.size for cell in cells):
         raise click.UsageError("--min-busbw and --plot need a collective that moves data.")
 
     with Ranks(target) as ranks:
-        runner = Runner(ranks, backends, timeout)
-        report = runner.report
-        for line in table.lines(report, runner.run(cells, repeats), backends, repeats):
+        runner = Runner(ranks, backends, timeout, nccl_tests)
+        report, layout = runner.report, nccl_table if nccl_tests else table
+        for line in layout.lines(report, runner.run(cells, repeats), backends, repeats):
             if target.reports:
                 click.echo(line)
         failures = list(verdicts.faults(report))
@@ -158,11 +224,23 @@ def bench(
     sys.exit(1 if failures else 0 if saved else 2)
 
 
+def _world_size(processes: int | None, devices_each: int) -> int | None:
+    """nccl-tests drives several devices from one process. Here each has its own."""
+    if Placement.from_launcher() is None:
+        return (processes or 1) * devices_each
+    if devices_each > 1:
+        raise click.UsageError(
+            "each rank drives one device. Have the launcher start one for each, with -g 1."
+        )
+    return processes
+
+
 def _sweep(
+    nccl_tests: bool,
     collectives: Sequence[str],
     minbytes: int | None,
     maxbytes: int | None,
-    stepfactor: int,
+    stepfactor: int | None,
     stepbytes: int | None,
     op: str,
     datatype: str,
@@ -172,16 +250,29 @@ def _sweep(
 ) -> Sweep:
     if pairs and (collectives or datatype == "all"):
         raise click.UsageError("--pairs times one exchange for each pair. Leave out --collective and -d all.")
-    largest = maxbytes or max(minbytes or 0, _LARGEST)
-    sizes = size_range(minbytes or min(largest, _SMALLEST), largest, factor=stepfactor, step=stepbytes)
+    if nccl_tests and (pairs or in_place or "barrier" in collectives):
+        raise click.UsageError(
+            "nccl-tests has no --pairs and no barrier, and always times in place too. Leave that out."
+        )
+    defaults = _DEFAULTS[nccl_tests]
+    largest = maxbytes or max(minbytes or 0, defaults["maxbytes"])
+    smallest = min(largest, defaults["minbytes"]) if minbytes is None else minbytes
+    if (factor := stepfactor or defaults["stepfactor"]) == 1:
+        stepbytes = stepbytes or _STEP_BYTES
+    elif nccl_tests:  # there the factor wins
+        stepbytes = None
+    sizes = size_range(smallest, largest, factor=factor, step=stepbytes)
+    all_dtypes = list(NCCL_TESTS_DTYPES.values() if nccl_tests else COMMON_DTYPES)
     return Sweep(
-        collectives=collectives or list(COLLECTIVES),
+        collectives=list(dict.fromkeys(collectives))
+        or [name for name in COLLECTIVES if not (nccl_tests and name == "barrier")],
         sizes=[largest] if pairs else sizes,
-        dtypes=list(ITEM_SIZES) if datatype == "all" else [_NCCL_DTYPES.get(datatype, datatype)],
-        reduce_ops=REDUCE_OPS if op == "all" else [op],
+        dtypes=all_dtypes if datatype == "all" else [NCCL_TESTS_DTYPES.get(datatype, datatype)],
+        reduce_ops=(NCCL_TESTS_OPS if nccl_tests else REDUCE_OPS) if op == "all" else [op],
         roots=roots,
         in_place=in_place,
         pairs=pairs,
+        nccl_tests=nccl_tests,
     )
 
 
