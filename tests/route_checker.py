@@ -448,6 +448,8 @@ def _carry_out(ranks):
         spans, options = arguments[: len(uses)], tuple(arguments[len(uses) :])
         outputs.append(spans[0] if uses and uses[0].writes else None)
         inputs.append(rank.read(spans[-1]) if uses and spans[-1] else None)
+        if rank.step.factor is not None:
+            inputs[-1] = inputs[-1].times(Fraction(rank.step.factor))
         sent.append(options[1] if is_uneven else None)
         parts = {
             (span.length / use.rows, span.buffer.dtype) for span, use in zip(spans, uses, strict=True) if span

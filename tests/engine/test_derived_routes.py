@@ -9,29 +9,21 @@ from dataclasses import replace
 import pytest
 import torch
 
+from accel_plugins.capabilities import ALGORITHMS
 from accel_plugins.engine.call import Call, Spec
 from accel_plugins.engine.planning import forms
 from accel_plugins.engine.planning.algorithms.links import PEERS_AT_ONCE
 from accel_plugins.engine.planning.derived import SCRATCH_BYTES, SMALL_BYTES, Derived
 from accel_plugins.engine.planning.draft import Draft
 from accel_plugins.engine.transport.declaration import Declaration
+from accel_relay import Relay
 from route_checker import check_routes, make_call
 from toy_backends import toy
 
-NAMED = {
-    "broadcast": ("tree", "halving", "direct"),
-    "all_reduce": ("doubling", "halving", "ring", "direct"),
-    "reduce": ("tree", "halving", "direct"),
-    "all_gather": ("bruck", "ring", "direct"),
-    "gather": ("tree", "direct"),
-    "scatter": ("tree", "direct"),
-    "reduce_scatter": ("halving", "ring", "direct"),
-    "all_to_all": ("bruck", "direct"),
-}
 IN_PLACE = ("broadcast", "all_reduce", "reduce")
 #: One for each kind of partial result: as it is, widened, and none.
 ARITHMETIC = [(torch.float32, "avg"), (torch.bfloat16, "sum"), (torch.int32, "avg")]
-CASES = [(op, *each) for op in NAMED for each in ARITHMETIC[: 3 if "reduce" in op else 1]]
+CASES = [(op, *each) for op in ALGORITHMS for each in ARITHMETIC[: 3 if "reduce" in op else 1]]
 PLUGIN = toy()
 
 
@@ -170,7 +162,7 @@ def test_other_calls_of_large_groups(check, op, size, dtype, reduce_op):
 @pytest.mark.parametrize("size", [1, 2, 5, 11])
 def test_a_named_algorithm_serves_every_length_in_bounded_scratch(size):
     for (op, *arithmetic), nbytes in itertools.product(CASES, (12, 4100, SCRATCH_BYTES * (size + 1) + 12)):
-        for algorithm in (None, *NAMED[op]):
+        for algorithm in (None, *ALGORITHMS[op]):
             checked(op, size, nbytes, *arithmetic, algorithm)
 
 
@@ -207,3 +199,13 @@ def test_uneven_forms(size):
         [Call("reduce_scatter", specs(parts[r]), specs(*parts), reduction) for r in ranks],
     ):
         check_routes([forms.plan(*each, None) for each in zip(calls, declarations(size), strict=True)], calls)
+
+
+@pytest.mark.parametrize("size", [3, 11])
+def test_they_stay_right_when_relay_cuts_a_call_into_chunks(size):
+    ranks = tuple(range(size))
+    relays = [Declaration(Relay, rank, ranks, size, torch.device("cpu")) for rank in ranks]
+    for op, dtype, reduce_op in CASES:
+        length = (9 << 20) // dtype.itemsize // (1 if op in IN_PLACE else size) + 1
+        calls = [make_call(op, rank, size, length, dtype, reduce_op, size - 2) for rank in ranks]
+        check_routes([forms.plan(*each, None) for each in zip(calls, relays, strict=True)], calls)

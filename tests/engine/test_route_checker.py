@@ -99,6 +99,16 @@ def test_it_knows_the_vendors_collectives(op):
         check_routes(*planned(Shm, op, 3, 5, torch.float32, reduce_op, 1))
 
 
+def test_it_knows_the_vendors_factor():
+    call = make_call("all_reduce", 0, 2, 5, reduce_op="premul_sum")
+    draft = Draft(call)
+    draft.steps.append(Native("all_reduce", [*draft.outputs, "premul_sum"], None, 0.5))
+    check_routes([draft.route(None)] * 2, [call] * 2)
+    draft.steps[0] = draft.steps[0]._replace(factor=None)
+    with pytest.raises(BadRoute, match="wrong element"):
+        check_routes([draft.route(None)] * 2, [call] * 2)
+
+
 def test_it_finds_vendors_collectives_that_differ():
     routes, calls = planned(Shm, "broadcast", 3, 5)
     other_root = changed(Native, lambda step: [step._replace(arguments=[step.arguments[0], 2])])

@@ -29,7 +29,7 @@ _FILLS = {"direct": movement.fill_directly, "ring": movement.fill_by_ring}
 def partial_dtype(dtype: torch.dtype, op: str, limits: DeviceLimits) -> torch.dtype | None:
     """Return the dtype in which a result over some of the ranks loses nothing, if the device has one."""
     wide = dtype if op in ("min", "max") else accumulator(dtype)
-    if op == "avg" and not ((wide.is_floating_point or wide.is_complex) and limits.computes(wide)):
+    if op == "avg" and not (dtype.is_floating_point or dtype.is_complex):
         return None
     # Widening multiplies by 1, which turns the other half of a complex infinity into NaN.
     return wide if wide is dtype or (limits.stores(wide) and not dtype.is_complex) else None
