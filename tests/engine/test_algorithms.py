@@ -8,6 +8,7 @@ import torch.distributed as dist
 import accel_plugins
 from collective_checks import check_collectives
 from ranks import run_ranks
+from sim_ranks import MINIMAL, NARROW, run_on_sim
 from toy_backends import toy
 
 CALLS = {
@@ -154,3 +155,21 @@ def test_sparse_tensors_add_up_whatever_entries_each_rank_has():
         assert model.module.weight.grad.to_dense().flatten().tolist() == [4, 1, 1, 0]
 
     run_ranks(main, 3, "shm")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("profile", [{}, MINIMAL, NARROW], ids=["streams", "minimal", "narrow"])
+def test_a_larger_group_of_devices_compares_its_calls_and_rounds_once(profile):
+    def main(rank, size):
+        for count in (9, 40_005):
+            values = torch.where(torch.arange(size)[:, None] == torch.arange(count) % size, 256.0, 1.0)
+            for op, expected in (
+                (dist.ReduceOp.AVG, values.mean(0)),
+                (dist.ReduceOp.PRODUCT, values.prod(0)),
+            ):
+                dist.all_reduce(mine := values[rank].bfloat16().to(f"sim:{rank}"), op, async_op=True).wait()
+                assert torch.equal(mine.cpu(), expected.bfloat16())
+        with pytest.raises(dist.DistBackendError, match=r"rank 0 \(and 1-7\)"):
+            dist.all_reduce(torch.ones(1 + rank // 8).to(f"sim:{rank}"))
+
+    run_on_sim(main, 9, "simccl", env={"ACCEL_PLUGINS_CHECK": "1", **profile}, timeout=280, group_timeout=200)
