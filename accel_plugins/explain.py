@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from accel_plugins.engine.call import Call, Reduction, Spec, dtype_name
 from accel_plugins.engine.execution.route import Exchange, Native, Route, Start
 from accel_plugins.engine.planning import arguments, forms
+from accel_plugins.engine.planning.layout import Layout
 from accel_plugins.engine.transport.declaration import Declaration
 from accel_plugins.errors import SetupError
 from accel_plugins.plugin import Plugin
@@ -32,8 +33,14 @@ def describe(
     rank: int,
     root: int,
     reduce_op: str,
+    islands: Sequence[int] = (),
 ) -> dict[str, Any]:
-    """Return the route as JSON data. ``size`` is the bytes of one rank's part."""
+    """Return the route as JSON data. ``size`` is the bytes of one rank's part.
+
+    :param islands: The number of ranks in each.
+    """
+    if len(islands) > 1 and plugin.capabilities.multi_host:
+        raise SetupError(f"backend {plugin.name!r} spans hosts itself, so it has no islands. Drop --islands.")
     try:
         device, own = torch.device(device_type), torch.device(plugin.device_type)
     except RuntimeError:
@@ -54,13 +61,15 @@ def describe(
             raise SetupError(
                 f"a buffer would be over {format_size(_MAX_BUFFER_BYTES)}. Give a smaller --size."
             )
-    declaration = Declaration(plugin, rank, tuple(range(world_size)), world_size, own)
+    names = [str(island) for island, ranks in enumerate(islands or [world_size]) for _ in range(ranks)]
+    layout = Layout(Declaration(plugin, rank, tuple(range(world_size)), world_size, own), names)
     try:
         arguments.check_call(call, world_size, own, plugin.any_device)
-        route = forms.plan(call, declaration, declaration.fallback())
+        route = forms.plan(call, layout.own, layout.wire, layout.islands)
     except (TypeError, ValueError) as error:
         raise SetupError(f"{operation} would be refused: {error}.") from None
     sent = [span.nbytes for step in _exchanges(route) for span, _ in step.sends]
+    on_wire = [edge for step in _exchanges(route) if step.on_fallback for edge in step.sends]
     return {
         "format": 1,
         "backend": plugin.name,
@@ -71,10 +80,12 @@ def describe(
         "algorithm": route.algorithm,
         "chosen": route.chosen,
         "passed_over": route.passed_over,
-        "fitted": _fitted(route, declaration),
+        "fitted": _fitted(route, layout.island),
         "steps": [str(step) for step in route.steps],
         "messages_sent": len(sent),
         "bytes_sent": sum(sent),
+        "islands": [len(island) for island in layout.islands],
+        "bytes_to_other_islands": sum(span.nbytes for span, peer in on_wire if names[peer] != names[rank]),
     }
 
 
@@ -91,6 +102,8 @@ def lines(report: dict[str, Any], most_steps: int) -> Iterator[str]:
         yield f"  and {len(steps) - most_steps} more, which --json writes too"
     if report["messages_sent"]:
         yield f"It sends {report['messages_sent']} message(s), {format_size(report['bytes_sent'])} in all."
+    if len(report["islands"]) > 1:
+        yield f"It sends {format_size(report['bytes_to_other_islands'])} to other islands."
 
 
 def _exchanges(route: Route) -> list[Exchange]:

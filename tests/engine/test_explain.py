@@ -27,6 +27,11 @@ def explain(*arguments):
         ),
         ("all_gather --backend relay --size 8 --world-size 4096", ["Bruck", "It sends 12 message(s)"]),
         ("all_reduce --backend relay --size 1G --world-size 8", ["more, which --json", "1.75 GiB in all"]),
+        (
+            "all_reduce --backend shm --islands 4,4 --size 32M",
+            ["rank 0 of 8", "across islands", "8 MiB to other islands"],
+        ),
+        ("scatter --backend shm --islands 2,3", ["12 KiB to other islands"]),
     ],
 )
 def test_it_names_the_algorithm_the_reasons_and_the_steps(arguments, words):
@@ -41,6 +46,9 @@ def test_it_names_the_algorithm_the_reasons_and_the_steps(arguments, words):
         ("all_reduce --backend shm --op band", "needs an integer or bool dtype"),
         ("broadcast --backend shm --root 2", "the ranks 0 to 1"),
         ("broadcast --backend shm --rank 2", "no rank 2 in a world of 2"),
+        ("barrier --backend shm --islands 2,2 --world-size 3", "Leave one out"),
+        ("barrier --backend shm --islands 16384,1", "at most 16384"),
+        ("barrier --backend relay --islands 2,2", "spans hosts itself"),
         ("all_to_all --backend shm --size 1G --world-size 4096", "Give a smaller --size"),
     ],
 )

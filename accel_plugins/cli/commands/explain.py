@@ -20,6 +20,7 @@ from accel_plugins.registry import registry
 from accel_plugins.units import parse_size
 
 _SHOWN_STEPS = 24
+_MOST_RANKS = 16384
 _RANK = click.IntRange(min=0)
 
 
@@ -40,8 +41,9 @@ _RANK = click.IntRange(min=0)
     help="The bytes of one rank's part.",
 )
 @click.option(
-    "--world-size", type=click.IntRange(1, 16384), default=2, show_default=True, help="The group's size."
+    "--world-size", type=click.IntRange(1, _MOST_RANKS), help="The group's size. Default: the islands', or 2."
 )
+@options.islands
 @click.option("--op", "reduce_op", type=click.Choice(REDUCE_OPS), default="sum", show_default=True)
 @click.option("--root", type=_RANK, default=0, show_default=True)
 @click.option("--rank", type=_RANK, default=0, show_default=True, help="Whose steps to show.")
@@ -50,6 +52,14 @@ def explain(
     backend: str, device: str | None, imports: Sequence[str], json_file: Path | None, **call: Any
 ) -> None:
     """Show the route that a collective would take, and why. It starts no rank, and needs no device."""
+    ranks = sum(call["islands"])
+    if ranks and call["world_size"] not in (None, ranks):
+        raise SetupError(
+            f"--islands has {ranks} ranks, but --world-size is {call['world_size']}. Leave one out."
+        )
+    if ranks > _MOST_RANKS:
+        raise SetupError(f"--islands has {ranks} ranks. Give at most {_MOST_RANKS}.")
+    call["world_size"] = ranks or call["world_size"] or 2
     import_modules(imports)
     plugin = registry.find(backend, device)
     if not isinstance(plugin, Plugin):

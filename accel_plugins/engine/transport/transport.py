@@ -45,6 +45,7 @@ class Transport:
         #: For ``transfer``, by dtype. It is ``None`` where a tensor goes as it is.
         self._fits: dict[torch.dtype, Fit | None] = {}
         self._checking = threading.Lock()
+        self._is_closing = False
         self._aborting: threading.Thread | None = None
 
     def collective(self, op: str, fit: Fit | None, factor: float | None = None) -> Callable[..., None]:
@@ -112,7 +113,7 @@ class Transport:
     def check(self) -> None:
         devices.make_current(self.device)
         with self._checking:
-            if self._health.failure is None:  # otherwise it may be closed
+            if self._health.failure is None and not self._is_closing:
                 self._holds.release_passed()
                 self.communicator.check()
 
@@ -128,6 +129,7 @@ class Transport:
 
     def close(self, patience: float) -> None:
         """Close the Communicator. One that is stuck in ``abort``, ``check`` or ``close`` is left behind."""
+        self._is_closing = True
         self.wait_for_abort(patience)
         if not (self._aborting and self._aborting.is_alive()) and self._checking.acquire(timeout=1):
             self._checking.release()
