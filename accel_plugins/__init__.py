@@ -17,6 +17,7 @@ from accel_plugins.plugin import NativePlugin, Plugin, Probe
 
 if TYPE_CHECKING:
     from accel_plugins.bridge.factory import get_communicator
+    from accel_plugins.bridge.recovery import lost_ranks
     from accel_plugins.bridge.standalone import create_group
     from accel_plugins.ccl.communicator import CclCommunicator
     from accel_plugins.ccl.plugin import CclPlugin
@@ -47,6 +48,7 @@ _LAZY_EXPORTS = {
     "default_backend": "accel_plugins.detection.choice",
     "detect": "accel_plugins.detection.choice",
     "get_communicator": "accel_plugins.bridge.factory",
+    "lost_ranks": "accel_plugins.bridge.recovery",
     "probe_backend": "accel_plugins.detection.choice",
     "init_process_group": "accel_plugins.detection.start",
 }
@@ -83,6 +85,7 @@ __all__ = [
     "detect",
     "get_communicator",
     "init_process_group",
+    "lost_ranks",
     "probe_backend",
     "reduce_into",
     "register",

@@ -43,11 +43,14 @@ class Adapter:
         #: By thread: the batch that it is in, or the estimate that takes its calls.
         self._open: dict[int, Batch | Estimate] = {}
         self._finished = finished_work()
+        self._finds_batches = self._must_find_batches()
+
+    def _must_find_batches(self) -> bool:
         # Without coalescing torch doesn't say where a batch ends, and messages that run in order must know.
-        coalesces = groups[0].plugin.capabilities.supports_coalescing
+        coalesces = self.groups[0].plugin.capabilities.supports_coalescing
         # Nor does torch-npu's replacement of its function, for CPU tensors.
         coalesces &= dist.batch_isend_irecv.__module__ == dist.distributed_c10d.__name__
-        self._finds_batches = groups[0].messages.runs_in_order and not coalesces
+        return self.groups[0].messages.runs_in_order and not coalesces
 
     def group_for(self, tensors: Sequence[Tensor]) -> Group:
         for group in self.groups:

@@ -10,27 +10,41 @@ from typing import Any
 
 import torch
 from torch._C._distributed_c10d import ErrorType
-from torch.distributed import PrefixStore, ProcessGroup, Store
+from torch.distributed import PrefixStore, ProcessGroup, Store, Work, distributed_c10d
 
 from accel_plugins.bridge import estimates
 from accel_plugins.bridge.adapter import Adapter
+from accel_plugins.bridge.membership import UNCONNECTED, Membership
 from accel_plugins.bridge.release import bridge_name
+from accel_plugins.bridge.work import EngineWork
+from accel_plugins.communicator import GroupInfo
 from accel_plugins.engine.group.group import Group
 
+_SHRINK_ABORT = 1
 _SUSPENDED = "the group is suspended. Call resume() on all its ranks first."
 # torch can drop the Python half of a Backend that it still uses, as it does under TORCH_DISTRIBUTED_DEBUG.
 _alive: dict[EngineBackend, Any] = {}
 
 
 class EngineBackend(Adapter):
-    """Holds an engine group for each device, and replaces them on ``resume``.
+    """Holds an engine group for each device, and replaces them on ``resume`` and ``reconfigure``.
 
     :param patience: How long ``shutdown`` waits for collectives that have been started.
+    :param info: The group that torch asked for, if ``groups`` are not connected to it.
     """
 
-    def __init__(self, groups: list[Group], patience: float = float("inf")) -> None:
+    #: The patch that makes ``shrink_group`` right sets this.
+    supports_shrinking = False
+    supports_reconfigure = True
+
+    def __init__(
+        self, groups: list[Group], patience: float = float("inf"), info: GroupInfo | None = None
+    ) -> None:
         super().__init__(groups)
-        info, capabilities = groups[0].info, groups[0].plugin.capabilities
+        info, capabilities = info or groups[0].info, groups[0].plugin.capabilities
+        self.membership = Membership(groups, info.store)
+        #: Hexadecimal digits that the ranks of the last reconfigure share.
+        self.token = ""
         self.rank, self.size, self.name, self.timeout = (
             info.rank,
             info.size,
@@ -42,8 +56,8 @@ class EngineBackend(Adapter):
         #: The user's ``pg_options`` for the next split, where torch can't carry them.
         self.split_options: Any = None
         self._patience = patience
-        self._last_split: weakref.ref[EngineBackend] | None = None
-        self._split_store: Store | None = None
+        self._last_child: weakref.ref[EngineBackend] | None = None
+        self._made_in: Store | None = None
         self._abort_hooks: dict[int, Callable[[], None]] = {}
         self._is_suspended = False
 
@@ -61,28 +75,51 @@ class EngineBackend(Adapter):
         """Return the backend of a new group of these group ranks, or ``None`` on a rank outside it."""
         if not self.supports_splitting:
             raise RuntimeError(f"backend {self.name!r} does not support splitting. Use new_group instead.")
+        if self.groups[0].health.failure == UNCONNECTED:
+            raise self.groups[0].health.error()
         if self.rank not in ranks:
             return None
-        # torch asks once for each of the backend's devices.
-        child = self._last_split() if self._last_split else None
-        if child is not None and child._split_store is store:
-            return child.for_torch()
-        groups = []
-        for parent in self.groups:
-            info = replace(
-                parent.info,
-                store=PrefixStore(f"{parent.plugin.name}/{ranks}", store),
-                rank=ranks.index(self.rank),
-                size=len(ranks),
-                global_ranks=tuple(parent.info.global_ranks[rank] for rank in ranks),
-                name=name,
-                timeout=timeout,
-                pg_options=parent.info.pg_options if pg_options is None else pg_options,
+        global_ranks = tuple(self.groups[0].info.global_ranks[rank] for rank in ranks)
+        place = ranks.index(self.rank), global_ranks, self.groups[0].world_size
+        return self._child(store, str(ranks), *place, name, timeout, pg_options)
+
+    def merge(self, store: Store, name: str, timeout: timedelta, rank: int, size: int) -> Any:
+        """Return the backend of a new world, whose ranks come from any groups."""
+        if not 0 <= rank < size:
+            raise ValueError(
+                f"{self.groups[0].health.label}: {rank + 1} ranks have come to merge into a group of {size}. "
+                "Give each merge a store or a prefix of its own, and the number of all its ranks."
             )
-            groups.append(Group(parent.plugin, info, parent.world_size))
-        child = EngineBackend(groups, self._patience)
-        child._split_store, self._last_split = store, weakref.ref(child)
-        return child.for_torch()
+        return self._child(store, "merged", rank, tuple(range(size)), size, name, timeout, None)
+
+    def shrink(self, excluded: list[int], flags: int = 0, pg_options: Any = None) -> Any:
+        """End this group, and return the backend of a new one without these group ranks."""
+        aborts, is_world = bool(flags & _SHRINK_ABORT), self._is_world()
+        groups = self.membership.shrunk(excluded, aborts, is_world, self.timeout, pg_options)
+        return EngineBackend(groups, self._patience).for_torch()
+
+    def get_reconfigure_handle(self) -> str:
+        return self.membership.handle
+
+    def reconfigure(self, options: Any, wrapper: Any) -> Work:
+        """Connect to the ranks of ``options.handles``.
+
+        :param wrapper: The ``Backend`` that torch holds, which an abort has made this module let go of.
+        """
+        times = options.timeout or self.timeout, self.timeout
+        try:
+            self.token = self.membership.reconfigure(options.uuid, options.handles, self._is_world(), *times)
+        finally:
+            self.rank, self.size = self.membership.place() or (self.rank, self.size)
+        _alive[self], self._is_suspended, self._finds_batches = wrapper, False, self._must_find_batches()
+        for group in self.groups:
+            group.health.abort_hooks = self._abort_hooks
+        return EngineWork(self.groups[0], ())
+
+    def torchs_group(self) -> ProcessGroup | None:
+        """Return the group in torch's tables that has this backend."""
+        groups = list(distributed_c10d._world.pg_map)
+        return next((each for each in groups if engine_backend(each) is self), None)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.timeout = timeout
@@ -127,6 +164,7 @@ class EngineBackend(Adapter):
                 )
                 self.groups[index].health.abort_hooks = self._abort_hooks
         self._is_suspended = False
+        self.membership.enrol()
 
     def memory_stats(self) -> dict[str, int]:
         """A Communicator doesn't say how many bytes it holds, so this has only one of NCCL's keys."""
@@ -134,12 +172,14 @@ class EngineBackend(Adapter):
 
     def abort(self) -> None:
         for group in self.groups:
+            group.health.is_excused = True
             group.abort()
         self._forget()
 
     def shutdown(self) -> None:
         for group in self.groups:
             group.shutdown(self._patience)
+        self.membership.end()
         self._forget()
 
     def _get_sequence_number_for_group(self) -> int:
@@ -149,8 +189,44 @@ class EngineBackend(Adapter):
         for group in self.groups:
             group.wait_for_collectives()
 
+    def _is_world(self) -> bool:
+        """A group that torch doesn't know is a world of its own."""
+        return self.torchs_group() in (None, distributed_c10d._world.default_pg)
+
+    def _child(
+        self,
+        store: Store,
+        prefix: str,
+        rank: int,
+        global_ranks: tuple[int, ...],
+        world_size: int,
+        name: str,
+        timeout: timedelta,
+        pg_options: Any,
+    ) -> Any:
+        # torch asks once for each of the backend's devices.
+        child = self._last_child() if self._last_child else None
+        if child is not None and child._made_in is store:
+            return child.for_torch()
+        groups = []
+        for parent in self.groups:
+            info = replace(
+                parent.info,
+                store=PrefixStore(f"{parent.plugin.name}/{prefix}", store),
+                rank=rank,
+                size=len(global_ranks),
+                global_ranks=global_ranks,
+                name=name,
+                timeout=timeout,
+                pg_options=parent.info.pg_options if pg_options is None else pg_options,
+            )
+            groups.append(Group(parent.plugin, info, world_size))
+        child = EngineBackend(groups, self._patience)
+        child._made_in, self._last_child = store, weakref.ref(child)
+        return child.for_torch()
+
     def _forget(self) -> None:
-        self._split_store, self._is_suspended, self._abort_hooks = None, False, {}
+        self._made_in, self._is_suspended, self._abort_hooks = None, False, {}
         _alive.pop(self, None)
 
 

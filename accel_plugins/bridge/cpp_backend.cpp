@@ -101,6 +101,14 @@ class CppBackend : public Backend {
     py::gil_scoped_acquire gil;
     return py::getattr(target(), "supports_time_estimate", py::bool_(false)).cast<bool>();
   }
+  bool supportsShrinking() const {
+    py::gil_scoped_acquire gil;
+    return py::getattr(target(), "supports_shrinking", py::bool_(false)).cast<bool>();
+  }
+  c10::intrusive_ptr<Backend> shrink(
+      const std::vector<int64_t>& excluded, int flags, const c10::intrusive_ptr<Options>& options) {
+    return target_.call<c10::intrusive_ptr<Backend>>("shrink", excluded, flags, options);
+  }
   ErrorType getError() { return target_.call<ErrorType>("get_error"); }
   void suspend() { target_.call<void>("suspend"); }
   void resume() { target_.call<void>("resume"); }
@@ -198,6 +206,13 @@ class CppBackend : public Backend {
     py::object given = dynamic_cast<Inherited*>(options.get()) ? py::none() : py::cast(options);
     py::object child = target().attr("split")(store, ranks, options->group_name, options->timeout, given);
     return child.is_none() ? nullptr : child.cast<c10::intrusive_ptr<Backend>>();
+  }
+
+  c10::intrusive_ptr<Backend> merge(
+      const c10::intrusive_ptr<Store>& store, const c10::intrusive_ptr<Options>& options, const int& rank,
+      const int& size) {
+    return target_.call<c10::intrusive_ptr<Backend>>(
+        "merge", store, options->group_name, options->timeout, rank, size);
   }
 #endif
 

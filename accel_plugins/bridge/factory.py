@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.distributed import ProcessGroup
 from accel_plugins.bridge import callers, cpp_backend, patches
 from accel_plugins.bridge.backend import EngineBackend, engine_backend, unwrap
 from accel_plugins.bridge.device import choose_device, require_usable
+from accel_plugins.bridge.membership import UNCONNECTED
 from accel_plugins.bridge.release import bridge_name
 from accel_plugins.communicator import Communicator, GroupInfo
 from accel_plugins.engine.group.group import Group
@@ -30,6 +32,10 @@ def prepare_bridge() -> None:
     patches.apply("group_methods:guard_split_group")
     patches.apply("works:see_through_holders")
     patches.apply("lazy_bits:pass_to_engine")
+    patches.apply("reconfiguring:let_rank_and_size_change")
+    patches.apply("timeouts:reach_our_backends")
+    with contextlib.suppress(SetupError):  # torch then says that the backend can't shrink
+        patches.apply("shrinking:keep_devices_and_ranks")
 
 
 def create_backend(name: str, options: Any, pg_options: Any) -> Any:
@@ -64,9 +70,10 @@ def create_backend(name: str, options: Any, pg_options: Any) -> Any:
         channel="collectives",
         pg_options=pg_options,
     )
-    group = Group(plugin, info, world_size)
+    connects = not getattr(options, "enable_reconfigure", False)
+    group = Group(plugin, info, world_size) if connects else _unconnected(plugin, info, world_size)
     if backend is None:
-        backend = EngineBackend([group])
+        backend = EngineBackend([group], info=info)
     else:
         backend.groups.append(group)
     # Up to 2.13 torch may have guessed gloo or nothing here, and DDP would then find no backend.
@@ -97,6 +104,16 @@ def get_communicator(
         each for each in backend.groups if device is not None and each.info.device.type == device.type
     ]
     return (matching or backend.groups)[0].communicator
+
+
+def _unconnected(plugin: Plugin, info: GroupInfo, world_size: int) -> Group:
+    """Return a group that has waited for no other rank, and refuses every call."""
+    alone = replace(
+        info, store=dist.HashStore(), rank=0, size=1, global_ranks=(info.global_ranks[info.rank],)
+    )
+    group = Group(plugin, alone, world_size)
+    group.shutdown(because=UNCONNECTED)
+    return group
 
 
 def _choose_plugin(name: str, process_group: ProcessGroup, backends: dict[str, str]) -> Plugin:

@@ -18,6 +18,9 @@ _OTHER_NAMES = {
     "unregisterAbortHook": "unregister_abort_hook",
 }
 
+#: The target's versions of these take other arguments.
+_ADAPTED = ("split", "merge", "reconfigure")
+
 
 class PythonBackend(Backend):
     """Forwards to a target. torch itself refuses any method that the target lacks, by name."""
@@ -26,7 +29,7 @@ class PythonBackend(Backend):
         super().__init__(target.rank, target.size)
         self.target = target
         # torch finds overrides on the instance too, so its calls reach the target with no frame between.
-        shared = {name: name for name in vars(Backend) if not name.startswith("__") and name != "split"}
+        shared = {name: name for name in vars(Backend) if not name.startswith("__") and name not in _ADAPTED}
         for name, its_name in (shared | _OTHER_NAMES).items():
             if callable(method := getattr(target, its_name, None)):
                 setattr(self, name, method)
@@ -46,6 +49,12 @@ class PythonBackend(Backend):
         return self.target.split(
             store, ranks, options.group_name, options._timeout, self.target.split_options
         )
+
+    def merge(self, store: Any, options: Any, rank: int, size: int) -> Any:
+        return self.target.merge(store, options.group_name, options._timeout, rank, size)
+
+    def reconfigure(self, options: Any) -> Any:
+        return self.target.reconfigure(options, self)
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """Ranks outside a new group have no part in making it."""

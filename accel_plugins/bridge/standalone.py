@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from datetime import timedelta
 from typing import Any
 
@@ -20,6 +19,7 @@ from accel_plugins.communicator import GroupInfo
 from accel_plugins.engine.dispatch.channel import GRACE_SECONDS
 from accel_plugins.engine.group import rendezvous
 from accel_plugins.engine.group.group import Group
+from accel_plugins.engine.supervision.pulse import own_connection
 from accel_plugins.errors import SetupError
 from accel_plugins.plugin import Plugin, device_types
 from accel_plugins.registry import registry
@@ -63,12 +63,7 @@ def create_group(
         own = torch.device(own.type, torch.get_device_module(own).current_device())
         own = wanted if wanted and wanted.index is not None else own
     patches.apply("standalone:answer_for_groups")
-    # One thread's wait holds a store's connection, so ranks that are threads need one each.
-    with contextlib.suppress(
-        RuntimeError, AttributeError
-    ):  # a store that is written in Python can't be cloned
-        store = store.clone()  # type: ignore[attr-defined]
-    store = PrefixStore(f"accel_plugins/{plugin.name}", store)
+    store = PrefixStore(f"accel_plugins/{plugin.name}", own_connection(store))  # ranks may be threads
     ranks, group = tuple(range(size)), ProcessGroup(store, rank, size)
     if isinstance(plugin, Plugin):
         prepare_bridge()

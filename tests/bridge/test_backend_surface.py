@@ -92,7 +92,8 @@ def test_every_member_works_or_refuses_clearly():
         return set(refused)
 
     assert run_ranks(main, 1, "shm")[0] <= {
-        *("shrink", "merge", "reconfigure", "get_reconfigure_handle", "new_window"),
+        *("shrink", "reconfigure"),  # their arguments here leave no rank
+        "new_window",
         *("mem_allocator", "allocate_tensor", "_register_on_completion_hook", "_enable_collectives_timing"),
         *("_add_ephemeral_timeout", "recv_anysource"),
     }
@@ -154,6 +155,19 @@ def test_suspend_gives_back_what_the_communicators_hold_and_resume_connects_agai
         assert work.get_future().wait()[0].item() == 4 and work.is_completed()
 
     run_ranks(main, 2, name)
+
+
+@pytest.mark.filterwarnings("ignore:.*_set_pg_timeout")
+def test_frameworks_can_shorten_a_timeout():
+    def main(rank, size):
+        if rank == 1:
+            return store().wait(["done"])
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2))
+        with pytest.raises(dist.DistBackendError, match=r"timed out after 0\.2 s"):
+            dist.barrier()
+        return store().set("done", "")
+
+    run_ranks(main, 2, "relay")
 
 
 def test_a_time_estimate_comes_from_the_cost_model_and_sends_nothing():

@@ -4,6 +4,7 @@ import faulthandler
 import os
 import signal
 import types
+from datetime import timedelta
 
 import pytest
 import torch
@@ -75,6 +76,13 @@ def _():
     return True
 
 
+@fault_of("timeouts:reach_our_backends")
+def _():
+    with pytest.warns(UserWarning, match="only supported for either nccl or gloo"):
+        distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+    return True
+
+
 @pytest.mark.parametrize("patch", FAULTS)
 def test_torch_still_has_the_fault(patch):
     if patches.PATCHES[patch].bridge not in (None, bridge_name()):
@@ -94,6 +102,8 @@ def test_torch_still_has_the_fault(patch):
 def test_every_patch_has_its_fault_shown():
     shown_elsewhere = {
         "bound_device:keep_from_other_backends",  # test_bound_device.py
+        "shrinking:keep_devices_and_ranks",  # test_shrink.py
+        "reconfiguring:let_rank_and_size_change",  # test_reconfigure.py
         "replacement:redirect_requests",  # tests/frameworks/test_replace.py
         "replacement:allow_monitored_barrier",
         "recorder:add_to_dumps",  # tests/frameworks/test_torch_dumps.py

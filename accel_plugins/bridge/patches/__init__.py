@@ -50,6 +50,14 @@ PATCHES = {
     "standalone:answer_for_groups": Patch(
         None, "The functions that look up a group's ranks or backend know only the groups that torch made."
     ),
+    "shrinking:keep_devices_and_ranks": Patch(
+        None, "A shrunk group has one device, calls its backend gloo, and maps its ranks wrongly."
+    ),
+    "reconfiguring:let_rank_and_size_change": Patch(
+        "Python",
+        "A Python backend can't change its rank or size, and no reconfigure changes a group's ranks.",
+    ),
+    "timeouts:reach_our_backends": Patch("C++", "_set_pg_timeout skips every backend but gloo and NCCL."),
     "replacement:redirect_requests": Patch(
         None, "A program that names a backend can't be given another. Made only under ACCEL_PLUGINS_REPLACE."
     ),

@@ -96,16 +96,19 @@ def fault_case(
     exits: bool = False,
     promised_by: str | None = None,
     is_promised: bool = True,
+    is_claimed: bool = False,
 ) -> Case:
     """Return the case that plays ``function(trial, *arguments)``.
 
     :param promised_by: A member of ``Capabilities`` by which a native backend takes on the SDK's promise.
     :param is_promised: The SDK promises this for such a backend at all.
+    :param is_claimed: The scenario runs only if the backend tells torch that it can, which is a promise too.
     """
+    promises = is_claimed or setting.strict or (promised_by is not None and setting.has(promised_by))
     scenario = Scenario(
         function=f"{function.__module__}:{function.__name__}",
         arguments=arguments,
-        binding=is_promised and (setting.strict or (promised_by is not None and setting.has(promised_by))),
+        binding=is_promised and promises,
         declared=setting.declares(uses),
         has_streams=setting.has_streams,
         only_queues=setting.has_streams and setting.strict and setting.has("stream_ordered"),

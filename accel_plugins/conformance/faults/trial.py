@@ -203,6 +203,18 @@ class Trial:
         self.account.events.append(f"then worked in a new world of {len(survivors)}")
         self.exchange(ranks=survivors)
 
+    def expect_world(self, members: Sequence[int]) -> None:
+        """Check that the world is now these of the first ranks, in this order."""
+        place, expected = (dist.get_rank(), dist.get_world_size()), (members.index(self.rank), len(members))
+        if place != expected:
+            self.breach("wrong", "the wrong rank or size", f"has {place} in place of {expected}")
+            return
+        places = self.tensor(len(members), 0)
+        places[place[0]] = self.rank + 1
+        dist.all_reduce(places)
+        if (found := [round(each) - 1 for each in places.tolist()]) != list(members):
+            self.breach("wrong", "wrong values", f"found the ranks {found} in a world of {list(members)}")
+
     def _failure_of_group(self) -> dist.DistBackendError | None:
         """A device only says that a kernel has failed. The group's next call must say why."""
         time.sleep(SETTLE_SECONDS)

@@ -12,6 +12,7 @@ from typing import Literal, TypeVar
 
 from torch.distributed import DistBackendError, Store
 
+from accel_plugins.engine import switches
 from accel_plugins.engine.supervision.dump import dump
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import call_with_timeout, start_daemon
@@ -22,6 +23,8 @@ Kind = Literal["SUCCESS", "TIMEOUT", "COMM_ERROR", "REMOTE_ERROR"]
 # The store may have died with a peer, and an error is wanted more than its explanation.
 _STORE_PATIENCE = 0.5
 _START_AFRESH = "Destroy this group and make a new one."
+#: The key that holds the sequence number of a collective that has timed out.
+TIMED_OUT_IN = "timed out in"
 
 log = logging.getLogger("accel_plugins")
 
@@ -47,14 +50,20 @@ class Health:
         self.kind: Kind = "SUCCESS"
         #: In a forked child, where no thread would ever end what the parent has started.
         self.is_disowned = False
+        #: The rank knows that the group has stopped, so it isn't absent for making no more calls.
+        self.is_excused = False
+        #: The group's own part of the store.
+        self.store: Store | None = store
         self.on_failure: Callable[[], None] | None = None
         #: The user's functions to call before a timeout or an error stops the group.
         self.abort_hooks: dict[int, Callable[[], None]] = {}
         self._cause: BaseException | None = None
-        self._store: Store | None = store
         self._rank, self._global_ranks = rank, global_ranks
         self._failing = threading.RLock()
         self._announced: Record | None = None
+        self._stall_seconds = switches.stall_seconds()
+        switches.lost_seconds()  # a wrong value is refused now, and not when a rank has died
+        self._logged: dict[bool, Record] = {}
 
     def error(self, record: Record | None = None) -> DistBackendError:
         """Return a new exception for the failure, as seen by the operation of ``record``."""
@@ -73,6 +82,9 @@ class Health:
             if self.kind != "SUCCESS" or self.failure is not None:
                 return
             text = f"{record} {what}" if record else what
+            self.is_excused |= record is not None
+            if kind == "TIMEOUT" and record is not None and not record.call.is_p2p:
+                self._ask_store(lambda store: store.compare_set(TIMED_OUT_IN, "", str(record.seq)))
             details = "" if isinstance(cause, ValueError) else self.absentees(record)
             details += self._share(text) + _where_to_look(" ")
             self.kind = kind
@@ -108,7 +120,7 @@ class Health:
         """Let go of the store, since a file store is removed only with its last user."""
         if self._cause is not None:
             _without_frames(self._cause)  # a Communicator may have raised it again since
-        self._store = self.on_failure = None
+        self.store = self.on_failure = None
         self.abort_hooks = {}
 
     def mismatch_error(self, record: Record, mismatch: Mismatch) -> DistBackendError:
@@ -123,6 +135,17 @@ class Health:
             self._announced = record
             key, seq = presence_key(self._rank), str(record.seq)
             start_daemon("report", lambda: self._ask_store(lambda store: store.set(key, seq)))
+
+    def log_stall(self, record: Record) -> None:
+        """Log, once, that the oldest collective or the oldest message has run for too long."""
+        is_p2p, waited = record.call.is_p2p, time.monotonic() - record.started
+        if not record.started or waited < self._stall_seconds or self._logged.get(is_p2p) is record:
+            return
+        if is_p2p or self._has_waited(record, 2):
+            self._logged[is_p2p] = record
+            text = f"{self.label}: {record} has not ended after {waited:.0f} s."
+            limit = f" It times out after {record.timeout:g} s."
+            start_daemon("stall", lambda: log.warning("%s%s%s", text, self.absentees(record), limit))
 
     def absentees(self, record: Record | None) -> str:
         """Return a sentence on the ranks that an operation has been waiting for, if they can be told."""
@@ -155,7 +178,7 @@ class Health:
         return f" The first to fail was {first}." if first and first != mine and first not in text else ""
 
     def _ask_store(self, question: Callable[[Store], Result]) -> Result | None:
-        if (store := self._store) is not None:
+        if (store := self.store) is not None:
             with contextlib.suppress(Exception):
                 return call_with_timeout("store", lambda: question(store), _STORE_PATIENCE)
         return None

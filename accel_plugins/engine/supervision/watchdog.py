@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from accel_plugins.engine.supervision import pulse
 from accel_plugins.engine.supervision.dump import dump
 from accel_plugins.engine.supervision.health import Health, log
 from accel_plugins.engine.supervision.recorder import Record
@@ -75,6 +76,8 @@ class Watch:
             return
         for record in running:
             self._health.announce_wait(record)
+        for record in {record.call.is_p2p: record for record in reversed(running)}.values():
+            self._health.log_stall(record)
         if running and now > max(self._next_inquiry, running[0].started + 1):
             self._next_inquiry = now + 1
             start_daemon("inquiry", lambda: self._fail_if_a_peer_has(running[0]))
@@ -159,6 +162,7 @@ _watchdog = _Watchdog()
 
 def join_threads(timeout: float) -> None:
     """Wait for the threads to end, as they do once no group is left."""
+    pulse.stop_all()
     for thread in list(_watchdog.threads.values()):
         thread.join(timeout)
 

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from typing import Any
 
+import torch.distributed as dist
+
+from accel_plugins import lost_ranks
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.faults import calls
 from accel_plugins.conformance.faults.scenario import fault_case
-from accel_plugins.conformance.faults.trial import PROMPT_SECONDS, Trial
+from accel_plugins.conformance.faults.trial import PROMPT_SECONDS, Trial, Unready
+from accel_plugins.conformance.outcome import Outcome
 from accel_plugins.conformance.setting import Setting
+from accel_plugins.errors import SetupError
 
 # Large enough to take a transport several steps, so that the kill lands between two of them.
 _STREAMED_COUNT = 2**19
@@ -34,6 +41,7 @@ def cases(setting: Setting) -> Iterator[Case]:
     yield case("forked_child", dies_leaving_a_child, "all_reduce", last)
     for victim in sorted({0, last}):
         yield case("recovery", recovery, "all_reduce", victim)
+    yield case("shrink", shrink, "all_reduce", 0)
 
 
 def dies_while_awaited(trial: Trial, name: str) -> None:
@@ -73,6 +81,23 @@ def recovery(trial: Trial, name: str) -> None:
     dies_while_awaited(trial, name)
     trial.account.breaches.clear()  # the other cases judge the error
     trial.expect_recovery([rank for rank in range(trial.size) if rank != trial.scenario.victim])
+
+
+def shrink(trial: Trial, name: str) -> None:
+    """The survivors go on in a smaller world. On an SDK backend they also find out who was lost."""
+    victim, call = trial.scenario.victim, _prepare(trial, name)
+    world: Any = dist.group.WORLD
+    if not (hasattr(dist, "shrink_group") and world._get_backend(trial.device).supports_shrinking):
+        raise Unready(Outcome("skipped", "the backend does not claim to shrink on this torch"))
+    if trial.rank == victim:
+        _die(trial, meanwhile=lambda: time.sleep(1))
+    trial.attempt(call)
+    with contextlib.suppress(SetupError):
+        if (lost := lost_ranks()) != [victim]:
+            trial.breach("wrong", "the wrong ranks are lost", f"was told {lost}")
+    dist.shrink_group([victim], shrink_flags=dist.distributed_c10d.SHRINK_ABORT)  # type: ignore[attr-defined]
+    trial.expect_world([rank for rank in range(trial.size) if rank != victim])
+    trial.account.events.append(f"went on in a world of {trial.size - 1}")
 
 
 def _prepare(trial: Trial, name: str, *count: int) -> Callable[[], object]:

@@ -1,0 +1,206 @@
+"""Who is in a backend's group, and how its engine groups are replaced when that changes."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import hashlib
+import math
+import re
+import uuid
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from torch.distributed import DistBackendError, PrefixStore, Store
+
+from accel_plugins.engine.dispatch.channel import GRACE_SECONDS
+from accel_plugins.engine.group.group import Group
+from accel_plugins.engine.supervision.losses import Roster
+from accel_plugins.engine.supervision.pulse import Seat, own_connection
+from accel_plugins.engine.supervision.regrouping import Regrouping
+from accel_plugins.engine.transport import devices
+
+UNCONNECTED = "the group was made with enable_reconfigure, and has no members yet. Call _reconfigure first."
+_SHRUNK = "the group was given up for a shrink. Use the group that shrink_group returned, or call it again."
+_RECONFIGURING = "the group was given up for a reconfigure that has not finished. Call _reconfigure again."
+_HANDLE = re.compile(r"(?P<backend>.+):(?P<global_rank>\d+):(?P<seat>[0-9a-f]+\.\d+)")
+
+
+class Membership:
+    """One rank's membership of a group. It outlasts an abort, and ends when the group is destroyed.
+
+    :param groups: The backend's own list, which changes.
+    :param store: Where the group was told to meet.
+    """
+
+    def __init__(self, groups: list[Group], store: Store) -> None:
+        self._groups, first = groups, groups[0]
+        self._seat: Seat | None = Seat(store, first.world_size)
+        self._seat.progress = lambda: _progress(groups)
+        self._roster: Roster | None = None
+        self._shrinks: collections.Counter[str] = collections.Counter()
+        self._uuids: set[int] = set()
+        #: What other ranks need to know of this one for a reconfigure.
+        self.handle = f"{first.plugin.name}:{first.info.global_ranks[first.info.rank]}:{self._seat.name}"
+        if first.health.failure != UNCONNECTED:
+            self.enrol()
+
+    def enrol(self, seats: Sequence[str] = ()) -> None:
+        """Begin the roster of newly connected groups."""
+        health, info = self._groups[0].health, self._groups[0].info
+        assert health.store is not None
+        arguments = health.label, health.store, self._own_seat()
+        self._roster = (
+            Roster(*arguments, seats) if seats else Roster.of_strangers(*arguments, info.rank, info.size)
+        )
+
+    def end(self) -> None:
+        if (seat := self._seat) is not None:
+            self._seat = self._roster = None
+            seat.leave()
+
+    def lost_ranks(self) -> list[int]:
+        roster = self._own_roster()
+        for group in self._groups:
+            group.health.is_excused |= group.health.failure is not None
+        return roster.lost()
+
+    def shrunk(
+        self, excluded: Collection[int], aborts: bool, is_world: bool, timeout: timedelta, pg_options: Any
+    ) -> list[Group]:
+        """End the groups, and return those of the other ranks. A world's ranks are numbered afresh."""
+        roster, old = self._own_roster(), self._groups[0]
+        members = [rank for rank in range(old.info.size) if rank not in excluded]
+        if roster.rank in excluded or len(members) + len(excluded) != old.info.size:
+            raise ValueError(
+                f"{roster.label}: can't shrink without the ranks {list(excluded)}. Name other ranks of the "
+                f"group, each once, and only on the ranks that stay."
+            )
+        # Work that was started can't end once a rank is lost.
+        self._give_up(0 if aborts or roster.known_lost() else math.inf, _SHRUNK)
+        self._shrinks[kind := _digest(sorted(excluded))] += 1
+        # A token in place of a further prefix, or keys would grow with every shrink.
+        key = f"shrink/{kind}/{self._shrinks[kind]}"
+        token = roster.ask(roster.store.compare_set, key, "", uuid.uuid4().hex).decode()
+        ranks = range(len(members)) if is_world else [old.info.global_ranks[rank] for rank in members]
+        options = old.info.pg_options if pg_options is None else pg_options
+        changes = {"name": token[:16], "timeout": timeout, "pg_options": options}
+        attempt = Regrouping("the shrink", self._store_for(token), roster, members)
+        return self._connect(attempt, token, members.index(roster.rank), ranks, is_world, timeout, changes)
+
+    def reconfigure(
+        self, number: int, handles: Collection[str], is_world: bool, patience: timedelta, timeout: timedelta
+    ) -> str:
+        """Replace the groups with those of these handles. Return a token that only their ranks share.
+
+        Once the arguments are accepted, ``place`` is this rank's among the handles, even if connecting fails.
+
+        :param patience: For this call.
+        :param timeout: For the new groups' operations.
+        """
+        label = self._groups[0].health.label
+        seats, ranks = self._read(handles, is_world)
+        token = _digest([number, seats])
+        store = self._store_for(token)
+        roster = Roster(label, PrefixStore("roster", store), self._own_seat(), seats)
+        attempt = Regrouping("the reconfigure", store, roster, range(len(seats)))
+        if number in self._uuids:
+            problem = f"the uuid {number} was already used. Give each reconfigure a new one."
+            attempt.call_off(problem)
+            raise DistBackendError(f"{label}: {problem}")
+        self._uuids.add(number)
+        self._give_up(GRACE_SECONDS, _RECONFIGURING)
+        self._roster = roster
+        self._groups[:] = self._connect(
+            attempt, token, roster.rank, ranks, is_world, patience, {"timeout": timeout}
+        )
+        self.enrol(seats)
+        return token
+
+    def place(self) -> tuple[int, int] | None:
+        """Return this rank and the group's size, unless it has no members."""
+        return self._roster and (self._roster.rank, len(self._roster.seats))
+
+    def _read(self, handles: Collection[str], is_world: bool) -> tuple[list[str], Sequence[int]]:
+        """Return the seat and the global rank of each new group rank."""
+        label, backend = self._groups[0].health.label, self._groups[0].plugin.name
+        matches = []
+        for handle in handles:
+            if not (match := _HANDLE.fullmatch(handle)) or match["backend"] != backend:
+                raise ValueError(
+                    f"{label}: {handle!r} is no handle of {backend}. Get it from _get_reconfigure_handle."
+                )
+            matches.append((int(match["global_rank"]), match["seat"]))
+        if self.handle not in handles or len(set(handles)) < len(handles):
+            raise ValueError(f"{label}: the handles must include this rank's own, and none of them twice.")
+        if isinstance(handles, set):
+            matches.sort()
+        ranks = range(len(matches)) if is_world else [rank for rank, _ in matches]
+        if len(set(ranks)) < len(ranks):
+            raise ValueError(
+                f"{label}: the handles are of the global ranks {ranks}, so they come from different worlds. "
+                "Reconfigure the world, and make this group anew."
+            )
+        return [seat for _, seat in matches], ranks
+
+    def _give_up(self, patience: float, because: str) -> None:
+        for group in self._groups:
+            group.health.is_excused = True
+            group.shutdown(patience if group.health.failure is None else 0, because)
+
+    def _connect(
+        self,
+        attempt: Regrouping,
+        token: str,
+        rank: int,
+        global_ranks: Sequence[int],
+        is_world: bool,
+        patience: timedelta,
+        changes: dict[str, Any],
+    ) -> list[Group]:
+        models, store = list(self._groups), self._store_for(token)
+        place = {"rank": rank, "size": len(global_ranks), "global_ranks": tuple(global_ranks)}
+
+        def connect() -> list[Group]:
+            groups: list[Group] = []
+            own = own_connection(store)
+            with contextlib.ExitStack() as on_error:
+                on_error.callback(_abort, groups)
+                for index, old in enumerate(models):
+                    devices.make_current(old.info.device)
+                    its_store = PrefixStore(f"group{index}", own)
+                    info = replace(old.info, store=its_store, **place, **changes)  # type: ignore[arg-type]
+                    groups.append(Group(old.plugin, info, info.size if is_world else old.world_size))
+                on_error.pop_all()
+            return groups
+
+        return attempt.run(connect, _abort, patience.total_seconds())
+
+    def _store_for(self, token: str) -> Store:
+        return PrefixStore(f"accel_plugins/{token}", self._own_seat().store)
+
+    def _own_seat(self) -> Seat:
+        if self._seat is None or self._groups[0].health.is_disowned:
+            raise self._groups[0].health.error()
+        return self._seat
+
+    def _own_roster(self) -> Roster:
+        self._own_seat()
+        if self._roster is None:
+            raise self._groups[0].health.error()
+        return self._roster
+
+
+def _progress(groups: list[Group]) -> float:
+    return math.inf if any(group.health.is_excused for group in groups) else groups[0].recorder.collectives
+
+
+def _abort(groups: list[Group]) -> None:
+    for group in groups:
+        group.abort()
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]

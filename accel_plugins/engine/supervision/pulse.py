@@ -1,0 +1,179 @@
+"""Answers roll calls for this process, so that a rank that is busy or has aborted isn't taken for dead.
+
+One thread for each store reads one key a few times a second, however many groups there are. It writes only
+when somebody has called the roll.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import socket
+import threading
+import uuid
+import weakref
+from collections.abc import Callable
+
+from torch.distributed import PrefixStore, Store, TCPStore
+
+from accel_plugins.engine.threads import Latch, start_daemon
+
+#: Counts the roll calls. Whoever adds to it gets an answer from every process.
+ROLL_CALLS = "accel_plugins/roll_calls"
+#: The processes of a large job read that key about this often, all together.
+_READS_PER_SECOND = 2000
+_JOIN_SECONDS = 1.0
+
+
+def period(world_size: int) -> float:
+    """Return the seconds that may pass before a rank hears of a roll call."""
+    return max(0.2, world_size / _READS_PER_SECOND)
+
+
+def answer_key(seat: str) -> str:
+    """Return the key that holds a process's answer: the roll call's number, and each seat's progress."""
+    return f"accel_plugins/answers/{seat.partition('.')[0]}"
+
+
+class Seat:
+    """One rank's place in one group. Its process answers for it until it is left, or collected."""
+
+    #: Unique among all processes.
+    name: str
+
+    def __init__(self, store: Store, world_size: int) -> None:
+        #: Returns how many collectives the rank has started. It must not block.
+        self.progress: Callable[[], float] = lambda: 0
+        self.period = period(world_size)
+        while isinstance(store, PrefixStore):
+            store = store.underlying_store
+        # Clones of a store are other objects, so only a key tells that two are the same.
+        running = (each for each in list(_pulses) if store.check([answer_key(each.name)]))
+        self._pulse = next((each for each in running if each.add(self)), None) or _Pulse(store, self)
+        #: Without any prefix, and on a connection that nothing may block.
+        self.store: Store = self._pulse.store
+        #: By answer key, a roll call that the process has let pass. It is shared by the store's seats.
+        self.missed: dict[str, int] = self._pulse.missed
+
+    def leave(self) -> None:
+        self._pulse.remove(self)
+
+
+class _Pulse:
+    def __init__(self, store: Store, first: Seat) -> None:
+        self.name, self._numbers = uuid.uuid4().hex[:16], itertools.count()
+        self._seats: dict[str, weakref.ref[Seat]] = {}
+        self._lock, self._ended = threading.RLock(), Latch()
+        self.missed: dict[str, int] = {}
+        before = _sockets()
+        self.store = own_connection(store)
+        self._socket = _socket_to(store.port, _sockets() - before) if isinstance(store, TCPStore) else None
+        self._heard = self.store.add(ROLL_CALLS, 0)
+        self.add(first)
+        self._answer()
+        _pulses.append(self)
+        self._thread = start_daemon("pulse", self._run)
+
+    def add(self, seat: Seat) -> bool:
+        with self._lock:
+            if self._ended.done:
+                return False
+            seat.name = f"{self.name}.{next(self._numbers)}"
+            self._seats[seat.name] = weakref.ref(seat)
+            return True
+
+    def remove(self, seat: Seat) -> None:
+        with self._lock:
+            self._seats.pop(seat.name, None)
+            is_over = not self._living()
+        if is_over:
+            self.stop()
+
+    def stop(self) -> None:
+        self._ended.open()
+        if self._thread is not threading.current_thread():
+            self._thread.join(_JOIN_SECONDS)
+
+    def _living(self) -> list[Seat]:
+        """Return the seats, and end once there is none."""
+        with self._lock:
+            seats = [seat for each in self._seats.copy().values() if (seat := each()) is not None]
+            if len(seats) < len(self._seats):
+                self._seats = {seat.name: weakref.ref(seat) for seat in seats}
+            if not seats:
+                self._ended.open()
+            return seats
+
+    def _run(self) -> None:
+        with contextlib.suppress(Exception):  # whoever needs the store next will say that it is gone
+            while self._pause() and not self._has_hung_up():
+                if (called := int(self.store.get(ROLL_CALLS))) != self._heard:
+                    self._heard = called
+                    self._answer()
+        self._ended.open()
+        _pulses.remove(self)
+        if self._socket is not None:
+            self._socket.close()
+
+    def _pause(self) -> bool:
+        self._ended.pause(min((seat.period for seat in self._living()), default=0))
+        return not self._ended.done
+
+    def _answer(self) -> None:
+        progress = {seat.name: seat.progress() for seat in self._living()}
+        self.store.set(answer_key(self.name), json.dumps([self._heard, progress]))
+
+    def _has_hung_up(self) -> bool:
+        """torch prints a backtrace for a question to a server that has gone, as rank 0's does at exit."""
+        with contextlib.suppress(BlockingIOError):
+            return self._socket is not None and not self._socket.recv(
+                1, socket.MSG_PEEK | socket.MSG_DONTWAIT
+            )
+        return False
+
+
+_pulses: list[_Pulse] = []
+# No destructor may run on a parent's connections.
+_inherited: list[_Pulse] = []
+
+
+def own_connection(store: Store) -> Store:
+    """One thread's wait holds a store's connection, and keeps every other thread away from it."""
+    with contextlib.suppress(RuntimeError, AttributeError):  # one that is written in Python can't be cloned
+        return store.clone()  # type: ignore[attr-defined]
+    return store
+
+
+def stop_all() -> None:
+    for pulse in list(_pulses):
+        pulse.stop()
+
+
+def _sockets() -> set[int]:
+    found = set()
+    with contextlib.suppress(OSError):
+        for name in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                    found.add(int(name))
+    return found
+
+
+def _socket_to(port: int, descriptors: set[int]) -> socket.socket | None:
+    """Return a copy of the one among these sockets that is connected to ``port``."""
+    for descriptor in descriptors if socket.getdefaulttimeout() is None else ():  # or it would stop blocking
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as each:
+            if each.getpeername()[1:2] == (port,):
+                return each.dup()
+    return None
+
+
+def _leave_to_parent() -> None:
+    while _pulses:
+        _inherited.append(pulse := _pulses.pop())
+        pulse._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

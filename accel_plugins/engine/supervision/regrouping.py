@@ -1,0 +1,92 @@
+"""Has some of a roster's ranks connect anew, so that either all of them succeed or all of them raise."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
+
+from torch.distributed import DistBackendError, Store
+
+from accel_plugins.engine.supervision.losses import Roster, StoreLost, read_existing
+from accel_plugins.engine.threads import start_daemon
+
+Made = TypeVar("Made")
+_OUTCOME, _ALL_HERE, _DONE = "outcome", "all here", "done"
+#: How long a rank waits for the others before it calls the roll, and between two calls.
+_QUIET_SECONDS = 0.5
+
+
+class Regrouping:
+    """One attempt. Its outcome is the first that any member writes.
+
+    :param what: Its name in an error, such as "the shrink".
+    :param store: Shared by the members, and by no other attempt.
+    :param members: Their ranks in ``roster``, by which errors name them.
+    """
+
+    def __init__(self, what: str, store: Store, roster: Roster, members: Sequence[int]) -> None:
+        self._what, self._store, self._roster, self._members = what, store, roster, members
+
+    def run(self, connect: Callable[[], Made], discard: Callable[[Made], None], timeout: float) -> Made:
+        """Call ``connect`` once all members are here, on a thread that can be abandoned if one dies."""
+        ask, deadline = self._roster.ask, time.monotonic() + timeout
+        made: Future[Made] = Future()
+        try:
+            ask(self._arrive)
+            self._wait(lambda: self._has(_ALL_HERE) or self._has(_OUTCOME), deadline, timeout)
+            if not self._has(_OUTCOME):
+                start_daemon("regroup", lambda: self._connect(connect, made))
+                self._wait(lambda: self._has(_OUTCOME), deadline, timeout)
+            outcome = ask(self._store.get, _OUTCOME).decode()
+        except BaseException as error:
+            made.add_done_callback(lambda _: discard(made.result()))
+            if not isinstance(error, StoreLost):
+                self.call_off(f"rank {self._roster.rank} was interrupted.")
+            raise
+        if outcome == _DONE:
+            return made.result()
+        made.add_done_callback(lambda _: discard(made.result()))
+        raise DistBackendError(f"{self._roster.label}: {self._what} failed, because {outcome}")
+
+    def call_off(self, because: str) -> None:
+        """Make the other members raise, unless the attempt has an outcome already."""
+        with contextlib.suppress(StoreLost):
+            self._roster.ask(self._store.compare_set, _OUTCOME, "", because)
+
+    def _has(self, key: str) -> bool:
+        return self._roster.ask(self._store.check, [key])
+
+    def _arrive(self) -> None:
+        self._store.set(f"here/{self._roster.rank}", "")
+        if self._store.add("arrivals", 1) == len(self._members):
+            self._store.set(_ALL_HERE, "")
+
+    def _connect(self, connect: Callable[[], Made], made: Future[Made]) -> None:
+        try:
+            made.set_result(connect())
+            if self._store.add("connected", 1) == len(self._members):
+                self._store.compare_set(_OUTCOME, "", _DONE)
+        except Exception as error:
+            self.call_off(f"rank {self._roster.rank} could not connect: {error}")
+
+    def _wait(self, is_over: Callable[[], bool], deadline: float, timeout: float) -> None:
+        roster, next_roll_call = self._roster, time.monotonic() + _QUIET_SECONDS
+        pause = roster.seat.period / 200
+        while not is_over():
+            if time.monotonic() > deadline:
+                self.call_off(f"it timed out after {timeout:g} s.{self._absentees()}")
+            elif time.monotonic() > next_roll_call:
+                roster.report(roster.call_roll(self._members, is_over))
+                if lost := sorted(set(roster.known_lost()).intersection(self._members)):
+                    self.call_off(f"ranks {lost} are lost. Ask lost_ranks, and try again without them.")
+                next_roll_call = time.monotonic() + _QUIET_SECONDS
+            time.sleep(pause)
+            pause = min(pause * 1.3, roster.seat.period / 4)
+
+    def _absentees(self) -> str:
+        here = self._roster.ask(read_existing, self._store, [f"here/{rank}" for rank in self._members])
+        absent = [rank for rank in self._members if f"here/{rank}" not in here]
+        return f" Ranks that never arrived: {absent}. All must make the same call." if absent else ""
