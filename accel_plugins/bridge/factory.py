@@ -32,6 +32,7 @@ def prepare_bridge() -> None:
     patches.apply("group_methods:guard_split_group")
     patches.apply("works:see_through_holders")
     patches.apply("lazy_bits:pass_to_engine")
+    patches.apply("recorder:add_to_dumps")
     patches.apply("reconfiguring:let_rank_and_size_change")
     patches.apply("timeouts:reach_our_backends")
     with contextlib.suppress(SetupError):  # torch then says that the backend can't shrink
