@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from accel_plugins import SetupError, create_group, lost_ranks
+from accel_plugins.bridge.membership import Membership
 from losing_ranks import NEVER, die, meet
 from ranks import run_ranks
 from toy_backends import TransferOnly, init, store, toy
@@ -127,6 +128,18 @@ def test_a_store_that_has_died_is_silent_until_it_is_needed_and_then_is_named(tm
 
     # The store may die in the middle of a question, though hardly ever twice.
     assert any(run_ranks(main, 2, plugins=[toy()], may_die=[0])[1] == "" for _ in range(2))
+
+
+def test_a_rank_that_takes_its_seat_during_a_roll_call_is_not_lost():
+    def main(rank, size):
+        if rank == 1:
+            take_seat = Membership.__init__
+            Membership.__init__ = lambda *arguments: time.sleep(0.5) or take_seat(*arguments)
+        lost = lost_ranks(dist.new_group())
+        meet("done", rank, range(2))
+        return lost
+
+    assert run_ranks(main, 2, "shm", env={"ACCEL_PLUGINS_LOST_SECONDS": "60"}) == [[], []]
 
 
 def test_bad_input_is_refused():

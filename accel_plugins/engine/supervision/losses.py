@@ -6,7 +6,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from torch.distributed import DistBackendError, Store
 
@@ -21,13 +21,6 @@ _STORE_SECONDS = 10.0
 
 class StoreLost(DistBackendError):
     """The store has failed, or doesn't answer."""
-
-
-class _Answer(NamedTuple):
-    """The last roll call that a process heard, and a seat's progress then, unless it had been left."""
-
-    heard: int
-    progress: float | None
 
 
 class Roster:
@@ -125,16 +118,14 @@ class Roster:
                 "rank 0. Restart the job, with the store in a process that is no rank."
             ) from None
 
-    def _answers(self, ranks: list[int]) -> dict[int, _Answer]:
+    def _answers(self, ranks: list[int]) -> dict[int, pulse.Answer]:
         """Return the last answer of each rank's process."""
         seats = dict(zip(ranks, self.seats_of(ranks), strict=True))
         keys = sorted({pulse.answer_key(seat) for seat in seats.values()})
-        found = {key: json.loads(text) for key, text in read_existing(self.seat.store, keys).items()}
-        answers = {}
-        for rank, seat in seats.items():
-            heard, progress = found.get(pulse.answer_key(seat), (0, {}))
-            answers[rank] = _Answer(heard, progress.get(seat))
-        return answers
+        found = read_existing(self.seat.store, keys)
+        return {
+            rank: pulse.read_answer(found.get(pulse.answer_key(seat)), seat) for rank, seat in seats.items()
+        }
 
     def _next_key(self) -> str:
         return f"lost/{len(self._verdicts)}"

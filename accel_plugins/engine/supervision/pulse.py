@@ -7,7 +7,6 @@ when somebody has called the roll.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import os
 import socket
@@ -15,6 +14,7 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch.distributed import PrefixStore, Store, TCPStore
 
@@ -27,14 +27,29 @@ _READS_PER_SECOND = 2000
 _JOIN_SECONDS = 1.0
 
 
+class Answer(NamedTuple):
+    """The last roll call that a process heard, and a seat's progress then, unless it had been left."""
+
+    heard: int
+    progress: float | None
+
+
 def period(world_size: int) -> float:
     """Return the seconds that may pass before a rank hears of a roll call."""
     return max(0.2, world_size / _READS_PER_SECOND)
 
 
 def answer_key(seat: str) -> str:
-    """Return the key that holds a process's answer: the roll call's number, and each seat's progress."""
+    """Return the key that holds the answer of a seat's process."""
     return f"accel_plugins/answers/{seat.partition('.')[0]}"
+
+
+def read_answer(text: bytes | None, seat: str) -> Answer:
+    if text is None:
+        return Answer(0, None)
+    heard, seated, progress = json.loads(text)
+    is_newer_than_answer = int(seat.partition(".")[2]) >= seated
+    return Answer(heard, -1 if is_newer_than_answer else progress.get(seat))
 
 
 class Seat:
@@ -63,7 +78,7 @@ class Seat:
 
 class _Pulse:
     def __init__(self, store: Store, first: Seat) -> None:
-        self.name, self._numbers = uuid.uuid4().hex[:16], itertools.count()
+        self.name, self._seated = uuid.uuid4().hex[:16], 0
         self._seats: dict[str, weakref.ref[Seat]] = {}
         self._lock, self._ended = threading.RLock(), Latch()
         self.missed: dict[str, int] = {}
@@ -80,7 +95,7 @@ class _Pulse:
         with self._lock:
             if self._ended.done:
                 return False
-            seat.name = f"{self.name}.{next(self._numbers)}"
+            seat.name, self._seated = f"{self.name}.{self._seated}", self._seated + 1
             self._seats[seat.name] = weakref.ref(seat)
             return True
 
@@ -122,8 +137,9 @@ class _Pulse:
         return not self._ended.done
 
     def _answer(self) -> None:
+        seated = self._seated
         progress = {seat.name: seat.progress() for seat in self._living()}
-        self.store.set(answer_key(self.name), json.dumps([self._heard, progress]))
+        self.store.set(answer_key(self.name), json.dumps([self._heard, seated, progress]))
 
     def _has_hung_up(self) -> bool:
         """torch prints a backtrace for a question to a server that has gone, as rank 0's does at exit."""
