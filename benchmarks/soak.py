@@ -70,7 +70,15 @@ def kills(ranks: Ranks, scale: float) -> Iterator[Figure]:
     yield Figure(f"{count} kills, left in /dev/shm", left, " MiB", at_most=0)
 
 
-PARTS = {part.__name__: part for part in (operations, groups, kills)}
+def recovery(ranks: Ranks, scale: float) -> Iterator[Figure]:
+    import soak_recovery  # it loads torch, and starts its ranks one at a time
+
+    ranks.kill()
+    count = max(2, round(200 * scale))
+    yield from soak_recovery.measure(ranks.target.backend, ranks.target.world_size, count, ALLOWED_GROWTH)
+
+
+PARTS = {part.__name__: part for part in (operations, groups, kills, recovery)}
 
 
 @click.command(help=__doc__)
