@@ -13,6 +13,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
+import torch
 from torch.distributed import DistBackendError, PrefixStore, Store
 
 from accel_plugins.engine.dispatch.channel import GRACE_SECONDS
@@ -160,7 +161,7 @@ class Membership:
         patience: timedelta,
         changes: dict[str, Any],
     ) -> list[Group]:
-        models, store = list(self._groups), self._store_for(token)
+        models, store = [(old, _device_of(old)) for old in self._groups], self._store_for(token)
         place = {"rank": rank, "size": len(global_ranks), "global_ranks": tuple(global_ranks)}
 
         def connect() -> list[Group]:
@@ -168,10 +169,10 @@ class Membership:
             own = own_connection(store)
             with contextlib.ExitStack() as on_error:
                 on_error.callback(_abort, groups)
-                for index, old in enumerate(models):
-                    devices.make_current(old.info.device)
+                for index, (old, device) in enumerate(models):
+                    devices.make_current(device)
                     its_store = PrefixStore(f"group{index}", own)
-                    info = replace(old.info, store=its_store, **place, **changes)  # type: ignore[arg-type]
+                    info = replace(old.info, store=its_store, device=device, **place, **changes)  # type: ignore[arg-type]
                     groups.append(Group(old.plugin, info, info.size if is_world else old.world_size))
                 on_error.pop_all()
             return groups
@@ -195,6 +196,14 @@ class Membership:
 
 def _progress(groups: list[Group]) -> float:
     return math.inf if any(group.health.is_excused for group in groups) else groups[0].recorder.collectives
+
+
+def _device_of(group: Group) -> torch.device:
+    """One that has made no call may not know its device yet, and only the caller's thread can tell."""
+    device = group.info.device
+    if device.type == "cpu" or device.index is not None:
+        return device
+    return torch.device(device.type, torch.accelerator.current_device_index())
 
 
 def _abort(groups: list[Group]) -> None:
