@@ -63,8 +63,10 @@ def create_group(
         own = torch.device(own.type, torch.get_device_module(own).current_device())
         own = wanted if wanted and wanted.index is not None else own
     patches.apply("standalone:answer_for_groups")
-    store = PrefixStore(f"accel_plugins/{plugin.name}", own_connection(store))  # ranks may be threads
-    ranks, group = tuple(range(size)), ProcessGroup(store, rank, size)
+    prefix = f"accel_plugins/{plugin.name}"
+    # The group keeps the caller's own object alive, since that may be the store's server.
+    ranks, group = tuple(range(size)), ProcessGroup(PrefixStore(prefix, store), rank, size)
+    store = PrefixStore(prefix, own_connection(store))  # ranks may be threads
     if isinstance(plugin, Plugin):
         prepare_bridge()
         place = {"rank": rank, "size": size, "global_ranks": ranks, "device": own}

@@ -95,7 +95,8 @@ def test_idle_groups_share_one_reader_of_the_store_which_ends_with_them():
 
         server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         groups = [create_group("shm", store=server, rank=0, size=1) for _ in range(5)]
-        assert readers() == 1 and lost_ranks(groups[0]) == []
+        del server  # the groups keep it running
+        assert lost_ranks(groups[0]) == [] and readers() == 1
         for group in groups:
             group.shutdown()
         while readers():
@@ -127,7 +128,8 @@ def test_a_store_that_has_died_is_silent_until_it_is_needed_and_then_is_named(tm
         return printed
 
     # The store may die in the middle of a question, though hardly ever twice.
-    assert any(run_ranks(main, 2, plugins=[toy()], may_die=[0])[1] == "" for _ in range(2))
+    options = {"plugins": [toy()], "may_die": [0], "env": {"ACCEL_PLUGINS_EAGER": "1"}}  # no other reader
+    assert any(run_ranks(main, 2, **options)[1] == "" for _ in range(2))
 
 
 def test_a_rank_that_takes_its_seat_during_a_roll_call_is_not_lost():
