@@ -25,7 +25,7 @@ class Shm(Plugin):
     device_type = "cpu"
     default_for_device = False
     communicator = "accel_shm.communicator:ShmCommunicator"
-    environment = ("OMP_NUM_THREADS",)
+    environment = ("OMP_NUM_THREADS", "ACCEL_PLUGINS_SHM_ONE_COPY")
     evidence = "hardware"
     capabilities = Capabilities(
         ops={

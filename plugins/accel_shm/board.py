@@ -49,6 +49,8 @@ class Board:
 
     def meet(self) -> Sequence[int]:
         """Wait for every rank, and return the addresses of what they wrote."""
+        if self._segment.is_aborted:  # the user may have had the tensor back, and changed it
+            self._segment.raise_if_aborted()
         side = self.rounds & 1
         peer_gates, gate = self._peer_gates[side], self._own_gates[side]
         for peer_gate in peer_gates:

@@ -1,22 +1,24 @@
-"""Collectives that pipeline cache-sized chunks through shared memory."""
+"""Collectives that pipeline cache-sized chunks through shared memory, unless ``OneCopy`` takes them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-import torch
 from torch import Tensor
 
-from accel_plugins import Communicator, GroupInfo, Handle, Message, reduce_into
+from accel_plugins import Communicator, GroupInfo, Handle, Message
 from accel_shm.board import Board
 from accel_shm.libc import copy
+from accel_shm.one_copy import OneCopy
+from accel_shm.peer_memory import PeerMemory
+from accel_shm.reduction import reduce_serially
 from accel_shm.rings import Rings
 from accel_shm.segment import Layout, Segment
 
 #: Up to here it is quicker for every rank to reduce everything than to share the work in a second round.
 _ONE_ROUND_BYTES = 16 << 10
-#: torch spreads a longer kernel over its threads, which would fight the other ranks for their cores.
-_SERIAL_ELEMENTS = 32768
+#: From this size in all, and this for each peer, one copy saves more than its further meetings cost.
+_ONE_COPY_BYTES, _ONE_COPY_PART_BYTES = 1 << 20, 64 << 10
 
 
 class ShmCommunicator(Communicator):
@@ -31,9 +33,12 @@ class ShmCommunicator(Communicator):
         if self._has_board:
             self._board = Board(layout, group.size)
         self._segment = Segment(group, layout)
-        self._rings.attach(self._segment, group.global_ranks)
+        memory = PeerMemory(self._segment)
+        self._rings.attach(self._segment, memory, group.global_ranks)
         if self._has_board:
             self._board.attach(self._segment)
+            self._one_copy = OneCopy(self._segment, self._board, memory)
+            self._one_copy_bytes = max(_ONE_COPY_BYTES, _ONE_COPY_PART_BYTES * group.size)
             #: A slot that holds something for each peer has one row for each.
             self._row_bytes = self._board.slot_bytes // max(group.size - 1, 1) // 64 * 64
 
@@ -47,6 +52,8 @@ class ShmCommunicator(Communicator):
         self._board.meet()
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
+        if tensor.nbytes >= _ONE_COPY_BYTES and self._one_copy.broadcast(tensor, root):
+            return
         board, address = self._board, tensor.data_ptr()
         for start, length in _chunks(tensor.nbytes, board.slot_bytes):
             if self._rank == root:
@@ -59,6 +66,8 @@ class ShmCommunicator(Communicator):
         self.gather(output, input, -1)
 
     def gather(self, output: Tensor | None, input: Tensor, root: int) -> None:
+        if input.nbytes * self._size >= self._one_copy_bytes and self._one_copy.gather(output, input):
+            return
         board, source, nbytes = self._board, input.data_ptr(), input.nbytes
         for start, length in _chunks(nbytes, board.slot_bytes):
             copy(board.own_slot(), source + start, length)
@@ -69,6 +78,8 @@ class ShmCommunicator(Communicator):
                     copy(target + rank * nbytes, slot, length)
 
     def scatter(self, output: Tensor, input: Tensor | None, root: int) -> None:
+        if output.nbytes * self._size >= self._one_copy_bytes and self._one_copy.scatter(output, input, root):
+            return
         target, nbytes = output.data_ptr(), output.nbytes
         for start, length in _chunks(nbytes, self._row_bytes):
             if input is None:
@@ -79,6 +90,8 @@ class ShmCommunicator(Communicator):
                 copy(target + start, input.data_ptr() + root * nbytes + start, length)
 
     def all_to_all(self, output: Tensor, input: Tensor) -> None:
+        if input.nbytes >= self._one_copy_bytes and self._one_copy.all_to_all(output, input):
+            return
         rank, target, source = self._rank, output.data_ptr(), input.data_ptr()
         nbytes = input.nbytes // self._size
         for start, length in _chunks(nbytes, self._row_bytes):
@@ -88,8 +101,10 @@ class ShmCommunicator(Communicator):
                 copy(target + peer * nbytes + start, origin, length)
 
     def all_reduce(self, tensor: Tensor, op: str) -> None:
+        if tensor.nbytes >= self._one_copy_bytes and self._one_copy.all_reduce(tensor, op):
+            return
         if self._size <= 2 or tensor.nbytes <= _ONE_ROUND_BYTES:
-            self.reduce(tensor, op, self._rank)
+            self._reduce_in_one_round(tensor, op, self._rank)
             return
         # Each rank reduces one share of a block, and then shows the result to the others.
         board = self._board
@@ -103,35 +118,33 @@ class ShmCommunicator(Communicator):
                 )
             board.meet()
             if (mine := shares[self._rank]).numel():
-                _reduce(mine, self._rows_for_me(mine), op)
+                reduce_serially(mine, self._rows_for_me(mine), op)
             copy(board.own_slot(), mine.data_ptr(), mine.nbytes)
             slots = board.meet()
             for peer in self._segment.peers:
                 copy(shares[peer].data_ptr(), slots[peer], shares[peer].nbytes)
 
     def reduce(self, tensor: Tensor, op: str, root: int) -> None:
-        board = self._board
-        for chunk in _split(tensor, board.slot_bytes):
-            copy(board.own_slot(), chunk.data_ptr(), chunk.nbytes)
-            board.meet()
-            if self._rank == root:
-                dtype, count = chunk.dtype, chunk.numel()
-                parts = [chunk if r == root else board.written(r, 0, dtype, count) for r in range(self._size)]
-                _reduce(chunk, parts, op)
+        if not (tensor.nbytes >= _ONE_COPY_BYTES and self._one_copy.reduce(tensor, op, root)):
+            self._reduce_in_one_round(tensor, op, root)
 
     def reduce_scatter(self, output: Tensor, input: Tensor, op: str) -> None:
+        if input.nbytes >= self._one_copy_bytes and self._one_copy.reduce_scatter(output, input, op):
+            return
         count, nbytes, start = output.numel(), output.nbytes, 0
         if input.nbytes <= _ONE_ROUND_BYTES:  # copying all of it is quicker than slicing it
             board, offset, dtype = self._board, self._rank * nbytes, output.dtype
             copy(board.own_slot(), input.data_ptr(), input.nbytes)
             board.meet()
-            _reduce(output, [board.written(rank, offset, dtype, count) for rank in range(self._size)], op)
+            reduce_serially(
+                output, [board.written(rank, offset, dtype, count) for rank in range(self._size)], op
+            )
             return
         for chunk in _split(output, self._row_bytes):
             self._fill_rows(input.data_ptr() + start * input.itemsize, nbytes, chunk.nbytes)
             self._board.meet()
             first = self._rank * count + start
-            _reduce(chunk, self._rows_for_me(input[first : first + chunk.numel()]), op)
+            reduce_serially(chunk, self._rows_for_me(input[first : first + chunk.numel()]), op)
             start += chunk.numel()
 
     def check(self) -> None:
@@ -145,7 +158,17 @@ class ShmCommunicator(Communicator):
         self._rings.detach()
         del self._segment
         if self._has_board:
-            del self._board
+            del self._board, self._one_copy
+
+    def _reduce_in_one_round(self, tensor: Tensor, op: str, root: int) -> None:
+        board = self._board
+        for chunk in _split(tensor, board.slot_bytes):
+            copy(board.own_slot(), chunk.data_ptr(), chunk.nbytes)
+            board.meet()
+            if self._rank == root:
+                dtype, count = chunk.dtype, chunk.numel()
+                parts = [chunk if r == root else board.written(r, 0, dtype, count) for r in range(self._size)]
+                reduce_serially(chunk, parts, op)
 
     def _row(self, writer: int, reader: int) -> int:
         """Return where in the writer's slot the reader's row is."""
@@ -163,14 +186,6 @@ class ShmCommunicator(Communicator):
             own if peer == rank else board.written(peer, self._row(peer, rank), dtype, count)
             for peer in range(self._size)
         ]
-
-
-def _reduce(output: Tensor, parts: Sequence[Tensor], op: str) -> None:
-    if output.numel() <= _SERIAL_ELEMENTS or torch.get_num_threads() == 1:
-        reduce_into(output, parts, op)
-        return
-    for piece, *pieces in zip(*(each.split(_SERIAL_ELEMENTS) for each in (output, *parts)), strict=True):
-        reduce_into(piece, pieces, op)
 
 
 def _chunks(nbytes: int, step: int) -> Iterable[tuple[int, int]]:

@@ -1,10 +1,11 @@
-"""Process-shared POSIX semaphores. Each post and wait orders memory, on ARM as on x86."""
+"""Copies, and process-shared POSIX semaphores. Each post and wait orders memory, on ARM as on x86."""
 
 from __future__ import annotations
 
 import ctypes
 import errno
 import os
+import struct
 import time
 
 #: Room for any platform's sem_t, and a cache line to itself.
@@ -30,6 +31,14 @@ if hasattr(_releasing_gil, "sem_clockwait"):
     )
 else:
     _timed_wait, _CLOCK, _CLOCK_ARGUMENT = _releasing_gil.sem_timedwait, time.CLOCK_REALTIME, []
+
+# C's `struct iovec`.
+_VECTOR = struct.Struct("PN")
+_SHORT_READ_BYTES = 512 << 10
+_short_read, _long_read = ctypes.PyDLL(None, use_errno=True).process_vm_readv, _releasing_gil.process_vm_readv
+_short_read.restype = _long_read.restype = ctypes.c_ssize_t
+_VECTORS = (ctypes.c_char_p, ctypes.c_ulong)
+_short_read.argtypes = _long_read.argtypes = (ctypes.c_int, *_VECTORS, *_VECTORS, ctypes.c_ulong)
 
 _SPINS = range(100)
 _YIELD_SECONDS = 0.0002
@@ -64,6 +73,15 @@ def take(semaphore: Semaphore, timeout: float, spin: bool) -> bool:
     if ctypes.get_errno() not in (errno.ETIMEDOUT, errno.EINTR):
         raise _last_error()
     return False
+
+
+def read(pid: int, target: int, source: int, nbytes: int) -> int:
+    """Copy from a process's memory. Return 0, or else the number of the error."""
+    function = _short_read if nbytes <= _SHORT_READ_BYTES else _long_read
+    count = function(pid, _VECTOR.pack(target, nbytes), 1, _VECTOR.pack(source, nbytes), 1, 0)
+    if count == nbytes:
+        return 0
+    return ctypes.get_errno() if count < 0 else errno.EFAULT
 
 
 def _last_error() -> OSError:

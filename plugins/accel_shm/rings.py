@@ -1,4 +1,8 @@
-"""Sends and receives, through a small ring of cells for each ordered pair of ranks."""
+"""Sends and receives, through a small ring of cells for each ordered pair of ranks.
+
+A message that is too large for its ring is lent, where the receiver may read the sender's memory: one cell
+says where it is. The receiver says when it has ``read`` it, and the sender answers that it ``stood`` by it.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +18,15 @@ from torch import Tensor
 
 from accel_plugins import Mailbox, Message
 from accel_shm import libc
+from accel_shm.peer_memory import READ_BYTES, PeerMemory
 from accel_shm.segment import Layout, Segment
 
 _CELLS = 2
-# A cell starts with the number of the spare that holds its data, or with _NO_SPARE if it holds them itself.
+# A cell starts with the number of the spare that holds its data, or with _NO_SPARE if it holds them itself,
+# or with _LENT if it holds only their address.
 _SPARE = struct.Struct("q")
-_NO_SPARE = -1
+_NO_SPARE, _LENT = -1, -2
+_ADDRESS = struct.Struct("Q")
 # A message's first cell then says its tag, its number of elements and bytes, and its dtype.
 _HEADER = struct.Struct("qqq32s")
 _DATA_OFFSET = _SPARE.size + _HEADER.size
@@ -49,18 +56,23 @@ class Parcel:
     moved: int = 0
     #: The receive that an early message is to be copied to.
     target: Tensor | None = None
+    #: Where a lent message is in its sender's memory.
+    source: int = 0
+    is_whole: bool = False
 
 
 class Ring:
     """One end of a ring. The sender turns ``free`` cells into ``filled`` ones, and the receiver back."""
 
     def __init__(self, layout: Layout, cell_bytes: int) -> None:
-        self._offsets = layout.semaphore(_CELLS), layout.semaphore()
+        self._offsets = [layout.semaphore(value) for value in (_CELLS, 0, 0, 0)]
         self.cells = deque(layout.reserve(_DATA_OFFSET + cell_bytes) for _ in range(_CELLS))
         self.parcels: deque[Parcel] = deque()
+        #: Lent messages that wait for the other end's word, oldest first.
+        self.lent: deque[Parcel] = deque()
 
     def attach(self, segment: Segment) -> Ring:
-        self.free, self.filled = map(segment.semaphore, self._offsets)
+        self.free, self.filled, self.read, self.stood = map(segment.semaphore, self._offsets)
         return self
 
 
@@ -82,13 +94,15 @@ class Rings:
         self._spares = [[Spare(layout) for _ in range(spares)] for _ in range(size)]
         budget = (512 if size <= 4 else 128 if spares else 256) << 10
         self._cell_bytes = max(budget // max(size - 1, 1) // _CELLS // 64 * 64, 1024)
+        #: A send that fits in the ring ends without its receiver, so it is never lent.
+        self._most_copied = _CELLS * max(self._cell_bytes, _SPARE_BYTES)
         self._bell_offsets = [layout.semaphore() for _ in range(size)]
         pairs = [(source, target) for source in range(size) for target in range(size) if source != target]
         self._rings = {pair: Ring(layout, self._cell_bytes) for pair in pairs}
         self._mailbox: Mailbox[tuple[Message, Transfer], tuple[int, Parcel]] = Mailbox()
 
-    def attach(self, segment: Segment, global_ranks: Sequence[int]) -> None:
-        self._segment, self._global_ranks = segment, global_ranks
+    def attach(self, segment: Segment, memory: PeerMemory, global_ranks: Sequence[int]) -> None:
+        self._segment, self._memory, self._global_ranks = segment, memory, global_ranks
         #: A rank's bell rings for every cell that is filled or freed for it: one thing to sleep on.
         self._bells = [segment.semaphore(offset) for offset in self._bell_offsets]
         self._outgoing = {peer: self._rings[segment.rank, peer].attach(segment) for peer in segment.peers}
@@ -99,7 +113,7 @@ class Rings:
 
     def detach(self) -> None:
         """Pending transfers refer back to this object, and would keep the memory and their tensors alive."""
-        del self._segment, self._mailbox, self._outgoing, self._incoming
+        del self._segment, self._memory, self._mailbox, self._outgoing, self._incoming
 
     def start(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Transfer:
         self._segment.raise_if_aborted()
@@ -113,7 +127,7 @@ class Rings:
                 peer, parcel = early
                 self._accept(message, peer, parcel.header)
                 parcel.transfer, parcel.target = transfer, message.tensor
-                if parcel.moved == parcel.header[2]:
+                if parcel.is_whole:
                     _complete(parcel)
         return transfer
 
@@ -138,9 +152,19 @@ class Rings:
         for peer, ring in self._outgoing.items():
             if ring.parcels:
                 self._push(peer, ring)
+            while ring.lent and not libc.try_take(ring.read):
+                self._segment.raise_if_aborted()  # the user may have had the tensor back, and changed it
+                libc.post(ring.stood)
+                libc.post(self._bells[peer])
+                _complete(ring.lent.popleft())
         for peer, ring in self._incoming.items():
+            while ring.lent and not libc.try_take(ring.stood):
+                _complete(ring.lent.popleft())
             # At most one lap, so that a fast sender doesn't keep this rank from its own sends.
             for _ in range(_CELLS):
+                if ring.parcels and ring.parcels[0].source:
+                    self._read(peer, ring)
+                    break
                 if not (ring.parcels or self._expects(peer)) or libc.try_take(ring.filled):
                     break
                 self._pull(peer, ring)
@@ -153,13 +177,39 @@ class Rings:
             ring.cells.rotate()
             if not parcel.moved:
                 _HEADER.pack_into(self._segment.memory, cell + _SPARE.size, *parcel.header)
+                if parcel.header[2] > self._most_copied and self._lend(peer, ring, cell):
+                    continue
             spare = self._borrow_spare() if parcel.header[2] - parcel.moved > self._cell_bytes else _NO_SPARE
             _SPARE.pack_into(self._segment.memory, cell, spare)
             address, length = self._chunk(parcel, cell, self._segment.rank, spare)
             libc.copy(address, parcel.tensor.data_ptr() + parcel.moved, length)
+            self._segment.raise_if_aborted()
             libc.post(ring.filled)
             libc.post(self._bells[peer])
             self._advance(ring, length)
+
+    def _lend(self, peer: int, ring: Ring, cell: int) -> bool:
+        segment = self._segment
+        if not (address := segment.is_reader(peer) and self._memory.address_to_lend(ring.parcels[0].tensor)):
+            return False
+        _SPARE.pack_into(segment.memory, cell, _LENT)
+        _ADDRESS.pack_into(segment.memory, cell + _DATA_OFFSET, address)
+        ring.lent.append(ring.parcels.popleft())
+        libc.post(ring.filled)
+        libc.post(self._bells[peer])
+        return True
+
+    def _read(self, peer: int, ring: Ring) -> None:
+        """Read one piece of a lent message."""
+        parcel = ring.parcels[0]
+        length = min(parcel.header[2] - parcel.moved, READ_BYTES)
+        self._memory.read(peer, parcel.tensor.data_ptr() + parcel.moved, parcel.source + parcel.moved, length)
+        parcel.moved += length
+        if parcel.moved == parcel.header[2]:
+            ring.lent.append(ring.parcels.popleft())
+            libc.post(ring.read)
+            libc.post(self._bells[peer])
+        libc.post(self._bells[self._segment.rank])  # there may be more to do, for which no peer would ring
 
     def _borrow_spare(self) -> int:
         for index, spare in enumerate(self._spares[self._segment.rank]):
@@ -181,10 +231,14 @@ class Rings:
             header = _HEADER.unpack_from(self._segment.memory, cell + _SPARE.size)
             ring.parcels.append(self._match(peer, header))
         parcel, (spare,) = ring.parcels[0], _SPARE.unpack_from(self._segment.memory, cell)
-        address, length = self._chunk(parcel, cell, peer, spare)
-        libc.copy(parcel.tensor.data_ptr() + parcel.moved, address, length)
-        if spare != _NO_SPARE:
-            libc.post(self._spares[peer][spare].free)
+        if spare == _LENT:
+            (parcel.source,), length = _ADDRESS.unpack_from(self._segment.memory, cell + _DATA_OFFSET), 0
+            libc.post(self._bells[self._segment.rank])  # so that it is read, even if this lap ends here
+        else:
+            address, length = self._chunk(parcel, cell, peer, spare)
+            libc.copy(parcel.tensor.data_ptr() + parcel.moved, address, length)
+            if spare != _NO_SPARE:
+                libc.post(self._spares[peer][spare].free)
         libc.post(ring.free)
         libc.post(self._bells[peer])
         self._advance(ring, length)
@@ -226,7 +280,9 @@ class Rings:
         self._move(bell)  # what they sent before leaving is still there
         for peer in gone:
             is_awaited = self._mailbox.expects(peer) or (self._mailbox.expects(-1) and gone == segment.peers)
-            if is_awaited or self._outgoing[peer].parcels or self._incoming[peer].parcels:
+            if is_awaited or any(
+                ring.parcels or ring.lent for ring in (self._outgoing[peer], self._incoming[peer])
+            ):
                 raise segment.departure(peer)
 
 
@@ -241,6 +297,7 @@ def _header(message: Message) -> tuple[int, int, int, bytes]:
 
 
 def _complete(parcel: Parcel) -> None:
+    parcel.is_whole = True
     if parcel.transfer is not None:
         if parcel.target is not None:
             libc.copy(parcel.target.data_ptr(), parcel.tensor.data_ptr(), parcel.moved)

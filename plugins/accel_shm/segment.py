@@ -23,7 +23,9 @@ FOLDER = "/dev/shm"
 #: A rank that exits at once after its last call looks dead. Its peers get this long to finish that call.
 _DEATH_GRACE_SECONDS = 0.3
 _LOOK_SECONDS = 0.1
-# A rank's state is one word. Having left, it is _LEFT plus the number of rounds that the rank took part in.
+# The segment starts with these words for each rank. The address is that of the rank's own mapping.
+_WORDS = _STATE, _PID, _ADDRESS, _IS_READER = range(4)
+# Having left, a rank's state is _LEFT plus the number of rounds that the rank took part in.
 _WORD = struct.Struct("q")
 _PRESENT, _FAILED, _LEFT = range(3)
 # Linux's `struct flock`: the type of lock, whence, the first byte, the length and a process id.
@@ -38,7 +40,7 @@ class Layout:
     def __init__(self, size: int) -> None:
         self.nbytes = 0
         self.semaphores: dict[int, int] = {}
-        self.reserve(2 * size * _WORD.size)  # the ranks' states, and then their process ids
+        self.reserve(size * len(_WORDS) * _WORD.size)
 
     def reserve(self, nbytes: int) -> int:
         offset = self.nbytes
@@ -64,7 +66,8 @@ class Segment:
         try:
             self._create(group, layout) if group.rank == 0 else self._open(group)
             self._take_lock()
-            _WORD.pack_into(self.memory, (group.size + group.rank) * _WORD.size, os.getpid())
+            self._set(_PID, os.getpid())
+            self._set(_ADDRESS, self.address)
         except (SetupError, OSError) as error:
             problem = str(error) if isinstance(error, SetupError) else f"shm can't be set up: {error}."
             group.store.compare_set("problem", "", problem)  # the first is kept
@@ -79,10 +82,21 @@ class Segment:
         except BaseException:
             self._close()
             raise
-        self.pids = struct.unpack_from(f"{group.size}q", self.memory, group.size * _WORD.size)
+        self.pids = [self._get(rank, _PID) for rank in range(group.size)]
 
     def semaphore(self, offset: int) -> libc.Semaphore:
         return libc.Semaphore(self.address + offset)
+
+    def address_of_pid(self, peer: int) -> int:
+        """Return where the peer's own memory holds its process id."""
+        return self._get(peer, _ADDRESS) + _offset(peer, _PID)
+
+    def declare_reader(self) -> None:
+        self._set(_IS_READER, True)
+
+    def is_reader(self, peer: int) -> bool:
+        """Say whether the peer is known to be able to read the others' memory."""
+        return bool(self._get(peer, _IS_READER))
 
     def rounds_before_leaving(self, peer: int) -> int | None:
         """Return ``None`` unless the peer has destroyed the group."""
@@ -112,12 +126,12 @@ class Segment:
 
     def abort(self) -> None:
         self.is_aborted = True
-        _WORD.pack_into(self.memory, self.rank * _WORD.size, _FAILED)
+        self._set(_STATE, _FAILED)
 
     def leave(self, rounds: int) -> None:
         """The memory is unmapped when nothing refers to it any more, so no address can dangle."""
         if not self.is_aborted:
-            _WORD.pack_into(self.memory, self.rank * _WORD.size, _LEFT + rounds)
+            self._set(_STATE, _LEFT + rounds)
         self._close()
 
     def _take_lock(self) -> None:
@@ -176,7 +190,13 @@ class Segment:
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
 
     def _state(self, rank: int) -> int:
-        return _WORD.unpack_from(self.memory, rank * _WORD.size)[0]
+        return self._get(rank, _STATE)
+
+    def _get(self, rank: int, word: int) -> int:
+        return _WORD.unpack_from(self.memory, _offset(rank, word))[0]
+
+    def _set(self, word: int, value: int) -> None:
+        _WORD.pack_into(self.memory, _offset(self.rank, word), value)
 
     def _holds_lock(self, rank: int) -> bool:
         found = fcntl.fcntl(
@@ -184,6 +204,10 @@ class Segment:
         )
         # A child that C code has forked still holds its dead parent's lock.
         return _LOCK.unpack(found)[0] != fcntl.F_UNLCK and os.access(f"/proc/{self.pids[rank]}", os.F_OK)
+
+
+def _offset(rank: int, word: int) -> int:
+    return (rank * len(_WORDS) + word) * _WORD.size
 
 
 def _await_key(group: GroupInfo, key: str) -> None:

@@ -12,6 +12,7 @@ from bare_communicators import check_for, connect, meet
 from ranks import run_ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["shm", "relay"])
 def test_resting_groups_give_up_their_threads_and_get_them_back(backend):
     def main(rank, size):

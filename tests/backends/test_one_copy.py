@@ -1,0 +1,198 @@
+"""``shm`` reads large tensors straight from its peers, or else uses its buffers."""
+
+import ctypes
+import errno
+import mmap
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from accel_plugins import Message
+from accel_shm import libc
+from accel_shm.communicator import ShmCommunicator
+from bare_communicators import check_for, connect, finish, meet
+from ranks import run_ranks
+from toy_backends import init, store
+
+COUNT = 270_001
+_SYS_MEMFD_SECRET = 447
+
+
+def can_read_peers():
+    def main(rank, size):
+        word = ctypes.c_int64()
+        store().set(f"word{rank}", f"{os.getpid()} {ctypes.addressof(word)}")
+        pid, address = map(int, store().get(f"word{1 - rank}").split())
+        error = libc.read(pid, ctypes.addressof(word), address, 8)
+        meet("read", rank, range(size))
+        return not error
+
+    return all(run_ranks(main, 2))
+
+
+@pytest.fixture(scope="module")
+def permission():
+    if not can_read_peers():
+        pytest.skip("this system forbids process_vm_readv between ranks")
+
+
+def watch_reads():
+    """Return a list that gets the size of each read of a tensor."""
+    sizes, read = [], libc.read
+
+    def watched(pid, target, source, nbytes):
+        if nbytes > 8:
+            sizes.append(nbytes)
+        return read(pid, target, source, nbytes)
+
+    libc.read = watched
+    return sizes
+
+
+def secret_file():
+    """Its pages are out of the kernel's reach, as some of a device driver's are."""
+    return ctypes.CDLL(None).syscall(_SYS_MEMFD_SECRET, 0)
+
+
+def values(rank, count, dtype=torch.float32):
+    return torch.rand(count, generator=torch.Generator().manual_seed(rank)).to(dtype)
+
+
+def exchange(rank, size, sent, received):
+    works = [dist.isend(sent, (rank + 1) % size), dist.irecv(received, (rank - 1) % size)]
+    for work in works:
+        work.wait()
+
+
+def every_large_call(rank, size):
+    """Check each call's exact bits, and yield after it."""
+    for dtype in (torch.float32, torch.bfloat16):
+        inputs = [values(each, size * COUNT, dtype) for each in range(size)]
+        mine, rows = inputs[rank], [each.view(size, COUNT)[rank] for each in inputs]
+        total = sum(each.float() for each in inputs).to(dtype)
+        dist.all_reduce(result := mine[1:].clone())
+        yield torch.equal(result, total[1:])
+        dist.reduce(result := mine.clone(), 1)
+        yield torch.equal(result, total if rank == 1 else mine)
+        dist.reduce_scatter_tensor(result := torch.empty(COUNT, dtype=dtype), mine)
+        yield torch.equal(result, total.view(size, COUNT)[rank])
+    dist.broadcast(result := mine.clone(), 1)
+    yield torch.equal(result, inputs[1])
+    dist.all_gather_into_tensor(result := mine.new_empty(size * len(mine)), mine)
+    yield torch.equal(result, torch.cat(inputs))
+    dist.all_to_all_single(result := torch.empty_like(mine), mine)
+    yield torch.equal(result, torch.cat(rows))
+    dist.scatter(result := torch.empty_like(mine), inputs if rank == 1 else None, 1)
+    yield torch.equal(result, mine)
+    dist.gather(mine, results := [torch.empty_like(mine) for _ in inputs] if rank == 1 else None, 1)
+    yield rank != 1 or torch.equal(torch.cat(results), torch.cat(inputs))
+    exchange(rank, size, values(rank, 1_100_001), result := torch.empty(1_100_001))
+    yield torch.equal(result, values((rank - 1) % size, 1_100_001))
+
+
+@pytest.mark.parametrize("size, way", [(2, "one copy"), (3, "one copy"), (2, "variable"), (3, "one refused")])
+def test_both_ways_give_the_same_bits(size, way, request):
+    if way == "one copy":
+        request.getfixturevalue("permission")
+
+    def main(rank, size):
+        if way == "one refused" and rank == 1:
+            libc.read = lambda *arguments: errno.EPERM  # a stand-in for a seccomp filter
+        reads, have_read = watch_reads(), []
+        init("shm", rank, size)
+        for position, is_right in enumerate(every_large_call(rank, size)):
+            assert is_right, position
+            have_read.append(bool(reads))
+            reads.clear()
+        return have_read
+
+    env = {"ACCEL_PLUGINS_SHM_ONE_COPY": "0" if way == "variable" else "1"}
+    *collectives, messages = zip(*run_ranks(main, size, env=env), strict=True)
+    assert {any(ranks) for ranks in collectives} == {way == "one copy"}
+    assert all(messages) if way == "one copy" else not messages[1]
+
+
+def test_a_tensor_that_the_kernel_cannot_lend_goes_through_the_buffers(permission):
+    if (secret := secret_file()) < 0:
+        pytest.skip("this kernel has no memfd_secret")
+    os.close(secret)
+
+    def main(rank, size):
+        tensor = torch.ones(COUNT)
+        if rank == 0:
+            os.ftruncate(secret := secret_file(), tensor.nbytes)
+            tensor = torch.frombuffer(mmap.mmap(secret, tensor.nbytes), dtype=torch.float32).fill_(1)
+        dist.all_reduce(tensor)
+        exchange(rank, size, tensor, received := torch.empty(len(tensor)))
+        assert received.unique().tolist() == [2]
+
+    run_ranks(main, 2, "shm")
+
+
+@pytest.mark.parametrize("call", ["broadcast", "message"])
+def test_what_was_read_from_a_rank_that_gave_up_meanwhile_is_never_taken(permission, call):
+    """Rank 0 lends its tensor and waits. It gives up and spoils the tensor just before rank 1 reads it."""
+
+    def start(communicator, rank, tensor):
+        if call == "broadcast":
+            return communicator.broadcast(tensor, 0)
+        messages = [Message(tensor, 1 - rank)]
+        return finish(communicator.transfer(*([], messages) if rank else (messages, [])))
+
+    def lender(communicator, how, tensor):
+        def give_up(*_):
+            if how == "interrupted":
+                raise KeyboardInterrupt
+            if how == "aborted":  # as by the watchdog, with the call still under way
+                communicator.abort()
+            tensor.fill_(-1)
+            store().set(f"{how} spoilt", "")
+            if how == "killed":
+                os.kill(os.getpid(), signal.SIGKILL)
+            store().wait([f"{how} read"])
+
+        signal.signal(signal.SIGUSR1, give_up)
+        with pytest.raises((KeyboardInterrupt, ConnectionAbortedError)):
+            start(communicator, 0, tensor)
+        tensor.fill_(-1)
+        store().set(f"{how} spoilt", "")
+        store().wait([f"{how} read"])
+        communicator.abort()
+
+    def main(rank, size):
+        read = libc.read
+        for how in ("interrupted", "aborted", "killed"):
+            communicator, tensor = connect(ShmCommunicator, rank, size, name=how), torch.ones(COUNT)
+            meet(how, rank, range(size))
+            if rank == 0:
+                lender(communicator, how, tensor)
+                continue
+
+            def read_late(pid, target, source, nbytes, how=how):
+                if nbytes > 8:
+                    time.sleep(0.1)  # for rank 0 to say that it has no more to read itself
+                    os.kill(pid, signal.SIGUSR1)
+                    store().wait([f"{how} spoilt"])
+                    # Success stands in for a read from another process, which has got the dead one's id.
+                    error = 0 if how == "killed" else read(pid, target, source, nbytes)
+                    threading.Timer(0.1, store().set, [f"{how} read", ""]).start()
+                    return error
+                return read(pid, target, source, nbytes)
+
+            def supervise(communicator=communicator):
+                with pytest.raises(ConnectionError, match="rank 10 has"):
+                    check_for(communicator, 30)
+                communicator.abort()
+
+            libc.read = read_late
+            threading.Thread(target=supervise).start()
+            with pytest.raises(ConnectionAbortedError):
+                start(communicator, 1, tensor)
+            assert how == "killed" or tensor[-1] == -1
+
+    run_ranks(main, 2, may_die=[0])
