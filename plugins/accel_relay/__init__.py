@@ -23,4 +23,6 @@ class Relay(Plugin):
         independent_p2p=True,
         always_check=True,
         checks_messages=True,
+        # Bruck's algorithm would need a chunk's parts side by side, which takes a copy.
+        algorithms={"all_gather": lambda nbytes, ranks: "direct" if nbytes >= 256 << 10 else None},
     )
