@@ -171,8 +171,8 @@ class Segment:
         ranks = f"ranks {group.global_ranks[0]} and {group.global_ranks[group.rank]}"
         if host != _host():
             raise SetupError(
-                f"shm needs all ranks on one host and in one container, but {ranks} are not: "
-                f"{host[0]} and {_host()[0]}. Use the backend 'relay'."
+                f"shm needs an island's ranks on one host and in one container, but {ranks} are not: "
+                f"{host[0]} and {_host()[0]}. Give them different ACCEL_PLUGINS_ISLAND names, or none."
             )
         try:
             # Rank 0 may have died since, and its number or its descriptor's may be in use again.

@@ -105,6 +105,7 @@ def test_both_ways_give_the_same_bits(size, way, request):
             libc.read = lambda *arguments: errno.EPERM  # a stand-in for a seccomp filter
         reads, have_read = watch_reads(), []
         init("shm", rank, size)
+        exchange(rank, size, torch.ones(1), torch.ones(1))  # a rank is lent nothing until it has connected
         for position, is_right in enumerate(every_large_call(rank, size)):
             assert is_right, position
             have_read.append(bool(reads))

@@ -27,12 +27,17 @@ def test_eight_ranks_and_several_groups_fit_in_dockers_64_mib_whatever_they_send
         for group in groups:
             dist.all_reduce(value := torch.ones(1 << 21), group=group)
             assert value[-1] == group.size()
+            following, previous = ((group.rank() + step) % group.size() for step in (1, -1))
+            send = dist.isend(value, group=group, group_dst=following)
+            dist.recv(received := torch.empty_like(value), group=group, group_src=previous)
+            send.wait()
+            assert torch.equal(received, value)
         for status in segments().values():
             assert (status.st_nlink, stat.S_IMODE(status.st_mode)) == (0, 0o600)
         return {inode: status.st_size for inode, status in segments().items()}
 
     sizes = {inode: size for each in run_ranks(main, 8, "shm") for inode, size in each.items()}
-    assert len(sizes) == 2 * 9
+    assert len(sizes) == 2 * 8 + 1  # the default group has sent no message
     assert sum(sizes.values()) < 48 << 20
 
 
@@ -73,13 +78,13 @@ def test_too_little_room_is_an_error_on_every_rank(tmp_path):
         subprocess.run(["umount", tmp_path], check=True)
 
 
-def test_ranks_on_different_hosts_are_sent_to_relay():
+def test_an_island_that_spans_two_hosts_is_refused():
     def main(rank, size):
         socket.gethostname = lambda: f"node{rank // 2}"  # a stand-in for a second host
-        with pytest.raises(SetupError, match=r"node0 and node1.*'relay'"):
+        with pytest.raises(SetupError, match=r"node0 and node1.*ACCEL_PLUGINS_ISLAND"):
             init("shm", rank, size)
 
-    run_ranks(main, 3)
+    run_ranks(main, 3, env={"ACCEL_PLUGINS_ISLAND": "all"})
 
 
 def test_reductions_are_right_when_torch_has_several_threads():
