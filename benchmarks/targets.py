@@ -29,6 +29,7 @@ ROWS = {
     "messages": "many_messages:measure",
     "groups": "many_groups:measure",
     "islands": "islands:measure",
+    "one_copy": "one_copy:measure",
     "deaths": "deaths:measure",
     "tracing": "tracing_overhead:measure",
 }

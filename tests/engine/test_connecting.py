@@ -2,7 +2,6 @@
 
 import os
 import socket
-from datetime import timedelta
 
 import pytest
 import torch
@@ -23,11 +22,11 @@ def noting():
     return made, [toy(Noted)]
 
 
-def first_message(rank, source, target):
+def first_message(rank, source, target, group=None):
     if rank == source:
-        dist.send(torch.full([1], 7.0), target)
+        dist.send(torch.full([1], 7.0), target, group)
     elif rank == target:
-        assert dist.recv(received := torch.zeros(1), source) == source and received.item() == 7
+        assert dist.recv(received := torch.zeros(1), source, group) == source and received.item() == 7
 
 
 def own_tcp_store(rank):
@@ -76,12 +75,14 @@ def test_the_ranks_that_stay_connect_without_one_that_has_left():
     assert run_ranks(main, 3, "toy", plugins=plugins) == [("p2p", (0, 2)), 1, ("p2p", (0, 2))]
 
 
-def test_a_first_message_works_after_the_stores_host_has_left(capfd):
+@pytest.mark.parametrize("world", ["shm", "gloo"])
+def test_a_first_message_works_after_the_stores_host_has_left(world, capfd):
     def main(rank, size):
         shared = own_tcp_store(rank)
         port = shared.port
-        dist.init_process_group("shm", store=shared, rank=rank, world_size=size)
+        dist.init_process_group(world, store=shared, rank=rank, world_size=size)
         del shared
+        group = dist.new_group([1, 2], backend="shm") if world == "gloo" else None
         dist.barrier()
         if rank == 0:
             return dist.destroy_process_group()
@@ -89,7 +90,7 @@ def test_a_first_message_works_after_the_stores_host_has_left(capfd):
             while True:
                 with socket.create_connection(("127.0.0.1", port)) as connection:
                     connection.recv(1)
-        return first_message(rank, 1, 2)
+        return first_message(rank, 1, 2, group)
 
     run_ranks(main, 3)
     assert "c10d" not in capfd.readouterr().err
@@ -123,16 +124,17 @@ def test_both_are_made_at_the_start_if(because):
     assert run_ranks(main, 2, plugins=plugins) == [["collectives", "p2p"]] * 2
 
 
-def test_a_failure_to_connect_is_raised_by_the_first_message():
+def test_a_third_ranks_failure_to_connect_is_raised_by_the_first_message():
     class Refusing(TransferOnly):
         def __init__(self, group):
-            if group.channel == "p2p":
+            if group.channel == "p2p" and group.rank == 2:
                 raise OSError("out of queues")
             super().__init__(group)
 
     def main(rank, size):
-        group = dist.new_group(timeout=timedelta(seconds=60))
-        with pytest.raises(dist.DistBackendError, match="out of queues"):
-            dist.send(torch.ones(1), 1 - rank, group)
+        if rank < 2:
+            with pytest.raises(dist.DistBackendError, match="rank 2: out of queues"):
+                first_message(rank, 0, 1)
+        store().set(f"done{rank}", ""), store().wait(["done0", "done1"])
 
-    run_ranks(main, 2, "toy", plugins=[toy(Refusing)])
+    run_ranks(main, 3, "toy", plugins=[toy(Refusing)])

@@ -32,13 +32,48 @@ def test_a_chosen_device_is_kept_and_no_other_is_touched(devices, when):
         if when == "before":
             torch.sim.set_device(devices[rank])
         init("simccl", rank, size)
-        group = dist.new_group() if when == "after a subgroup" else None
+        group = dist.new_group() if "subgroup" in when else None
         if when != "before":
             torch.sim.set_device(devices[rank])
         assert outcome(group) == outcome()
         return outcome(dist.new_group())
 
     assert run_unbound(main) == [(2, index, index, [index]) for index in devices]
+
+
+def test_a_barrier_leaves_the_choice_open():
+    def main(rank, size):
+        init("simccl", rank, size)
+        store().set(f"here{rank}", "")
+        dist.barrier()
+        assert store().check(["here0", "here1"])
+        torch.sim.set_device(1 - rank)
+        return outcome()[:3]  # torch's own barrier has opened the current device
+
+    assert run_unbound(main) == [(2, 1, 1), (2, 0, 0)]
+
+
+def test_a_rank_may_change_its_device_until_its_first_call():
+    def main(rank, size):
+        torch.sim.set_device(rank)
+        init("simccl", rank, size)
+        torch.sim.set_device(2 * rank)
+        return outcome()[:3], outcome(dist.new_group())[:3]
+
+    assert run_unbound(main) == [((2, index, index),) * 2 for index in (0, 2)]
+
+
+def test_a_first_call_does_not_wait_for_the_program_of_a_peer_that_has_chosen():
+    def main(rank, size):
+        torch.sim.set_device(rank)
+        init("simccl", rank, size)
+        if rank == 1:
+            store().wait(["started"])
+        work = dist.all_reduce(total := torch.ones(1, device="sim"), async_op=True)
+        store().set("started", "")
+        return work.wait() and total.item()
+
+    assert run_unbound(main) == [2, 2]
 
 
 def test_a_rank_that_chooses_nothing_gets_its_local_ranks():
@@ -57,6 +92,18 @@ def test_device_0_is_kept_in_a_subgroup_of_another_backends_world():
         return rank and outcome(group)
 
     assert run_unbound(main)[1] == (1, 0, 0, [0])
+
+
+def test_a_rank_that_never_uses_its_device_holds_up_no_message():
+    def main(rank, size):
+        init("simccl", rank, size)
+        if rank == 2:
+            return store().wait(["received"])
+        (dist.recv if rank else dist.send)(tensor := torch.full([1], 7 - rank, device="sim"), 1 - rank)
+        store().set("received", "")
+        return tensor.item()
+
+    assert run_unbound(main, 3) == [7, 7, None]
 
 
 def test_a_first_call_may_be_a_message_that_a_third_rank_has_no_part_in():

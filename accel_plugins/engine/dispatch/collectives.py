@@ -57,6 +57,8 @@ class CollectiveChannel(Channel):
     _stream_priority = -1
     #: The stamp of the last call that the program made while some callback had not ended.
     _last_overtaking_call = 0
+    #: Until the first other collective, a barrier that leaves the ranks free to choose their devices.
+    early_barrier: Callable[[], None] | None = None
 
     def __init__(self, layout: Layout, *parts: Any) -> None:
         super().__init__(*parts)
@@ -182,6 +184,7 @@ class CollectiveChannel(Channel):
 
     def stop(self) -> list[Any]:
         vars(self).pop("_check", None)
+        self.early_barrier = None
         return super().stop()
 
     def _plan(self, key: tuple[Any, ...]) -> Plan:
@@ -189,9 +192,11 @@ class CollectiveChannel(Channel):
         specs = tuple(Spec(*each) for each in fields)
         call = Call(name, specs[:number_of_outputs], specs[number_of_outputs:], reduction, root, splits)
         declaration, route = self._layout.own, None
-        if not self.transports:
-            self.settle_device(specs[0].device if specs else None)
-            self.connect(name)
+        if name == "barrier" and (meet := self.early_barrier):
+            return Plan(call, "in the store.", lambda tensors: meet(), range(0), None, False, False)
+        self.early_barrier = None
+        self.settle_device(specs[0].device if specs else None)
+        self.connect(name)
         try:
             arguments.check_call(call, declaration.size, declaration.device, declaration.plugin.any_device)
             if arguments.is_sparse_sum(call):

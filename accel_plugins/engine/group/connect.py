@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Literal, get_args
+from typing import Literal, NamedTuple
 
 import torch
 from torch.distributed import DistBackendError, PrefixStore, Store
@@ -18,6 +20,7 @@ from accel_plugins.engine.dispatch.messages import MessageChannel
 from accel_plugins.engine.group.device import DeviceChoice
 from accel_plugins.engine.group.doorbell import Doorbell
 from accel_plugins.engine.group.opening import Opening
+from accel_plugins.engine.group.rendezvous import Meeting
 from accel_plugins.engine.planning.layout import Layout, among
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.threads import Abandoned, call_with_timeout
@@ -27,10 +30,29 @@ from accel_plugins.engine.transport.transport import Transport
 from accel_plugins.errors import SetupError
 
 Kind = Literal["collectives", "p2p"]
+_READY, _MOVED = "ready", "moved"
+
+
+class Note(NamedTuple):
+    """What a rank tells the others when they meet.
+
+    :param doorbell: Its name, or nothing if this rank wants all Communicators made at once.
+    :param trusts_store: The store will not end without warning.
+    """
+
+    island: str
+    has_chosen: bool
+    is_settled: bool
+    doorbell: str
+    trusts_store: bool
 
 
 class Connector:
-    """Those for collectives are made at the start if the device is known, and those for messages later."""
+    """Those for messages are made when a rank first needs them.
+
+    Those for collectives are made at the start if the devices are known or likely. They are made anew, or for
+    the first time, once the ranks' first calls have shown which the devices are.
+    """
 
     def __init__(
         self,
@@ -41,7 +63,7 @@ class Connector:
         collectives: CollectiveChannel,
         messages: Sequence[MessageChannel],
     ) -> None:
-        self._layout, self._health, self._choice = layout, health, choice
+        self._layout, self._health, self.choice = layout, health, choice
         self._info = replace(info, store=None)  # type: ignore[arg-type]
         self._collectives, self._messages = [collectives], list(messages)
         self._openings: dict[str, Opening] = {}
@@ -53,24 +75,42 @@ class Connector:
                 self._wait, "collectives" if channel is collectives else "p2p"
             )
 
-    def defer(self, kind: Kind, token: str, doorbell: Doorbell, doorbells: Sequence[str]) -> None:
+    def start(
+        self, meeting: Meeting, notes: Sequence[Note], doorbell: Doorbell | None, patience: float
+    ) -> None:
+        """Make what is needed at once, and get ready to make the rest."""
+        names = [note.doorbell for note in notes]
+        if doorbell is None or not all(names) or not any(note.trusts_store for note in notes):
+            self.settle_device(None)
+            self._open_now(["collectives", "p2p"], meeting.store, patience)
+            return
+        doorbell.known.update(names)
+        doorbell.is_warned = True
+        self._defer("p2p", meeting.token, doorbell, names)
+        if any(note.has_chosen for note in notes):
+            self._open_now(["collectives"], meeting.store, patience)
+        else:
+            self._collectives[0].early_barrier = functools.partial(
+                _meet_in_store, meeting.store, self._info.size, self._health, itertools.count()
+            )
+        if not all(note.is_settled for note in notes):
+            self._defer("collectives", meeting.token, doorbell, names)
+
+    def _defer(self, kind: Kind, token: str, doorbell: Doorbell, doorbells: Sequence[str]) -> None:
         self._openings[kind] = Opening(
             f"{token}/{kind}",
             doorbell,
             doorbells,
             self._info,
             self._health,
-            self._choice.settle_by_memory,
+            functools.partial(self._answer, kind),
             functools.partial(self._open, kind),
         )
 
-    def open_the_rest(self, store: Store, patience: float) -> None:
-        """Make now all that has not been deferred."""
-
+    def _open_now(self, kinds: Sequence[Kind], store: Store, patience: float) -> None:
         def open_all() -> None:
-            for kind in get_args(Kind):
-                if kind not in self._openings:
-                    self._open(kind, store, range(self._info.size))
+            for kind in kinds:
+                self._open(kind, store, dict.fromkeys(range(self._info.size), _READY))
 
         try:
             call_with_timeout("init", open_all, patience)
@@ -85,11 +125,8 @@ class Connector:
             raise DistBackendError(f"{self._health.label}: {problem}") from error
 
     def settle_device(self, wanted: torch.device | None) -> None:
-        self._choice.settle(wanted)
-        layout, device = self._layout, self._choice.device
-        for declaration in (layout.own, layout.island, layout.wire):
-            if declaration is not None and declaration.device.type == device.type:
-                declaration.device = device
+        self.choice.settle(wanted)
+        self._layout.move_to(self.choice.device)
 
     def set_timeout(self, seconds: float) -> None:
         for opening in self._openings.values():
@@ -102,7 +139,7 @@ class Connector:
     def release(self) -> None:
         """Let go of the store and the channels, and let a later group's device be chosen afresh."""
         self._collectives, self._messages = [], []
-        self._openings, self._choice = {}, DeviceChoice(torch.device("cpu"))
+        self._openings, self.choice = {}, DeviceChoice(self.choice.device)
 
     def _wait(self, kind: Kind, what: str) -> None:
         if opening := self._openings.get(kind):
@@ -110,18 +147,32 @@ class Connector:
         if self._health.failure is not None:
             raise self._health.error()
 
-    def _open(self, kind: Kind, store: Store, ranks: Sequence[int]) -> None:
-        self.settle_device(None)
-        (self._open_messages if kind == "p2p" else self._open_collectives)(store, ranks)
+    def _answer(self, kind: Kind, is_overdue: bool) -> str | None:
+        # A collective is called on every rank in the end, but a message may never be.
+        if not self.choice.settle_unasked(is_overdue, may_guess=kind == "p2p"):
+            return None
+        made_for = [each.device for channel in self._collectives for each in channel.transports[:1]]
+        return _READY if made_for == [self.choice.device] else _MOVED
 
-    def _open_collectives(self, store: Store, ranks: Sequence[int]) -> None:
-        if gone := sorted(set(range(self._info.size)).difference(ranks)):
+    def _open(self, kind: Kind, store: Store, answers: Mapping[int, str]) -> None:
+        choice = self.choice
+        self._layout.move_to(choice.device if choice.is_settled else choice.likely or choice.device)
+        (self._open_messages if kind == "p2p" else self._open_collectives)(store, answers)
+
+    def _open_collectives(self, store: Store, answers: Mapping[int, str]) -> None:
+        if gone := sorted(set(range(self._info.size)).difference(answers)):
             raise ConnectionError(f"rank {self._info.global_ranks[gone[0]]} has destroyed the group")
         declarations = [each for each in (self._layout.island, self._layout.wire) if each is not None]
         for channel in self._collectives:
+            if channel.transports and _MOVED not in answers.values():
+                return
+            with self.handover:
+                outdated, channel.transports = channel.transports, []
+            for transport in outdated:
+                transport.close(0)
             self._make("collectives", store, declarations, channel.attach)
 
-    def _open_messages(self, store: Store, ranks: Sequence[int]) -> None:
+    def _open_messages(self, store: Store, ranks: Iterable[int]) -> None:
         present = {self._info.global_ranks[rank]: rank for rank in ranks}
         for channel in self._messages:
             carrier = channel.declaration
@@ -173,3 +224,11 @@ class Connector:
             channel=kind,
             pg_options=info.pg_options if is_own else None,
         )
+
+
+def _meet_in_store(store: Store, size: int, health: Health, numbers: Iterator[int]) -> None:
+    key, pause = f"barrier/{next(numbers)}", 0.0005
+    if store.add(f"{key}/arrived", 1) == size:
+        store.set(key, "")
+    while health.failure is None and not store.check([key]):
+        time.sleep(pause := min(pause * 1.3, max(0.05, size / 2000)))

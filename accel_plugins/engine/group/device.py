@@ -1,4 +1,4 @@
-"""A rank's device, which may be known only from its first call."""
+"""A rank's device, which its program may choose or change until its first call."""
 
 from __future__ import annotations
 
@@ -21,11 +21,14 @@ class DeviceChoice:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        #: The current device at the start of a group in which some rank had chosen.
+        self.likely: torch.device | None = None
         self._module = None if self.is_settled else torch.get_device_module(device)
         #: ``None`` if the device's module doesn't say. Asking for the current device would make it true.
         self._was_in_use: bool | None = getattr(self._module, "is_initialized", lambda: None)()
         #: The index that is current unless the program has chosen.
         self._default, self._has_guessed = 0, False
+        self._local_index = 0
 
     @classmethod
     def of(cls, device: torch.device) -> DeviceChoice:
@@ -44,30 +47,45 @@ class DeviceChoice:
 
     def begin(self, plugin: Plugin, global_rank: int, world_size: int, any_has_chosen: bool) -> None:
         """Guess, unless the program has chosen. Device 0 counts if it has used the device's module at all."""
+        if self.is_settled:
+            return
+        # A launcher may show each rank only its own device.
+        self._local_index = (
+            find_placement(global_rank, world_size, None, None).local_rank % plugin.probe().devices
+        )
         is_kept = any_has_chosen if self._was_in_use is None else self._was_in_use
         if not (self.has_chosen() or is_kept or self._has_guessed):
-            # A launcher may show each rank only its own device.
-            index = find_placement(global_rank, world_size, None, None).local_rank % plugin.probe().devices
             context = contextvars.copy_context()
             context.run(is_guessing.set, not any_has_chosen)
-            self._default, self._has_guessed = context.run(plugin.bind, index).index, True
+            self._default, self._has_guessed = context.run(plugin.bind, self._local_index).index, True
         if any_has_chosen:
-            self.settle(None)
+            self.likely = self._current()
 
     def settle(self, wanted: torch.device | None) -> None:
         """Take the device of a call's tensors, or else the current one, unless one has been taken."""
         with _lock:
-            if not self.is_settled:
-                is_ours = wanted is not None and wanted.type == self.device.type
-                current = torch.accelerator.current_device_index
-                self.device = torch.device(
-                    self.device.type, wanted.index if wanted and is_ours else current()
-                )
+            if self.is_settled:
+                return
+            # Another thread's current device is 0 unless it has chosen again.
+            current, is_main = self._current(), threading.current_thread() is threading.main_thread()
+            wanted = wanted if wanted and wanted.type == self.device.type else None
+            if self.likely and not (wanted == current if wanted else is_main):
+                self.device = self.likely  # a stray tensor doesn't undo the program's choice
+            else:
+                self.device = wanted or current
 
-    def settle_by_memory(self) -> bool:
-        """For a rank that has made no call: if it holds memory on just one device, that is its own."""
-        if not self.is_settled and (allocated := getattr(self._module, "memory_allocated", None)):
-            used = [index for index in range(torch.accelerator.device_count()) if allocated(index)]
-            if len(used) == 1:
-                self.settle(torch.device(self.device.type, used[0]))
+    def settle_unasked(self, is_overdue: bool, may_guess: bool) -> bool:
+        """For a rank that its peers wait for, and that has made no call. Return whether it is settled."""
+        if self.is_settled:
+            return True
+        allocated = getattr(self._module, "memory_allocated", lambda index: 0)
+        used = [index for index in range(torch.accelerator.device_count()) if allocated(index)]
+        in_use = torch.device(self.device.type, used[0]) if len(used) == 1 else None
+        guess = torch.device(self.device.type, self._default if self._has_guessed else self._local_index)
+        with _lock:
+            if not self.is_settled and (is_overdue or (in_use and in_use == self.likely)):
+                self.device = in_use or self.likely or (guess if may_guess else self.device)
         return self.is_settled
+
+    def _current(self) -> torch.device:
+        return torch.device(self.device.type, torch.accelerator.current_device_index())

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from torch.distributed import FileStore, HashStore, PrefixStore, Store, TCPStore
 
@@ -19,9 +20,10 @@ from accel_plugins.engine.threads import Latch, start_daemon
 
 #: All of a large job's processes together look at their doorbells about this often.
 _LOOKS_PER_SECOND = 2000
-_EVERYTHING, _LISTENING = "*", "listening"
+_EVERYTHING = "*"
+_LISTENING_SOCKET = "0A"
 #: How long the store's host waits for the others to leave too, and then to do what needs the store.
-_FAREWELL_SECONDS = (1.0, 4.0)
+_LEAVING_SECONDS, _ACTING_SECONDS = 1.0, 4.0
 
 _lock = threading.RLock()
 _doorbells: dict[object, Doorbell] = {}
@@ -37,7 +39,13 @@ class Doorbell:
         self._address, self._root = address, store
         #: For calls that never block.
         self.store = self.connect("accel_plugins")
-        self.is_broken = False
+        self._has_failed = False
+        #: The store outlives the job, or its likely host has a doorbell and will ring before it leaves.
+        self.is_warned = (
+            not isinstance(store, TCPStore) or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        )
+        #: A peer may ring about a group that this process has not finished making.
+        self._heard: deque[str] = deque(maxlen=256)
         self._longest_pause = max(0.05, world_size / _LOOKS_PER_SECOND)
         self._listeners: dict[tuple[str, int], Callable[[], None]] = {}
         self._changing, self._rings = threading.RLock(), 0
@@ -52,18 +60,23 @@ class Doorbell:
         """Have a function called when somebody rings about a subject. It must not block."""
         with self._changing:
             if not self._listeners:
-                self.store.add(_LISTENING, 1)
+                self.store.set(f"{self.name}/listening", "1")
                 self._stopped = stopped = Latch()
                 self._thread = start_daemon("doorbell", lambda: self._look_until(stopped))
             self._listeners[subject, rank] = listener
+        if subject in list(self._heard):
+            listener()
 
     def stop_listening(self, subject: str, rank: int) -> None:
         with self._changing:
             if self._listeners.pop((subject, rank), None) and not self._listeners and self._thread:
                 self._stopped.open()
-                self._thread.join()
-                if not self.is_broken:
-                    self.store.add(_LISTENING, -1)
+                self._thread.join(1)
+                if not self.is_broken():
+                    self.store.set(f"{self.name}/listening", "0")
+
+    def is_broken(self) -> bool:
+        return self._has_failed or (isinstance(self._root, FileStore) and not os.path.exists(self._root.path))
 
     def ring(self, names: Iterable[str], subject: str) -> None:
         for name in set(names):
@@ -76,35 +89,41 @@ class Doorbell:
                 return
             if _doorbells.get(self._address) is self:
                 del _doorbells[self._address]
-        if in_good_order and isinstance(self._root, TCPStore) and _is_served_here(self._root.port):
-            self._say_farewell()
+        with contextlib.suppress(RuntimeError, OSError):
+            if in_good_order and isinstance(self._root, TCPStore) and _is_served_here(self._root.port):
+                self._say_farewell()
 
     def _say_farewell(self) -> None:
         """The store may end with this process's last group, so the ranks that stay must act now."""
-        for patience in _FAREWELL_SECONDS:
-            deadline = time.monotonic() + patience
-            while (listening := self.store.add(_LISTENING, 0)) and time.monotonic() < deadline:
-                time.sleep(0.002)
-            if not listening:
-                return
+        keys = [f"{name}/listening" for name in self.known]
+        if keys and not self._are_all_gone(keys, _LEAVING_SECONDS):
             self.ring(self.known, _EVERYTHING)
-            self.known = set()
+            self._are_all_gone(keys, _ACTING_SECONDS)
+
+    def _are_all_gone(self, keys: list[str], patience: float) -> bool:
+        deadline = time.monotonic() + patience
+        while not (are_gone := self.store.check(keys) and b"1" not in self.store.multi_get(keys)):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(self._longest_pause / 20)
+        return are_gone
 
     def _look_until(self, stopped: Latch) -> None:
         pause = self._longest_pause / 20
         try:
-            while not stopped.done:
+            while not (stopped.done or self.is_broken()):
                 if not self.store.check([key := f"{self.name}/{self._rings + 1}"]):
                     stopped.pause(pause)
                     pause = min(pause * 1.2, self._longest_pause)
                     continue
                 subject, pause = self.store.get(key).decode(), self._longest_pause / 20
                 self._rings += 1
+                self._heard.append(subject)
                 for (wanted, _), listener in list(self._listeners.items()):
                     if subject in (wanted, _EVERYTHING):
                         listener()
         except RuntimeError:  # the store's host has died
-            self.is_broken = True
+            self._has_failed = True
 
 
 def acquire(store: Store, world_size: int) -> Doorbell | None:
@@ -115,7 +134,7 @@ def acquire(store: Store, world_size: int) -> Doorbell | None:
         return None
     address = (store.host, store.port) if isinstance(store, TCPStore) else getattr(store, "path", id(store))
     with _lock:
-        if address not in _doorbells or _doorbells[address].is_broken:
+        if address not in _doorbells or _doorbells[address].is_broken():
             _doorbells[address] = Doorbell(address, store, world_size)
         _doorbells[address].users += 1
         return _doorbells[address]
@@ -123,16 +142,15 @@ def acquire(store: Store, world_size: int) -> Doorbell | None:
 
 def _is_served_here(port: int) -> bool:
     """A ``TCPStore`` doesn't say whether it is the server."""
-    for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError, IndexError):
-            if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
-                with socket.fromfd(int(name), socket.AF_INET6, socket.SOCK_STREAM) as copy:
-                    if (
-                        copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-                        and copy.getsockname()[1] == port
-                    ):
-                        return True
-    return False
+    listeners, ours = set(), set()
+    for table in Path("/proc/self/net").glob("tcp*"):
+        for _, address, _, state, *rest in map(str.split, table.read_text().splitlines()[1:]):
+            if state == _LISTENING_SOCKET and int(address.rpartition(":")[2], 16) == port:
+                listeners.add(f"socket:[{rest[5]}]")
+    for descriptor in Path("/proc/self/fd").iterdir() if listeners else ():
+        with contextlib.suppress(OSError):
+            ours.add(os.readlink(descriptor))
+    return bool(listeners & ours)
 
 
 def _forget_the_parents() -> None:

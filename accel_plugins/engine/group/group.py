@@ -21,7 +21,7 @@ from accel_plugins.engine.execution.callbacks import Callbacks
 from accel_plugins.engine.execution.concurrent import ConcurrentExecutor
 from accel_plugins.engine.execution.sequential import SequentialExecutor
 from accel_plugins.engine.group import doorbell, lifetime, rendezvous
-from accel_plugins.engine.group.connect import Connector
+from accel_plugins.engine.group.connect import Connector, Note
 from accel_plugins.engine.group.device import DeviceChoice
 from accel_plugins.engine.planning.layout import Layout, island_name
 from accel_plugins.engine.supervision import dump
@@ -48,39 +48,40 @@ class Group:
         timeout, start = info.timeout.total_seconds(), time.monotonic()
         choice = DeviceChoice.of(info.device)
         own = Declaration(plugin, info.rank, info.global_ranks, world_size, choice.device)
-        self._doorbell = bell = (
-            None if switches.connects_eagerly() else doorbell.acquire(info.store, world_size)
-        )
+        bell = None if switches.connects_eagerly() else doorbell.acquire(info.store, world_size)
+        self._doorbell = bell
         try:
-            note = json.dumps([island_name(plugin), choice.has_chosen(), bell and bell.name])
-            store, token, notes = rendezvous.meet(
-                info.store, info.rank, info.global_ranks, timeout, _label(plugin, info), note
+            trusts_store = bell is not None and (bell.is_warned or 0 in info.global_ranks)
+            note = Note(
+                island_name(plugin),
+                choice.has_chosen(),
+                choice.is_settled,
+                bell.name if bell else "",
+                trusts_store,
             )
-            islands, have_chosen, doorbells = zip(*map(json.loads, notes), strict=True)
-            self._info = replace(info, name=info.name or token[:8])
-            choice.begin(plugin, info.global_ranks[info.rank], world_size, any(have_chosen))
-            self._build(Layout(own, islands), store, choice)
+            meeting = rendezvous.meet(
+                info.store, info.rank, info.global_ranks, timeout, _label(plugin, info), json.dumps(note)
+            )
+            notes = [Note(*json.loads(each)) for each in meeting.notes]
+            self._info = replace(info, name=info.name or meeting.token[:8])
+            choice.begin(
+                plugin, info.global_ranks[info.rank], world_size, any(each.has_chosen for each in notes)
+            )
+            self._build(Layout(own, [each.island for each in notes]), meeting.store, choice)
         except BaseException:
             self._release_doorbell(False)
             raise
         try:
-            if any(have_chosen) or not all(doorbells):
-                self._connector.settle_device(None)
-            if bell and all(doorbells):
-                bell.known.update(doorbells)
-                for kind in ["p2p"] if any(have_chosen) else ["collectives", "p2p"]:
-                    self._connector.defer(kind, token, bell, doorbells)
-            self._connector.open_the_rest(store, max(start + timeout - time.monotonic(), timeout / 10))
+            self._connector.start(meeting, notes, bell, max(start + timeout - time.monotonic(), timeout / 10))
         except BaseException:
             self.abort()
             raise
 
     @property
     def info(self) -> GroupInfo:
-        """Its device has no index until this rank's is known."""
-        if self._info.device != self._layout.own.device:
-            self._info = replace(self._info, device=self._layout.own.device)
-        return self._info
+        """Its device has no index until this rank's is settled."""
+        device = self._connector.choice.device
+        return self._info if self._info.device == device else replace(self._info, device=device)
 
     @property
     def communicator(self) -> Communicator:

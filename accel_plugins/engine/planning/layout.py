@@ -39,6 +39,12 @@ class Layout:
         #: The backend that joins all ranks, where the vendor's can't carry every message itself.
         self.wire = _between_islands(own, self.island) if len(self.islands) > 1 else own.fallback()
 
+    def move_to(self, device: torch.device) -> None:
+        """Give the declarations this rank's device, which is known later than they are."""
+        for declaration in (self.own, self.island, self.wire):
+            if declaration is not None and declaration.device.type == device.type:
+                declaration.device = device
+
     def carriers(self) -> list[Declaration]:
         """Return what carries the user's messages: one backend, or one inside islands and one between."""
         if self.wire is None:
