@@ -82,6 +82,8 @@ class Segment:
         except BaseException:
             self._close()
             raise
+        os.close(self._descriptor)  # every rank has opened the file by now
+        self._descriptor = -1
         self.pids = [self._get(rank, _PID) for rank in range(group.size)]
 
     def semaphore(self, offset: int) -> libc.Semaphore:
@@ -200,7 +202,7 @@ class Segment:
 
     def _holds_lock(self, rank: int) -> bool:
         found = fcntl.fcntl(
-            self._descriptor, fcntl.F_OFD_GETLK, _LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, rank, 1, 0)
+            self._lock_holder, fcntl.F_OFD_GETLK, _LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, rank, 1, 0)
         )
         # A child that C code has forked still holds its dead parent's lock.
         return _LOCK.unpack(found)[0] != fcntl.F_UNLCK and os.access(f"/proc/{self.pids[rank]}", os.F_OK)
