@@ -28,7 +28,8 @@ ROUND_SECONDS = 120
 
 def measure(backend: str, size: int, rounds: int, allowed_growth: dict[str, float]) -> Iterator[Figure]:
     if not hasattr(dist, "_reconfigure"):
-        raise click.ClickException("growing a group needs torch 2.14 or later")
+        print(f"{'':7} recovery is skipped: growing a group needs torch 2.14 or later")
+        return
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     context = multiprocessing.get_context("forkserver")

@@ -43,6 +43,8 @@ class Membership:
         self._roster: Roster | None = None
         self._shrinks: collections.Counter[str] = collections.Counter()
         self._uuids: set[int] = set()
+        #: The roster is then that of the handles, and no longer that of the groups.
+        self._is_reconfiguring = False
         #: What other ranks need to know of this one for a reconfigure.
         self.handle = f"{first.plugin.name}:{first.info.global_ranks[first.info.rank]}:{self._seat.name}"
         if first.health.failure != UNCONNECTED:
@@ -73,6 +75,8 @@ class Membership:
     ) -> list[Group]:
         """End the groups, and return those of the other ranks. A world's ranks are numbered afresh."""
         roster, old = self._own_roster(), self._groups[0]
+        if self._is_reconfiguring:
+            raise DistBackendError(f"{roster.label}: {_RECONFIGURING}")
         members = [rank for rank in range(old.info.size) if rank not in excluded]
         if roster.rank in excluded or len(members) + len(excluded) != old.info.size:
             raise ValueError(
@@ -113,10 +117,11 @@ class Membership:
             raise DistBackendError(f"{label}: {problem}")
         self._uuids.add(number)
         self._give_up(GRACE_SECONDS, _RECONFIGURING)
-        self._roster = roster
+        self._roster, self._is_reconfiguring = roster, True
         self._groups[:] = self._connect(
             attempt, token, roster.rank, ranks, is_world, patience, {"timeout": timeout}
         )
+        self._is_reconfiguring = False
         self.enrol(seats)
         return token
 

@@ -74,15 +74,16 @@ class Requests:
 
 
 class MpiCommunicator(Communicator):
-    """One MPI communicator, made of the ranks of ``MPI_COMM_WORLD`` that have the group's global ranks."""
+    """One MPI communicator, made of the group's processes in ``MPI_COMM_WORLD``."""
 
     def __init__(self, group: GroupInfo) -> None:
         super().__init__(group)
-        _check_world(group)
+        _check_threads()
+        ranks = _ranks_in_world(group)
         self.pending: set[Requests] = set()
         self.aborted = threading.Event()
         everyone = MPI.COMM_WORLD.Get_group()
-        members = everyone.Incl(list(group.global_ranks))
+        members = everyone.Incl(ranks)
         # Only the members make this call. The tag keeps apart groups that threads make at the same time.
         tag = zlib.crc32(f"{group.name}/{group.channel}".encode()) % _SAFE_TAG
         self._comm = MPI.COMM_WORLD.Create_group(members, tag)
@@ -144,15 +145,21 @@ def _buffer(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.detach().numpy()
 
 
-def _check_world(group: GroupInfo) -> None:
+def _ranks_in_world(group: GroupInfo) -> list[int]:
+    """They differ from the global ranks once the world has shrunk or been reconfigured."""
     rank, size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
-    own, last = group.global_ranks[group.rank], max(group.global_ranks)
-    if rank != own or size <= last:
+    group.store.set(f"rank/{group.rank}", str(rank))
+    ranks = [int(each) for each in group.store.multi_get([f"rank/{each}" for each in range(group.size)])]
+    if len(set(ranks)) < group.size or max(ranks) >= size:
         raise SetupError(
-            f"to torch this is rank {own} of at least {last + 1}, "
+            f"to torch this is rank {group.rank} of {group.size}, "
             f"but to {MPI.get_vendor()[0]} rank {rank} of {size}. Start the job with that library's own "
             "mpiexec, or set MPI4PY_LIBMPI to the library of the mpiexec that you use."
         )
+    return ranks
+
+
+def _check_threads() -> None:
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise SetupError(
             "MPI was started without MPI_THREAD_MULTIPLE, and the engine calls it from several threads. "

@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 from accel_plugins import SetupError, create_group, lost_ranks
 from accel_plugins.bridge.membership import Membership
-from losing_ranks import NEVER, die, meet
+from accel_plugins.engine.supervision import pulse
+from losing_ranks import die, meet
 from ranks import run_ranks
 from toy_backends import TransferOnly, init, store, toy
 
@@ -22,6 +23,9 @@ def test_the_dead_are_lost_but_not_the_busy_or_the_aborted_and_a_late_asker_agre
     """This backend never notices a death. Rank 1 dies before it has joined a new group."""
 
     def main(rank, size):
+        if rank == 3:  # stands in for another host, where only silence tells of a death
+            pulse._host = lambda: "elsewhere"
+        init("toy", rank, size, seconds=3600)
         if rank == 0:
             assert lost_ranks() == []
         meet("asked", rank, range(4))
@@ -45,7 +49,7 @@ def test_the_dead_are_lost_but_not_the_busy_or_the_aborted_and_a_late_asker_agre
             assert [lost_ranks() for _ in range(3)] == [[1], [1, 3], [1, 3]]
         meet("done", rank, [0, 2])
 
-    run_ranks(main, 4, "toy", plugins=[toy()], may_die=[1, 3], **NEVER)
+    run_ranks(main, 4, plugins=[toy()], may_die=[1, 3])
 
 
 def test_a_stall_is_logged_once_and_the_rank_that_never_comes_is_lost():

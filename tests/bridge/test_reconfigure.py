@@ -33,6 +33,8 @@ def test_a_rank_that_dies_before_it_joins_is_named_and_left_out():
         with pytest.raises(dist.DistBackendError, match=r"ranks \[1\] are lost"):
             dist._reconfigure(1, handles)
         (lost,) = lost_ranks()
+        with pytest.raises(dist.DistBackendError, match="Call _reconfigure again"):
+            dist.shrink_group([lost])
         del handles[lost]
         work = dist._reconfigure(2, handles)
         assert work.wait() and work.is_completed() and gathered(rank) == [3, 1, 0]

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.skipif(not hasattr(dist, "shrink_group"), reason="this 
 def test_a_subgroup_and_then_the_world_go_on_without_a_dead_rank(backend):
     def main(rank, device):
         name, group, pair = dist.group.WORLD.name(), dist.new_group([1, 2, 3]), dist.new_group([0, 1])
+        meet("made", rank, range(4))
         if rank == 2:
             die()
         if rank:
@@ -77,6 +78,21 @@ def test_a_second_death_is_an_error_and_then_a_second_shrink(moment):
 
     results = run_ranks(main, 4, "toy", plugins=[toy(Fragile)], may_die=[0, 3], **NEVER)
     assert results == [None, [1, 2], [1, 2], None]
+
+
+def test_survivors_on_other_islands_learn_who_was_lost_and_go_on():
+    def main(rank, size):
+        os.environ["ACCEL_PLUGINS_ISLAND"] = "aabb"[rank]
+        init("shm", rank, size, seconds=3600)
+        meet("made", rank, range(4))
+        if rank == 0:
+            die()
+        expect_failure()
+        dist.shrink_group(lost := lost_ranks())
+        return lost, gathered(rank), accel_plugins.get_communicator().group.size if rank > 1 else None
+
+    results = run_ranks(main, 4, may_die=[0])
+    assert results == [None, *(([0], [1, 2, 3], island) for island in (None, 2, 2))]
 
 
 def test_started_work_ends_first_and_survivors_that_disagree_can_try_again():

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from trace_files import Comm, write_job
 
@@ -82,6 +83,15 @@ def test_a_lost_rank_ends_the_run_with_a_report_that_names_the_case(mpiexec, lau
     assert says in run["cases"][1]["message"] + run["cases"][1]["detail"]
     assert f"lost in ending[{ending}]" in run["problems"][0]
     assert result.returncode == 1 or (ending == "exit" and result.returncode)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(dist, "shrink_group"), reason="this torch can't shrink a group")
+def test_a_shrunk_world_has_other_ranks_than_mpis(mpiexec):
+    result, report = mpiexec(
+        OPEN_MPI, "test", "--backend", "mpi", "--cases", "shrinking_mpi", "-k", "renumbered"
+    )
+    assert [case["verdict"] for case in report["runs"][0]["cases"]] == ["pass"], result.stdout
 
 
 @pytest.mark.slow

@@ -90,6 +90,14 @@ class Trial:
             self._sum_ones(group)
         self.exchange()
 
+    def backend_that_claims(self, feature: str) -> Any:
+        """Return the world's ``Backend``, or skip the case unless its ``supports_FEATURE`` is true."""
+        world: Any = dist.group.WORLD
+        with contextlib.suppress(RuntimeError, AttributeError):  # an older torch, or a group with no Backend
+            if getattr(backend := world._get_backend(self.device), f"supports_{feature}"):
+                return backend
+        raise Unready(Outcome("skipped", f"the backend does not claim supports_{feature}"))
+
     def rehearse(self, call: Callable[[], object]) -> None:
         """Make the call once with nothing wrong, so that a later error can only come from the fault."""
         with self.setting_up():

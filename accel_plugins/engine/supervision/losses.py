@@ -91,14 +91,18 @@ class Roster:
             silent -= {rank for rank, reached in fresh.items() if reached is not None and reached >= needed}
             if any(fresh.get(rank) is not None for rank in silent):  # they may still come, so ask again
                 self.ask(self.seat.store.add, pulse.ROLL_CALLS, 1)
-            elif all(rank in fresh or answers[rank].heard < self._missed(rank) for rank in silent):
-                break  # each has left the group, or has been silent since another group's roll call
+            elif all(rank in fresh or self._is_gone(rank, answers[rank]) for rank in silent):
+                break
         for rank in silent - fresh.keys():
             self.seat.missed[pulse.answer_key(self.seats[rank])] = number
         return [] if is_needless() else sorted(silent)
 
-    def _missed(self, rank: int) -> int:
-        return self.seat.missed.get(pulse.answer_key(self.seats[rank]), 0) if self.seats[rank] else 0
+    def _is_gone(self, rank: int, answer: pulse.Answer) -> bool:
+        """Say whether a rank's process has ended, or has been silent since another group's roll call."""
+        seat = self.seats[rank]
+        return answer.has_exited or (
+            bool(seat) and answer.heard < self.seat.missed.get(pulse.answer_key(seat), 0)
+        )
 
     def seats_of(self, ranks: Sequence[int]) -> list[str]:
         unknown = [_seat_key(rank) for rank in ranks if not self.seats[rank]]

@@ -9,11 +9,13 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import select
 import socket
 import threading
 import uuid
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from torch.distributed import PrefixStore, Store, TCPStore
@@ -28,10 +30,14 @@ _JOIN_SECONDS = 1.0
 
 
 class Answer(NamedTuple):
-    """The last roll call that a process heard, and a seat's progress then, unless it had been left."""
+    """The last roll call that a process heard, and a seat's progress then, unless it had been left.
+
+    :param has_exited: The process was on this host, and is known to have ended.
+    """
 
     heard: int
     progress: float | None
+    has_exited: bool = False
 
 
 def period(world_size: int) -> float:
@@ -47,9 +53,11 @@ def answer_key(seat: str) -> str:
 def read_answer(text: bytes | None, seat: str) -> Answer:
     if text is None:
         return Answer(0, None)
-    heard, seated, progress = json.loads(text)
+    heard, seated, progress, host, pid = json.loads(text)
     is_newer_than_answer = int(seat.partition(".")[2]) >= seated
-    return Answer(heard, -1 if is_newer_than_answer else progress.get(seat))
+    return Answer(
+        heard, -1 if is_newer_than_answer else progress.get(seat), host == _host() and _has_exited(pid)
+    )
 
 
 class Seat:
@@ -139,7 +147,9 @@ class _Pulse:
     def _answer(self) -> None:
         seated = self._seated
         progress = {seat.name: seat.progress() for seat in self._living()}
-        self.store.set(answer_key(self.name), json.dumps([self._heard, seated, progress]))
+        self.store.set(
+            answer_key(self.name), json.dumps([self._heard, seated, progress, _host(), os.getpid()])
+        )
 
     def _has_hung_up(self) -> bool:
         """torch prints a backtrace for a question to a server that has gone, as rank 0's does at exit."""
@@ -165,6 +175,27 @@ def own_connection(store: Store) -> Store:
 def stop_all() -> None:
     for pulse in list(_pulses):
         pulse.stop()
+
+
+def _host() -> str:
+    """Two processes with the same answer mean the same by a process id."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return uuid.uuid4().hex
+
+
+def _has_exited(pid: int) -> bool:
+    """Unlike a signal, this also tells of a process that its parent has not yet waited for."""
+    try:
+        descriptor = os.pidfd_open(pid)
+    except (OSError, AttributeError) as error:  # an older kernel can't tell
+        return isinstance(error, ProcessLookupError)
+    try:
+        (poller := select.poll()).register(descriptor, select.POLLIN)
+        return bool(poller.poll(0))
+    finally:
+        os.close(descriptor)
 
 
 def _sockets() -> set[int]:

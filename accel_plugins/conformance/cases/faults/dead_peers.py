@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import Any
 
 import torch.distributed as dist
 
@@ -17,8 +16,7 @@ from accel_plugins import lost_ranks
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.faults import calls
 from accel_plugins.conformance.faults.scenario import fault_case
-from accel_plugins.conformance.faults.trial import PROMPT_SECONDS, Trial, Unready
-from accel_plugins.conformance.outcome import Outcome
+from accel_plugins.conformance.faults.trial import PROMPT_SECONDS, Trial
 from accel_plugins.conformance.setting import Setting
 from accel_plugins.errors import SetupError
 
@@ -86,9 +84,7 @@ def recovery(trial: Trial, name: str) -> None:
 def shrink(trial: Trial, name: str) -> None:
     """The survivors go on in a smaller world. On an SDK backend they also find out who was lost."""
     victim, call = trial.scenario.victim, _prepare(trial, name)
-    world: Any = dist.group.WORLD
-    if not (hasattr(dist, "shrink_group") and world._get_backend(trial.device).supports_shrinking):
-        raise Unready(Outcome("skipped", "the backend does not claim to shrink on this torch"))
+    trial.backend_that_claims("shrinking")
     if trial.rank == victim:
         _die(trial, meanwhile=lambda: time.sleep(1))
     trial.attempt(call)

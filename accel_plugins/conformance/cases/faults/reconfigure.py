@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -12,8 +12,7 @@ import torch.distributed as dist
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.faults import calls
 from accel_plugins.conformance.faults.scenario import fault_case
-from accel_plugins.conformance.faults.trial import Trial, Unready
-from accel_plugins.conformance.outcome import Outcome
+from accel_plugins.conformance.faults.trial import Trial
 from accel_plugins.conformance.setting import Setting
 
 c10d: Any = dist
@@ -38,20 +37,17 @@ def cases(setting: Setting) -> Iterator[Case]:
     plays += [(each.__name__, each) for each in (first, messages, after_abort, after_timeout, reused_uuid)]
     for variant, *play in plays:
         uses = calls.needs("recv" if variant == "messages" else "all_reduce")
-        yield fault_case(setting, "reconfigure", variant, *play, uses=uses, is_claimed=True)
+        case = fault_case(setting, "reconfigure", variant, *play, uses=uses, is_claimed=True)
+        yield case if hasattr(dist, "_reconfigure") else replace(case, skip="it needs torch 2.14 or later")
 
 
 class _World:
     """The default group, made for reconfiguring."""
 
     def __init__(self, trial: Trial) -> None:
-        if "enable_reconfigure" not in inspect.signature(dist.init_process_group).parameters:
-            raise Unready(Outcome("skipped", "it needs torch 2.14 or later"))
         with trial.setting_up():
             trial.process.init_process_group(enable_reconfigure=True)
-        self.backend = c10d.group.WORLD._get_backend(trial.device)
-        if not self.backend.supports_reconfigure:
-            raise Unready(Outcome("skipped", "the backend does not claim to reconfigure"))
+        self.backend = trial.backend_that_claims("reconfigure")
         self._trial, self._uuids = trial, 0
 
     def change(self, *worlds: Sequence[int]) -> None:
@@ -62,6 +58,7 @@ class _World:
             if self._trial.rank in members:
                 c10d._reconfigure(self._uuids, [handles[rank] for rank in members]).wait()
                 self._trial.expect_world(members)
+                self._trial.account.events.append(f"was rank {dist.get_rank()} of {dist.get_world_size()}")
         self._trial.exchange()
 
 
