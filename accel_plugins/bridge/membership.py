@@ -127,7 +127,7 @@ class Membership:
 
     def place(self) -> tuple[int, int] | None:
         """Return this rank and the group's size, unless it has no members."""
-        return self._roster and (self._roster.rank, len(self._roster.seats))
+        return (self._roster.rank, len(self._roster.seats)) if self._roster else None
 
     def _read(self, handles: Collection[str], is_world: bool) -> tuple[list[str], Sequence[int]]:
         """Return the seat and the global rank of each new group rank."""

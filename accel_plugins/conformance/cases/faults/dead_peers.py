@@ -84,6 +84,7 @@ def recovery(trial: Trial, name: str) -> None:
 def shrink(trial: Trial, name: str) -> None:
     """The survivors go on in a smaller world. On an SDK backend they also find out who was lost."""
     victim, call = trial.scenario.victim, _prepare(trial, name)
+    assert victim is not None
     trial.backend_that_claims("shrinking")
     if trial.rank == victim:
         _die(trial, meanwhile=lambda: time.sleep(1))
