@@ -82,6 +82,10 @@ def ddp_with_unused_parameters(job: Job) -> Results:
 def fsdp2(job: Job, replicas: int = 1) -> Results:
     from torch.distributed.fsdp import fully_shard
 
+    try:
+        getattr(torch.get_device_module(job.device), "Stream", object)()
+    except NotImplementedError:
+        job.context.skip(f"FSDP2 makes streams, and {job.device.type} has none")
     mesh = job.mesh(job.size) if replicas == 1 else job.mesh(replicas, job.size // replicas)
     model = blocks().to(job.device)
     for module in [*model, model]:
