@@ -18,7 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from torch.distributed import PrefixStore, Store, TCPStore
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore
 
 from accel_plugins.engine.threads import Latch, start_daemon
 
@@ -131,7 +131,7 @@ class _Pulse:
 
     def _run(self) -> None:
         with contextlib.suppress(Exception):  # whoever needs the store next will say that it is gone
-            while self._pause() and not self._has_hung_up():
+            while self._pause() and not self._is_store_gone():
                 if (called := int(self.store.get(ROLL_CALLS))) != self._heard:
                     self._heard = called
                     self._answer()
@@ -151,8 +151,10 @@ class _Pulse:
             answer_key(self.name), json.dumps([self._heard, seated, progress, _host(), os.getpid()])
         )
 
-    def _has_hung_up(self) -> bool:
+    def _is_store_gone(self) -> bool:
         """torch prints a backtrace for a question to a server that has gone, as rank 0's does at exit."""
+        if isinstance(store := self.store, FileStore):  # and it would wait for a file that has been removed
+            return not (os.path.exists(store.path) and store.check([ROLL_CALLS]))  # type: ignore[attr-defined]
         with contextlib.suppress(BlockingIOError):
             return self._socket is not None and not self._socket.recv(
                 1, socket.MSG_PEEK | socket.MSG_DONTWAIT

@@ -48,6 +48,7 @@ class _World:
         with trial.setting_up():
             trial.process.init_process_group(enable_reconfigure=True)
         self.backend = trial.backend_that_claims("reconfigure")
+        trial.group = c10d.group.WORLD
         self._trial, self._uuids = trial, 0
 
     def change(self, *worlds: Sequence[int]) -> None:
