@@ -11,7 +11,7 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from torch.distributed import FileStore, HashStore, PrefixStore, Store, TCPStore
@@ -38,7 +38,8 @@ class Doorbell:
         self.known: set[str] = set()
         self._address, self._root = address, store
         #: For calls that never block.
-        self.store = self.connect("accel_plugins")
+        self.store = PrefixStore("accel_plugins", self._new_connection())
+        self._spare_connections: list[Store] = []
         self._has_failed = False
         #: The store outlives the job, or its likely host has a doorbell and will ring before it leaves.
         self.is_warned = (
@@ -52,9 +53,15 @@ class Doorbell:
         self._thread: threading.Thread | None = None
         self._stopped = Latch()
 
-    def connect(self, prefix: str) -> Store:
-        """Return a part of the store that works while the program waits in its own."""
-        return PrefixStore(prefix, self._root.clone() if isinstance(self._root, TCPStore) else self._root)  # type: ignore[attr-defined]
+    @contextlib.contextmanager
+    def lend_store(self, prefix: str) -> Iterator[Store]:
+        """Give a part of the store in which nobody else waits until the block ends."""
+        try:
+            connection = self._spare_connections.pop()
+        except IndexError:
+            connection = self._new_connection()
+        yield PrefixStore(prefix, connection)
+        self._spare_connections.append(connection)
 
     def listen(self, subject: str, rank: int, listener: Callable[[], None]) -> None:
         """Have a function called when somebody rings about a subject. It must not block."""
@@ -92,6 +99,10 @@ class Doorbell:
         with contextlib.suppress(RuntimeError, OSError):
             if in_good_order and isinstance(self._root, TCPStore) and _is_served_here(self._root.port):
                 self._say_farewell()
+
+    def _new_connection(self) -> Store:
+        """A wait holds a ``TCPStore``'s connection."""
+        return self._root.clone() if isinstance(self._root, TCPStore) else self._root  # type: ignore[attr-defined]
 
     def _say_farewell(self) -> None:
         """The store may end with this process's last group, so the ranks that stay must act now."""

@@ -103,7 +103,8 @@ class Opening:
                 return
             doorbell.store.set(f"{self._subject}/{self._rank}", self._answer(True) or _OUT)
             answers = self._all_answers(start + self.timeout)
-            self._open(doorbell.connect(self._subject), answers)
+            with doorbell.lend_store(self._subject) as store:
+                self._open(store, answers)
         except Exception as error:
             if not (is_mine or self._is_first_to_answer()):
                 return
