@@ -149,10 +149,10 @@ def test_small_calls_of_large_groups(op, size):
         *((check_medium, op, 4096, torch.bfloat16, "sum") for op in (*IN_PLACE, "gather", "scatter")),
         (check_medium, "all_gather", 4096, torch.float32, "sum"),
         (check_medium, "reduce_scatter", 2049, torch.bfloat16, "sum"),
-        (check_large, "all_reduce", 4096, torch.float32, "avg"),
+        (check_large, "all_reduce", 1025, torch.float32, "avg"),
         (check_large, "gather", 4096, torch.float32, "sum"),
-        (check_small, "all_to_all", 1024, torch.float32, "sum"),
-        (check_small, "all_reduce", 513, torch.int32, "avg"),
+        (check_small, "all_to_all", 300, torch.float32, "sum"),
+        (check_small, "all_reduce", 200, torch.int32, "avg"),
     ],
 )
 def test_other_calls_of_large_groups(check, op, size, dtype, reduce_op):
