@@ -74,7 +74,43 @@ class Handle(Protocol):
         """
 
 
-class Communicator:
+class Hooks:
+    """The methods that a Communicator has only if its declaration asks for them."""
+
+    def reduce_into(self, output: Tensor, parts: Sequence[Tensor], op: str) -> None:
+        """Combine two or more local tensors in the order given. Declare it in ``local_reductions``.
+
+        ``output`` may be one of the parts, and no other part may change. Round a narrow float only once.
+        """
+        raise NotImplementedError
+
+    def allocate(self, nbytes: int) -> Tensor:
+        """Return this many ``uint8`` on the device, for the operations whose ``Support`` has ``allocates``.
+
+        The engine uses each buffer again and again. Free them in ``close``.
+        """
+        raise NotImplementedError
+
+    def acquire(self, tensor: Tensor) -> int:
+        """Make a tensor ready for the call that follows, and return its address. Declare ``acquires``."""
+        raise NotImplementedError
+
+    def release(self, tensor: Tensor, address: int) -> None:
+        """Undo ``acquire``, once the call has ended, or else just before ``close``.
+
+        If ``stream_ordered``, this may come from another thread while a later call is being made.
+        """
+        raise NotImplementedError
+
+
+# They are not really inherited, or they would hide a vendor's other base class that uses the same names.
+if TYPE_CHECKING:
+    _Base = Hooks
+else:
+    _Base = object
+
+
+class Communicator(_Base):
     """Moves one group's data. Write ``transfer``; add and declare any collective that you can do better.
 
     Tensors are one-dimensional, dense, not empty, on the group's device, and of a declared dtype. An output
@@ -146,31 +182,6 @@ class Communicator:
         """
         raise NotImplementedError
 
-    def reduce_into(self, output: Tensor, parts: Sequence[Tensor], op: str) -> None:
-        """Combine two or more local tensors in the order given. Declare it in ``local_reductions``.
-
-        ``output`` may be one of the parts, and no other part may change. Round a narrow float only once.
-        """
-        raise NotImplementedError
-
-    def allocate(self, nbytes: int) -> Tensor:
-        """Return this many ``uint8`` on the device, for the operations whose ``Support`` has ``allocates``.
-
-        The engine uses each buffer again and again. Free them in ``close``.
-        """
-        raise NotImplementedError
-
-    def acquire(self, tensor: Tensor) -> int:
-        """Make a tensor ready for the call that follows, and return its address. Declare ``acquires``."""
-        raise NotImplementedError
-
-    def release(self, tensor: Tensor, address: int) -> None:
-        """Undo ``acquire``, once the call has ended, or else just before ``close``.
-
-        If ``stream_ordered``, this may come from another thread while a later call is being made.
-        """
-        raise NotImplementedError
-
     def check(self) -> None:
         """Raise if the transport has failed. Called a few times a second, and must not block."""
 
@@ -183,7 +194,7 @@ class Communicator:
 
 def implements(communicator: type[Communicator], method: str) -> bool:
     """Say whether the class has its own version of one of Communicator's methods."""
-    return getattr(communicator, method) not in (None, getattr(Communicator, method))
+    return getattr(communicator, method, None) not in (None, getattr(Communicator, method, None))
 
 
 def wants(method: Callable[..., Any], name: str) -> bool:

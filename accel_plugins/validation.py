@@ -23,7 +23,7 @@ from accel_plugins.capabilities import (
     Support,
     each_support,
 )
-from accel_plugins.communicator import Communicator, implements, wants
+from accel_plugins.communicator import Communicator, Hooks, implements, wants
 from accel_plugins.errors import PluginError
 from accel_plugins.plugin import API_VERSION, BasePlugin, NativePlugin, Plugin
 
@@ -231,10 +231,12 @@ def _communicator_problems(communicator: type[Communicator], capabilities: Capab
     if capabilities.acquires and getattr(communicator, "_acquires_itself", False):
         yield f"`capabilities.acquires` is set, but `{owner}` calls `acquire` itself. Drop it."
     for method in (*_METHODS, *hooks):
-        if inspect.iscoroutinefunction(getattr(communicator, method)):
+        if inspect.iscoroutinefunction(getattr(communicator, method, None)):
             yield f"`{owner}.{method}` is `async`. Make it a plain method that returns None or a Handle."
         if implements(communicator, method):
-            expected = list(inspect.signature(getattr(Communicator, method)).parameters)
+            expected = list(
+                inspect.signature(getattr(Hooks if method in hooks else Communicator, method)).parameters
+            )
             function = getattr(communicator, method)
             extras = {"call": None} if method in OPERATIONS and wants(function, "call") else {}
             try:

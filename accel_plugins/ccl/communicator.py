@@ -209,6 +209,10 @@ class CclCommunicator(Communicator):
         if op != "premul_sum":
             yield self.table.reduce_ops[op]
             return
+        if like.itemsize < 4:
+            raise TypeError(
+                f"a table's PREMUL_SUM takes float32 and float64. Don't declare it for {like.dtype}"
+            )
         made, scalar = ctypes.c_int(), (ctypes.c_float if like.itemsize == 4 else ctypes.c_double)(factor)
         pointers = {"op_out": ctypes.byref(made), "scalar": ctypes.byref(scalar)}
         self._call_if_open("RedOpCreatePreMulSum", dtype=self._dtype(like), residence=_ON_HOST, **pointers)

@@ -41,7 +41,7 @@ def test_relay_groups_that_connect_at_once_share_a_device_but_not_their_fate():
             if rank == 0:
                 communicator.abort()
         for communicator in doomed if rank else ():
-            with pytest.raises(ConnectionError, match="rank 10 has failed"):
+            with pytest.raises(ConnectionError, match=r"rank 10 has (died or )?failed"):
                 check_for(communicator, 30)
         spared.check()
         meet("checked", rank, range(size))

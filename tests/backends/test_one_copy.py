@@ -4,6 +4,7 @@ import ctypes
 import errno
 import mmap
 import os
+import resource
 import signal
 import threading
 import time
@@ -122,6 +123,8 @@ def test_a_tensor_that_the_kernel_cannot_lend_goes_through_the_buffers(permissio
     if (secret := secret_file()) < 0:
         pytest.skip("this kernel has no memfd_secret")
     os.close(secret)
+    if 0 <= resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] < 8 * COUNT:
+        pytest.skip("secret memory counts as locked, and the limit on that is too low")
 
     def main(rank, size):
         tensor = torch.ones(COUNT)

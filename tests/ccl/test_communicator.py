@@ -35,7 +35,9 @@ def make_plugin(library, hooks=(), **fields):
     table = CclTable(**{"libraries": [library], "prefix": "standin", "reduce_dtypes": REDUCED, **fields})
     communicator = type("Table", (CclCommunicator,), {"table": table, **dict(hooks)})
     return type(
-        "Tabled", (CclPlugin,), {"name": "tabled", "device_type": "cpu", "communicator": communicator}
+        "Tabled",
+        (CclPlugin,),
+        {"name": "tabled", "device_type": "cpu", "api_version": 2, "communicator": communicator},
     )
 
 

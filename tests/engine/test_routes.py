@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import accel_plugins
-from accel_plugins import Support
+from accel_plugins import Communicator, Support
 from accel_shm.communicator import ShmCommunicator
 from collective_checks import check_collectives
 from ranks import run_ranks
@@ -65,6 +65,14 @@ def test_the_vendors_collective_is_used_exactly_where_it_gives_the_right_answer(
             assert bool(vendor.batches) == (native is None)
 
     run_ranks(main, 2, "toy", plugins=[toy(WithAllReduce, ops={"all_reduce": SUM_AND_MAX})])
+
+
+def test_the_optional_hooks_hide_no_method_of_a_vendors_other_base_class():
+    class Driver:
+        def allocate(self):
+            return "the driver's"
+
+    assert type("Both", (Communicator, Driver), {})(None).allocate() == "the driver's"
 
 
 def test_a_plugin_that_lists_premul_sum_but_takes_no_factor_is_given_sums():

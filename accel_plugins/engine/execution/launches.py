@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from collections import OrderedDict
 
+from accel_plugins.engine.execution.executor import Executor
 from accel_plugins.engine.execution.operation import Operation
-from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import first
 from accel_plugins.engine.transport.declaration import Declaration
@@ -25,9 +25,11 @@ class LaunchOrder:
         self.queued[operation] = None
         operation.when_done(lambda: self.queued.pop(operation, None))
 
-    def wait_for_turn(self, record: Record, health: Health) -> None:
-        """Return when no earlier operation is left, or when this one's group has failed or timed out."""
-        while (oldest := first(self.queued)) and oldest.records[0] is not record and health.failure is None:
+    def wait_for_turn(self, record: Record, owner: Executor) -> None:
+        """Return when no other channel has an earlier operation left, or when this group has failed."""
+        while (oldest := first(self.queued)) and owner.health.failure is None:
+            if oldest.owner is owner or oldest.records[0].created > record.created:
+                return
             oldest.pause(_PAUSE_SECONDS)
 
 

@@ -19,7 +19,7 @@ from accel_plugins.engine.threads import first
 class SequentialExecutor(Executor):
     """For collectives, and for messages of a Communicator that lacks ``independent_p2p``."""
 
-    @functools.cached_property
+    @property
     def _launches(self) -> LaunchOrder | None:
         """It depends on the device, which the first call may decide."""
         return launch_order(self.declaration)
@@ -37,8 +37,8 @@ class SequentialExecutor(Executor):
             try:
                 record.started = time.monotonic()
                 self.thread_inside, self.current = threading.get_ident(), record
-                if self._launches is not None:
-                    self._launches.wait_for_turn(record, health)
+                if self.declaration.capabilities.ordered_launches and (launches := self._launches):
+                    launches.wait_for_turn(record, self)
                 if health.failure is None:
                     job(*arguments)
             except Mismatch as mismatch:

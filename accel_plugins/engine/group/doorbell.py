@@ -83,7 +83,8 @@ class Doorbell:
                     self.store.set(f"{self.name}/listening", "0")
 
     def is_broken(self) -> bool:
-        return self._has_failed or (isinstance(self._root, FileStore) and not os.path.exists(self._root.path))
+        """A file store would wait for a file that has been removed."""
+        return self._has_failed or (isinstance(self._address, str) and not os.path.exists(self._address))
 
     def ring(self, names: Iterable[str], subject: str) -> None:
         for name in set(names):

@@ -132,18 +132,20 @@ class Group:
         self.collectives = CollectiveChannel(
             layout, SequentialExecutor("collectives", layout.island, health), *shared
         )
-        self._message_channels = channels = []
+        channels: list[MessageChannel] = []
         for carrier in layout.carriers():
             executor = ConcurrentExecutor if carrier.capabilities.independent_p2p else SequentialExecutor
             channels.append(MessageChannel(layout, store, executor("p2p", carrier, health), *shared))
-        self.messages = MessageSwitch(*channels, layout.neighbours) if len(channels) > 1 else channels[0]
-        self._channels = [self.collectives, *channels]
+        self.messages = (
+            MessageSwitch(channels[0], channels[1], layout.neighbours) if len(channels) > 1 else channels[0]
+        )
+        self._message_channels, self._channels = channels, [self.collectives, *channels]
         self._connector = Connector(layout, info, health, choice, self.collectives, channels)
 
         health.on_failure = self._interrupt
         dump.live.append(self.recorder)
         plugins = [each.plugin for each in (layout.island, layout.wire) if each is not None]
-        self._watches = [
+        self._watches: list[Watch] = [
             Watch(
                 health,
                 self._running,

@@ -110,7 +110,8 @@ class Opening:
                 return
             self._problem = error
         with contextlib.suppress(RuntimeError):
-            self._end("problem", self._problem and f"rank {self._global_ranks[self._rank]}: {self._problem}")
+            problem = f"rank {self._global_ranks[self._rank]}: {self._problem}"
+            self._end("problem", problem if self._problem else None)
 
     def _is_first_to_answer(self) -> bool:
         return next(self._claims) == 0

@@ -88,15 +88,29 @@ class IslandRouter:
                 self._split(step, places)
 
     def _split(self, exchange: Exchange, places: dict[int, int]) -> None:
+        """``places`` has the island's rank for each peer that the vendor is to reach."""
         draft = self._draft
-        near, far, arrivals = Exchange([], [], False), Exchange([], [], True), []
-        for side, edges in enumerate(exchange[:2]):
-            for span, peer in edges:  # type: ignore[attr-defined]
-                part, device = (near, self._own.device) if peer in places else (far, self._wire.device)
-                staged: Span = span
-                if span.buffer.device.type != device.type:
-                    staged = draft.scratch(span.length, span.buffer.dtype, device)
-                    arrivals.append(Copy(span, staged)) if side else draft.copy(staged, span)
-                part[side].append((staged, places.get(peer, peer)))  # type: ignore[attr-defined]
-        parts = [part for part in (far, near) if part.sends or part.recvs]
+        arrivals: list[Copy] = []
+
+        def reachable(span: Span, device: torch.device, is_sent: bool) -> Span:
+            if span.buffer.device.type == device.type:
+                return span
+            staged = draft.scratch(span.length, span.buffer.dtype, device)
+            draft.copy(staged, span) if is_sent else arrivals.append(Copy(span, staged))
+            return staged
+
+        def part(is_far: bool) -> Exchange:
+            device = (self._wire if is_far else self._own).device
+            sends, recvs = (
+                [
+                    (reachable(span, device, is_sent), places.get(peer, peer))
+                    for span, peer in edges
+                    if (peer not in places) == is_far
+                ]
+                for is_sent, edges in ((True, exchange.sends), (False, exchange.recvs))
+            )
+            return Exchange(sends, recvs, is_far)
+
+        far, near = part(is_far=True), part(is_far=False)
+        parts = [each for each in (far, near) if each.sends or each.recvs]
         draft.steps += [*(parts if len(parts) == 1 else [Start(far), near, Finish()]), *arrivals]

@@ -190,7 +190,8 @@ class Leaders:
         if len(self._neighbours) == 1:
             self._assign(spans[0], spans[-1])  # type: ignore[arg-type]
             return
-        span, arguments, reduction = next(filter(None, spans)), [*spans, self._neighbours.index(root)], None
+        span, reduction = next(filter(None, spans)), None
+        arguments: list[Any] = [*spans, self._neighbours.index(root)]
         if op == "reduce":
             arguments.insert(1, self._op)
             reduction = Reduction(self._op)

@@ -136,7 +136,7 @@ class Router:
                     f"has {nbytes}."
                 )
         if reduce_op == "premul_sum" and declaration.capabilities.find(op, dtype_name(dtype), reduce_op):
-            return f"The Communicator's {op} has no parameter `factor`."
+            return "The plugin's `api_version` is 1, under which the engine multiplies."
         return f"The plugin's declaration has neither {what} nor an exact equivalent."
 
     def _native(

@@ -9,7 +9,7 @@ import torch
 
 from accel_plugins import validation
 from accel_plugins.capabilities import ALGORITHMS, Support, each_support
-from accel_plugins.communicator import implements, wants
+from accel_plugins.communicator import implements
 from accel_plugins.engine.call import dtype_name
 from accel_plugins.engine.transport.fit import Fit
 from accel_plugins.engine.transport.tensors import DeviceLimits
@@ -91,11 +91,7 @@ class Declaration:
             for each in self.supports(op)
             if each.sizes is None or (nbytes is not None and nbytes in each.size_range(self.size))
         ]
-        if (
-            supports
-            and reduce_op == "premul_sum"
-            and not wants(getattr(self.communicator_class, op), "factor")
-        ):
+        if reduce_op == "premul_sum" and self.plugin.api_version < 2:  # it counts on never being given that
             return None
         for support in supports:
             if dtype_name(dtype) in support.dtypes and (reduce_op is None or reduce_op in support.reduce_ops):
