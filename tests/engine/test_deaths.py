@@ -78,6 +78,19 @@ def test_another_backends_blocking_check_hides_no_death(backend):
     run_ranks(main, 2, backend, plugins=[toy(Jammed)], **NEVER)
 
 
+def test_no_error_waits_for_a_large_dump_and_the_exit_finishes_it(tmp_path):
+    def main(rank, size):
+        from accel_plugins.engine.supervision import dump
+
+        dump._PROMPT_RECORDS, dump._QUIET_SECONDS, dump._LATEST_SECONDS = 0, 3600, 3600
+        dump._PATIENCE_SECONDS = 3600
+        die() if rank else expect_death()
+        assert not (tmp_path / "rank_0").exists()
+
+    run_ranks(main, 2, "shm", env={"TORCH_FR_DUMP_TEMP_FILE": str(tmp_path / "rank_")}, **NEVER)
+    assert pickle.loads((tmp_path / "rank_0").read_bytes())["pg_config"]
+
+
 def test_many_groups_share_their_dumps(tmp_path):
     def main(rank, size):
         groups = [dist.new_group() for _ in range(20)]

@@ -20,8 +20,13 @@ from accel_plugins.engine.call import Call, Spec
 from accel_plugins.engine.supervision.recorder import Record, Recorder
 from accel_plugins.engine.threads import Latch, start_daemon
 
-#: An error waits this long for its dump. That of a hundred full recorders is finished in the background.
-_PATIENCE_SECONDS = 0.25
+#: An error waits this long for its dump, which is enough for about this many records.
+_PATIENCE_SECONDS, _PROMPT_RECORDS = 0.25, 40_000
+#: Making a file takes as long as writing this many records.
+_FILE_RECORDS = 1000
+#: Writing more would take the GIL from the errors that are still to come. So it starts once none has come for
+#: the first of these times, and at the latest after the second.
+_QUIET_SECONDS, _LATEST_SECONDS = 0.5, 3.0
 _CLOCK_OFFSET = time.time() - time.monotonic()
 # torchfrtrace knows operations and libraries only by the names that torch's own backends give them.
 _LIBRARY = "nccl"
@@ -42,16 +47,28 @@ live: list[Recorder] = []
 class _Dump(Latch):
     """Serves all who ask before it starts, since one death makes every group ask at once."""
 
-    __slots__ = ("path", "previous", "recorders", "started")
+    __slots__ = ("asked", "due", "load", "path", "previous", "recorders", "started")
 
     def __init__(self, previous: _Dump | None) -> None:
         super().__init__()
         self.previous, self.recorders, self.started = previous, list(live), False
+        self.asked, self.due = time.monotonic(), Latch()
+        #: The records of this dump, and of those that came just before it.
+        self.load: int = _FILE_RECORDS + sum(
+            len(each.recent_collectives) + len(each.recent_messages) for each in self.recorders
+        )
+        if previous and self.asked < previous.asked + _QUIET_SECONDS:
+            self.load += previous.load
+        if self.load <= _PROMPT_RECORDS:
+            self.due.open()
         rank = self.recorders[0].global_ranks[self.recorders[0].rank]
         prefix = os.environ.get("TORCH_FR_DUMP_TEMP_FILE") or cache_folder() / "flight" / "rank_"
         self.path: Path | None = Path(f"{prefix}{rank}")
 
     def write(self) -> None:
+        latest = time.monotonic() + _LATEST_SECONDS
+        while not self.due.done and (left := min(self.asked + _QUIET_SECONDS, latest) - time.monotonic()) > 0:
+            self.due.pause(left)
         while self.previous and not self.previous.done:
             self.previous.pause()
         self.previous, self.started = None, True
@@ -82,7 +99,9 @@ def dump() -> Path | None:
                 mine = _Dump(_newest)
                 start_daemon("dump", mine.write)
                 _newest = mine
-        mine.pause(_PATIENCE_SECONDS)
+            mine.asked = time.monotonic()
+        if mine.due.done:
+            mine.pause(_PATIENCE_SECONDS)
         return mine.path
     return None
 
@@ -90,6 +109,7 @@ def dump() -> Path | None:
 def finish(timeout: float) -> None:
     """Wait for a dump that is still being written."""
     if _newest is not None:
+        _newest.due.open()
         _newest.pause(timeout)
 
 
