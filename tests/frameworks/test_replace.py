@@ -5,6 +5,7 @@ import logging.handlers
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 import accel_plugins
 from accel_plugins import SetupError, autoload
 from accel_plugins.bridge.release import bridge_name
+from accel_plugins.launch import resolve_target, run_on_ranks
 from ranks import run_ranks
 from sim_ranks import run_on_sim
 from toy_backends import init
@@ -64,6 +66,28 @@ def test_a_replacement_brings_its_own_device_and_other_backends_stay():
         return {server(group, f"sim:{rank}") for group in groups}
 
     assert run_on_sim(main, 2) == [{"StreamOrdered"}] * 2
+
+
+def test_our_own_init_binds_the_replacements_device():
+    def main(rank, size):
+        os.environ[VARIABLE] = "nccl=simccl"
+        device = accel_plugins.init_process_group("nccl", os.environ["INIT_METHOD"])
+        return str(device), server(device=device)
+
+    assert run_on_sim(main, 1) == [("sim:0", "StreamOrdered")]
+
+
+@pytest.mark.slow
+def test_the_commands_use_the_very_backend_that_they_name(monkeypatch):
+    monkeypatch.setenv(VARIABLE, "gloo=shm")
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    assert run_on_ranks("test_replace:backend_in_use", (), resolve_target("gloo", "cpu", 1), timeout=200) == [
+        "gloo"
+    ]
+
+
+def backend_in_use(rank):
+    return dist.get_backend()
 
 
 def test_a_wrong_value_is_a_setup_error_at_the_first_request():
