@@ -1,4 +1,4 @@
-"""Runs ``examples/``. Those that need another package are skipped without it."""
+"""Runs ``examples/``. Those that need another package are skipped without it; see scripts/test-frameworks."""
 
 import importlib.util
 import os
@@ -42,7 +42,7 @@ def test_one_script_trains_alike_alone_on_cpu_and_on_two_sim_devices():
     assert losses == pytest.approx(expected, rel=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("package", "example", "launcher"),
     [
@@ -60,7 +60,21 @@ def test_a_framework_has_the_same_losses_on_shm_as_on_gloo(package, example, lau
     assert losses == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("package", "example"), [("deepspeed", "train_deepspeed.py"), ("transformers", "train_trainer.py")]
+)
+def test_a_framework_that_asks_for_gloo_has_the_same_losses_on_its_replacement(package, example):
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"{package} is not installed")
+    asked, expected = train(torchrun(2), example)
+    served, losses = train(torchrun(2), example, ACCEL_PLUGINS_REPLACE="gloo=shm")
+
+    assert (asked, served) == ("2 rank(s) on cpu with gloo", "2 rank(s) on cpu with shm")
+    assert losses == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.heavy
 @pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="torchtitan is not installed")
 def test_torchtitan_has_the_same_losses_on_four_ranks_as_alone():
     _, expected = train([], "train_torchtitan.py", "gloo")
