@@ -52,7 +52,8 @@ def allow_monitored_barrier() -> None:
             return gloo_only(group, timeout, wait_all_ranks)
         timeout = timedelta(seconds=timeout) if isinstance(timeout, float) else timeout
         timeout = default_pg_timeout if timeout is None else timeout
-        return (group or dist.group.WORLD).monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
+        group = group or dist.group.WORLD
+        return group.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
 
     _install(monitored_barrier)
 

@@ -83,13 +83,17 @@ class DeviceCommunicator(DeviceCommunicatorBase):
             work.wait()
 
     def dispatch_router_logits(self, *args: Any, **kwargs: Any) -> Any:
-        return (self.all2all_manager or super()).dispatch_router_logits(*args, **kwargs)
+        return self._dispatcher().dispatch_router_logits(*args, **kwargs)
 
     def dispatch(self, *args: Any, **kwargs: Any) -> Any:
-        return (self.all2all_manager or super()).dispatch(*args, **kwargs)
+        return self._dispatcher().dispatch(*args, **kwargs)
 
     def combine(self, *args: Any, **kwargs: Any) -> Any:
-        return (self.all2all_manager or super()).combine(*args, **kwargs)
+        return self._dispatcher().combine(*args, **kwargs)
+
+    def _dispatcher(self) -> Any:
+        """Without expert parallelism, the base class passes the tokens through."""
+        return self.all2all_manager or super()
 
     def _all_gather(self, input_: Tensor, dim: int, sizes: list[int] | None) -> Tensor:
         part = input_.movedim(dim, 0)
