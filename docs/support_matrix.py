@@ -57,8 +57,11 @@ def blocks() -> Iterator[str]:
 
 def overview(plugin: BasePlugin) -> list[str]:
     device = "any" if getattr(plugin, "any_device", False) else plugin.device_type
-    flags = ("yes" if getattr(plugin.capabilities, flag) else "no" for flag in FLAGS.values())
     kind = "SDK" if isinstance(plugin, Plugin) else "native"
+    otherwise = {"multi_host": "as [islands](islands.md)"} if kind == "SDK" else {}
+    flags = (
+        "yes" if getattr(plugin.capabilities, flag) else otherwise.get(flag, "no") for flag in FLAGS.values()
+    )
     return [f"`{plugin.name}`", device, kind, EVIDENCE[plugin.evidence], *flags]
 
 
