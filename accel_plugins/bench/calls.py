@@ -170,7 +170,7 @@ def bind_as_group(calls: Sequence[TimedCall], group: dist.ProcessGroup) -> Calla
         return runs[0]
 
     def coalesced() -> None:
-        with dist.distributed_c10d._coalescing_manager(group):
+        with dist._coalescing_manager(group):
             for run in runs:
                 run()
 
