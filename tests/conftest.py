@@ -4,6 +4,8 @@ import pytest
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A rank that is starved of CPU must not be taken for lost. Nobody waits for one that has died on this host.
+os.environ["ACCEL_PLUGINS_LOST_SECONDS"] = "60"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -42,7 +42,7 @@ class EngineBackend(Adapter):
     ) -> None:
         super().__init__(groups)
         info, capabilities = info or groups[0].info, groups[0].plugin.capabilities
-        self.membership = Membership(groups, info.store)
+        self.membership = Membership(groups)
         #: Hexadecimal digits that the ranks of the last reconfigure share.
         self.token = ""
         self.rank, self.size, self.name, self.timeout = (
@@ -160,7 +160,7 @@ class EngineBackend(Adapter):
         for index, old in enumerate(self.groups):
             if old.health.failure == _SUSPENDED:  # otherwise an earlier attempt got this far
                 self.groups[index] = Group(
-                    old.plugin, replace(old.info, timeout=self.timeout), old.world_size
+                    old.plugin, replace(old.info, timeout=self.timeout), old.world_size, old.seat
                 )
                 self.groups[index].health.abort_hooks = self._abort_hooks
         self._is_suspended = False
@@ -171,8 +171,8 @@ class EngineBackend(Adapter):
         return {"suspended": int(self._is_suspended)}
 
     def abort(self) -> None:
+        self.membership.note_abort(self.timeout)
         for group in self.groups:
-            group.health.is_excused = True
             group.abort()
         self._forget()
 
@@ -208,7 +208,7 @@ class EngineBackend(Adapter):
         child = self._last_child() if self._last_child else None
         if child is not None and child._made_in is store:
             return child.for_torch()
-        groups = []
+        groups: list[Group] = []
         for parent in self.groups:
             info = replace(
                 parent.info,
@@ -220,7 +220,7 @@ class EngineBackend(Adapter):
                 timeout=timeout,
                 pg_options=parent.info.pg_options if pg_options is None else pg_options,
             )
-            groups.append(Group(parent.plugin, info, world_size))
+            groups.append(Group(parent.plugin, info, world_size, groups[0].seat if groups else None))
         child = EngineBackend(groups, self._patience)
         child._made_in, self._last_child = store, weakref.ref(child)
         return child.for_torch()

@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import math
 import re
+import time
 import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -18,9 +19,10 @@ from torch.distributed import DistBackendError, PrefixStore, Store
 
 from accel_plugins.engine.dispatch.channel import GRACE_SECONDS
 from accel_plugins.engine.group.group import Group
+from accel_plugins.engine.supervision import watchdog
 from accel_plugins.engine.supervision.losses import Roster
 from accel_plugins.engine.supervision.pulse import Seat, own_connection
-from accel_plugins.engine.supervision.regrouping import Regrouping
+from accel_plugins.engine.supervision.regrouping import QUIET_SECONDS, Regrouping
 from accel_plugins.engine.transport import devices
 
 UNCONNECTED = "the group was made with enable_reconfigure, and has no members yet. Call _reconfigure first."
@@ -33,12 +35,11 @@ class Membership:
     """One rank's membership of a group. It outlasts an abort, and ends when the group is destroyed.
 
     :param groups: The backend's own list, which changes.
-    :param store: Where the group was told to meet.
     """
 
-    def __init__(self, groups: list[Group], store: Store) -> None:
+    def __init__(self, groups: list[Group]) -> None:
         self._groups, first = groups, groups[0]
-        self._seat: Seat | None = Seat(store, first.world_size)
+        self._seat: Seat | None = first.seat
         self._seat.progress = lambda: _progress(groups)
         self._roster: Roster | None = None
         self._shrinks: collections.Counter[str] = collections.Counter()
@@ -50,14 +51,16 @@ class Membership:
         if first.health.failure != UNCONNECTED:
             self.enrol()
 
-    def enrol(self, seats: Sequence[str] = ()) -> None:
+    def enrol(self) -> None:
         """Begin the roster of newly connected groups."""
-        health, info = self._groups[0].health, self._groups[0].info
-        assert health.store is not None
-        arguments = health.label, health.store, self._own_seat()
-        self._roster = (
-            Roster(*arguments, seats) if seats else Roster.of_strangers(*arguments, info.rank, info.size)
-        )
+        first = self._groups[0]
+        self._roster = Roster(first.health.label, first.token, self._own_seat(), first.seats)
+
+    def note_abort(self, timeout: timedelta) -> None:
+        for group in self._groups:
+            group.health.is_excused = True
+        if self._seat is not None:
+            self._seat.keep_after_abort(timeout.total_seconds())
 
     def end(self) -> None:
         if (seat := self._seat) is not None:
@@ -83,8 +86,7 @@ class Membership:
                 f"{roster.label}: can't shrink without the ranks {list(excluded)}. Name other ranks of the "
                 f"group, each once, and only on the ranks that stay."
             )
-        # Work that was started can't end once a rank is lost.
-        self._give_up(0 if aborts or roster.known_lost() else math.inf, _SHRUNK)
+        self._give_up(GRACE_SECONDS if not aborts and self._finish_work(roster) else 0, _SHRUNK)
         self._shrinks[kind := _digest(sorted(excluded))] += 1
         # A token in place of a further prefix, or keys would grow with every shrink.
         key = f"shrink/{kind}/{self._shrinks[kind]}"
@@ -93,7 +95,9 @@ class Membership:
         options = old.info.pg_options if pg_options is None else pg_options
         changes = {"name": token[:16], "timeout": timeout, "pg_options": options}
         attempt = Regrouping("the shrink", self._store_for(token), roster, members)
-        return self._connect(attempt, token, members.index(roster.rank), ranks, is_world, timeout, changes)
+        return self._connect(
+            attempt, token, members.index(roster.rank), ranks, is_world, timeout, changes, None
+        )
 
     def reconfigure(
         self, number: int, handles: Collection[str], is_world: bool, patience: timedelta, timeout: timedelta
@@ -109,7 +113,7 @@ class Membership:
         seats, ranks = self._read(handles, is_world)
         token = _digest([number, seats])
         store = self._store_for(token)
-        roster = Roster(label, PrefixStore("roster", store), self._own_seat(), seats)
+        roster = Roster(label, token, self._own_seat(), seats)
         attempt = Regrouping("the reconfigure", store, roster, range(len(seats)))
         if number in self._uuids:
             problem = f"the uuid {number} was already used. Give each reconfigure a new one."
@@ -119,10 +123,10 @@ class Membership:
         self._give_up(GRACE_SECONDS, _RECONFIGURING)
         self._roster, self._is_reconfiguring = roster, True
         self._groups[:] = self._connect(
-            attempt, token, roster.rank, ranks, is_world, patience, {"timeout": timeout}
+            attempt, token, roster.rank, ranks, is_world, patience, {"timeout": timeout}, self._own_seat()
         )
         self._is_reconfiguring = False
-        self.enrol(seats)
+        self.enrol()
         return token
 
     def place(self) -> tuple[int, int] | None:
@@ -151,6 +155,24 @@ class Membership:
             )
         return [seat for _, seat in matches], ranks
 
+    def _finish_work(self, roster: Roster) -> bool:
+        """Wait for the collectives that were started. They can't end once a rank is lost."""
+
+        def is_idle() -> bool:
+            return not any(
+                each.health.failure is None and each.collectives.is_blocked() for each in self._groups
+            )
+
+        next_roll_call = time.monotonic() + QUIET_SECONDS
+        while not is_idle():
+            time.sleep(0.005)
+            if time.monotonic() > next_roll_call:
+                roster.report(roster.call_roll(range(len(roster.seats)), is_idle))
+                if roster.known_lost():
+                    break
+                next_roll_call = time.monotonic() + QUIET_SECONDS
+        return not roster.known_lost()
+
     def _give_up(self, patience: float, because: str) -> None:
         for group in self._groups:
             group.health.is_excused = True
@@ -165,7 +187,9 @@ class Membership:
         is_world: bool,
         patience: timedelta,
         changes: dict[str, Any],
+        seat: Seat | None,
     ) -> list[Group]:
+        """:param seat: The one to keep, or ``None`` for a new one."""
         models, store = [(old, _device_of(old)) for old in self._groups], self._store_for(token)
         place = {"rank": rank, "size": len(global_ranks), "global_ranks": tuple(global_ranks)}
 
@@ -178,14 +202,18 @@ class Membership:
                     devices.make_current(device)
                     its_store = PrefixStore(f"group{index}", own)
                     info = replace(old.info, store=its_store, device=device, **place, **changes)  # type: ignore[arg-type]
-                    groups.append(Group(old.plugin, info, info.size if is_world else old.world_size))
+                    world_size, its_seat = (
+                        info.size if is_world else old.world_size,
+                        groups[0].seat if groups else seat,
+                    )
+                    groups.append(Group(old.plugin, info, world_size, its_seat, lambda: attempt.is_over))
                 on_error.pop_all()
             return groups
 
         return attempt.run(connect, _abort, patience.total_seconds())
 
     def _store_for(self, token: str) -> Store:
-        return PrefixStore(f"accel_plugins/{token}", self._own_seat().store)
+        return self._own_seat().part_of_store(token)
 
     def _own_seat(self) -> Seat:
         if self._seat is None or self._groups[0].health.is_disowned:
@@ -200,7 +228,9 @@ class Membership:
 
 
 def _progress(groups: list[Group]) -> float:
-    return math.inf if any(group.health.is_excused for group in groups) else groups[0].recorder.collectives
+    """A rank that is held up in another group is not absent: it may be waiting there for the one that is."""
+    is_excused = watchdog.is_held_up() or any(group.health.is_excused for group in groups)
+    return math.inf if is_excused else groups[0].recorder.collectives
 
 
 def _device_of(group: Group) -> torch.device:

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torch.distributed import ProcessGroup, distributed_c10d
+from torch.distributed import PrefixStore, ProcessGroup, distributed_c10d
+
+from accel_plugins.engine.supervision.pulse import without_prefixes
+
+
+def share_default_store(token: str) -> None:
+    """New groups meet in it, and the members of a reconfigured world may have had different prefixes."""
+    world = distributed_c10d._world
+    backend, store = world.pg_map[group := distributed_c10d._get_default_group()]
+    world.pg_map[group] = backend, PrefixStore(f"accel_plugins/{token}/default", without_prefixes(store))
 
 
 def set_members(group: ProcessGroup, global_ranks: Sequence[int], token: str) -> None:

@@ -1,10 +1,12 @@
 """Who is named as lost, who isn't, and what a stall says."""
 
+import gc
 import logging.handlers
 import os
 import queue
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -13,18 +15,26 @@ import torch.distributed as dist
 
 from accel_plugins import SetupError, create_group, lost_ranks
 from accel_plugins.bridge.membership import Membership
-from accel_plugins.engine.supervision import pulse
+from accel_plugins.engine.supervision import health, pulse, watchdog
 from losing_ranks import die, meet
 from ranks import run_ranks
 from toy_backends import TransferOnly, init, store, toy
+
+HASTY = {"ACCEL_PLUGINS_LOST_SECONDS": "0.1"}
+
+
+def tcp_store(is_client):
+    if is_client:
+        return dist.TCPStore("127.0.0.1", int(store().get("port")))
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store().set("port", str(server.port))
+    return server
 
 
 def test_the_dead_are_lost_but_not_the_busy_or_the_aborted_and_a_late_asker_agrees():
     """This backend never notices a death. Rank 1 dies before it has joined a new group."""
 
     def main(rank, size):
-        if rank == 3:  # stands in for another host, where only silence tells of a death
-            pulse._host = lambda: "elsewhere"
         init("toy", rank, size, seconds=3600)
         if rank == 0:
             assert lost_ranks() == []
@@ -33,10 +43,14 @@ def test_the_dead_are_lost_but_not_the_busy_or_the_aborted_and_a_late_asker_agre
             die()
         if rank == 2:
             dist.group.WORLD.abort()
+        if rank == 3:  # it keeps no reference to the group
+            dist.distributed_c10d._abort_process_group()
+            gc.collect()
+        meet("aborted", rank, [0, 2, 3])
         if rank == 0:
             with pytest.raises(dist.DistBackendError, match="never arrived"):
                 dist.new_group([0, 1], timeout=timedelta(seconds=0.1))
-            assert lost_ranks() == [1]
+            assert list(ThreadPoolExecutor(4).map(lost_ranks, [None] * 4)) == [[1]] * 4
         meet("answered", rank, [0, 2, 3])
         if rank == 3:
             die()
@@ -52,44 +66,77 @@ def test_the_dead_are_lost_but_not_the_busy_or_the_aborted_and_a_late_asker_agre
     run_ranks(main, 4, plugins=[toy()], may_die=[1, 3])
 
 
-def test_a_stall_is_logged_once_and_the_rank_that_never_comes_is_lost():
+def test_on_another_host_silence_tells_of_a_death_even_while_the_stores_connection_is_held():
+    def main(rank, size):
+        server = tcp_store(1 - rank)
+        if rank == 0:  # stands in for another host
+            pulse._host = lambda: "elsewhere"
+        dist.init_process_group("toy", store=server, rank=rank, world_size=size)
+        meet("made", rank, range(2))
+        if rank == 0:
+            die()
+        other = server.clone()
+        asked = ThreadPoolExecutor().submit(lambda: (time.sleep(0.1), lost_ranks())[1])
+        asked.add_done_callback(lambda _: other.set("asked", ""))
+        server.wait(["asked"])
+        return asked.result()
+
+    assert run_ranks(main, 2, plugins=[toy()], may_die=[0], env=HASTY) == [None, [0]]
+
+
+def test_a_rank_that_never_comes_is_lost_unless_it_has_aborted_or_waits_in_another_call():
     class Deaf(TransferOnly):
         def close(self):
             """Its peers never learn of an abort."""
 
+    def time_out(group):
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2), group)
+        with pytest.raises(dist.DistBackendError):
+            dist.barrier(group)
+        return lost_ranks(group)
+
     def main(rank, size):
-        group, lines = dist.new_group([1, 2, 3]), queue.SimpleQueue()
-        logging.getLogger("accel_plugins").addHandler(logging.handlers.QueueHandler(lines))
-        if rank == 1:
-            work = dist.all_reduce(torch.ones(3), group=group, async_op=True)
-            line = lines.get().getMessage()
-            assert "all_reduce" in line and "never arrived: [2, 3]. It times out after 1800 s" in line
-            received = dist.irecv(torch.ones(1), 0)
-            assert "recv" in (line := lines.get().getMessage()) and "waiting for rank 0" in line
-            time.sleep(0.3)
-            assert lines.empty()
-        meet("logged", rank, range(4))
+        everyone, pair = dist.new_group(backend="toy"), dist.new_group([0, 2], backend="toy")
         if rank == 0:
-            dist.send(torch.ones(1), 1)
+            assert time_out(everyone) == []
+            dist.send(torch.ones(1), 2)
+            store().wait(["idle"])
+            os.environ.update(HASTY)
+            assert time_out(pair) == [1]
         elif rank == 1:
-            work.wait(), received.wait()
+            everyone.abort()
         else:
-            dist.all_reduce(torch.ones(3), group=group)
+            dist.recv(torch.ones(1), 0)
+            while watchdog.is_held_up():
+                time.sleep(0.01)
+            store().set("idle", "")
+            store().wait(["done0"])
+            assert lost_ranks(pair) == [1]
+        meet("done", rank, range(3))
 
-        group = dist.new_group([1, 2, 3], backend="toy")
-        if rank == 3:
-            group.abort()
+    run_ranks(main, 3, "shm", plugins=[toy(Deaf)])
+
+
+def test_each_stall_is_logged_once_with_the_ranks_that_it_waits_for():
+    def main(rank, size):
+        group, lines = dist.new_group([1, 2]), queue.SimpleQueue()
+        logging.getLogger("accel_plugins").addHandler(logging.handlers.QueueHandler(lines))
+        health._STORE_PATIENCE = 60
         if rank == 1:
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2), group)
-            with pytest.raises(dist.DistBackendError):
-                dist.barrier(group)
-        meet("timed out", rank, range(4))
-        lost = rank in (1, 3) and lost_ranks(group)
-        meet("done", rank, range(4))
-        return lost
+            works = [dist.all_reduce(torch.ones(3), group=group, async_op=True)]
+            line = lines.get().getMessage()
+            assert "all_reduce" in line and "never arrived: [2]. It times out after 1800 s" in line
+            for peer in (0, 2):
+                works.append(dist.irecv(torch.ones(1), peer))
+                assert "recv" in (line := lines.get().getMessage()) and f"waiting for rank {peer}" in line
+            time.sleep(0.2)
+            assert lines.empty()
+        meet("logged", rank, range(3))
+        if rank == 2:
+            dist.all_reduce(torch.ones(3), group=group)
+        return all(work.wait() for work in works) if rank == 1 else dist.send(torch.ones(1), 1)
 
-    env = {"ACCEL_PLUGINS_STALL_SECONDS": "0.1"}
-    assert run_ranks(main, 4, "shm", plugins=[toy(Deaf)], env=env) == [False, [1], False, [1]]
+    assert run_ranks(main, 3, "shm", env={"ACCEL_PLUGINS_STALL_SECONDS": "0.1"})[1]
 
 
 def test_idle_groups_share_one_reader_of_the_store_which_ends_with_them():
@@ -113,11 +160,7 @@ def test_idle_groups_share_one_reader_of_the_store_which_ends_with_them():
 
 def test_a_store_that_has_died_is_silent_until_it_is_needed_and_then_is_named(tmp_path):
     def main(rank, size):
-        if rank == 0:
-            server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-            store().set("port", str(server.port))
-        else:
-            server = dist.TCPStore("127.0.0.1", int(store().get("port")))
+        server = tcp_store(rank)
         dist.init_process_group("toy", store=server, rank=rank, world_size=size)
         os.dup2(os.open(tmp_path / f"stderr{rank}", os.O_WRONLY | os.O_CREAT), 2)
         meet("made", rank, range(2))
@@ -136,16 +179,25 @@ def test_a_store_that_has_died_is_silent_until_it_is_needed_and_then_is_named(tm
     assert any(run_ranks(main, 2, **options)[1] == "" for _ in range(2))
 
 
-def test_a_rank_that_takes_its_seat_during_a_roll_call_is_not_lost():
+def test_a_group_starts_though_the_stores_host_leaves_at_once():
     def main(rank, size):
         if rank == 1:
-            take_seat = Membership.__init__
-            Membership.__init__ = lambda *arguments: time.sleep(0.5) or take_seat(*arguments)
-        lost = lost_ranks(dist.new_group())
-        meet("done", rank, range(2))
-        return lost
+            enrol = Membership.__init__
 
-    assert run_ranks(main, 2, "shm", env={"ACCEL_PLUGINS_LOST_SECONDS": "60"}) == [[], []]
+            def enrol_late(*arguments):
+                meet("connected", 1, range(2))
+                time.sleep(0.2)
+                enrol(*arguments)
+
+            Membership.__init__ = enrol_late
+        dist.init_process_group("shm", store=tcp_store(rank), rank=rank, world_size=size)
+        if rank == 0:
+            meet("connected", 0, range(2))
+            die()
+        return dist.get_world_size()
+
+    env = {"ACCEL_PLUGINS_EAGER": "1"}
+    assert run_ranks(main, 2, may_die=[0], env=env, timeout=60) == [None, 2]
 
 
 def test_bad_input_is_refused():

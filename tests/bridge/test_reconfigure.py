@@ -66,6 +66,17 @@ def test_a_rank_that_rejoins_makes_groups_with_the_others_and_a_subgroup_reconfi
 
 
 @reconfigures
+def test_worlds_under_different_prefixes_become_one_that_can_make_groups():
+    def main(rank, size):
+        own = dist.PrefixStore(f"job{rank}", store())
+        dist.init_process_group("shm", store=own, rank=0, world_size=1, enable_reconfigure=True)
+        dist._reconfigure(1, handles_of(rank, range(2)))
+        return gathered(rank, dist.new_group(timeout=timedelta(seconds=60)))
+
+    assert run_ranks(main, 2) == [[0, 1]] * 2
+
+
+@reconfigures
 def test_bad_arguments_are_refused_and_leave_the_group_working():
     def main(rank, size):
         handles = handles_of(rank, range(2))

@@ -1,6 +1,7 @@
 """``dist.shrink_group``. The faults level has the plain case, and benchmarks/soak.py times it."""
 
 import os
+import threading
 import time
 from datetime import timedelta
 
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 import accel_plugins
 from accel_plugins import lost_ranks
-from accel_plugins.bridge import patches
+from accel_plugins.bridge import membership, patches
 from accel_plugins.bridge.backend import EngineBackend
 from losing_ranks import NEVER, die, expect_failure, gathered, meet
 from ranks import run_ranks
@@ -78,6 +79,23 @@ def test_a_second_death_is_an_error_and_then_a_second_shrink(moment):
 
     results = run_ranks(main, 4, "toy", plugins=[toy(Fragile)], may_die=[0, 3], **NEVER)
     assert results == [None, [1, 2], [1, 2], None]
+
+
+def test_a_second_death_ends_the_wait_for_started_work_and_for_the_new_groups_ranks():
+    def main(rank, size):
+        meet("made", rank, range(4))
+        if rank == 2:
+            membership.Group = lambda *_: die()
+        if rank == 3:
+            die()
+        dist.all_reduce(torch.ones(1), async_op=True)  # this backend would wait for the timeout
+        with pytest.raises(dist.DistBackendError, match=r"ranks \[2\] are lost"):
+            dist.shrink_group([3])
+        while any(thread.name.endswith("regroup") for thread in threading.enumerate()):
+            time.sleep(0.01)
+        meet("done", rank, range(2))
+
+    run_ranks(main, 4, "toy", plugins=[toy()], may_die=[2, 3], **NEVER)
 
 
 def test_survivors_on_other_islands_learn_who_was_lost_and_go_on():

@@ -38,6 +38,8 @@ def let_rank_and_size_change() -> None:
             members[:] = target.rank, target.size
         if group is not None:
             tables.set_members(group, target.groups[0].info.global_ranks, target.token)
+            if group is torch.distributed.group.WORLD:
+                tables.share_default_store(target.token)
         return work
 
     PythonBackend.reconfigure = reconfigure  # type: ignore[method-assign, assignment]

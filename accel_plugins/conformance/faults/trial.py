@@ -240,6 +240,7 @@ class Trial:
 def play(process: Rank, scenario: Scenario) -> Account:
     # Staged failures must not overwrite the flight records of a real one.
     os.environ["TORCH_FR_DUMP_TEMP_FILE"] = os.path.join(os.devnull, "rank_")
+    os.environ.setdefault("ACCEL_PLUGINS_LOST_SECONDS", "10")  # a rank on a loaded host is not lost
     trial = Trial(process, scenario)
     try:
         pkgutil.resolve_name(scenario.function)(trial, *scenario.arguments)

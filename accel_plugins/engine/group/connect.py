@@ -38,6 +38,7 @@ class Note(NamedTuple):
 
     :param doorbell: Its name, or nothing if this rank wants all Communicators made at once.
     :param trusts_store: The store will not end without warning.
+    :param seat: The name under which it answers a roll call.
     """
 
     island: str
@@ -45,6 +46,7 @@ class Note(NamedTuple):
     is_settled: bool
     doorbell: str
     trusts_store: bool
+    seat: str
 
 
 class Connector:

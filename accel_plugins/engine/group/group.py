@@ -7,6 +7,7 @@ import json
 import os
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch.distributed import Store
@@ -26,6 +27,7 @@ from accel_plugins.engine.group.device import DeviceChoice
 from accel_plugins.engine.planning.layout import Layout, island_name
 from accel_plugins.engine.supervision import dump
 from accel_plugins.engine.supervision.health import Health
+from accel_plugins.engine.supervision.pulse import Seat
 from accel_plugins.engine.supervision.recorder import Record, Recorder
 from accel_plugins.engine.supervision.watchdog import Watch
 from accel_plugins.engine.transport import devices
@@ -41,13 +43,24 @@ class Group:
     """Meets the other ranks in ``info.store``, connects to them, and holds a channel for each kind of call.
 
     A group without a name gets one that all its ranks share. A device without an index is found out.
+
+    :param seat: This rank's, if it has one already. It outlives the group, so the holder must leave it.
+    :param is_called_off: Ends the wait for the other ranks early.
     """
 
-    def __init__(self, plugin: Plugin, info: GroupInfo, world_size: int) -> None:
+    def __init__(
+        self,
+        plugin: Plugin,
+        info: GroupInfo,
+        world_size: int,
+        seat: Seat | None = None,
+        is_called_off: Callable[[], bool] = lambda: False,
+    ) -> None:
         self.plugin, self.world_size = plugin, world_size
         timeout, start = info.timeout.total_seconds(), time.monotonic()
         choice = DeviceChoice.of(info.device)
         own = Declaration(plugin, info.rank, info.global_ranks, world_size, choice.device)
+        self.seat = seat or Seat(info.store, world_size)
         bell = None if switches.connects_eagerly() else doorbell.acquire(info.store, world_size)
         self._doorbell = bell
         try:
@@ -58,16 +71,25 @@ class Group:
                 choice.is_settled,
                 bell.name if bell else "",
                 trusts_store,
+                self.seat.name,
             )
             meeting = rendezvous.meet(
-                info.store, info.rank, info.global_ranks, timeout, _label(plugin, info), json.dumps(note)
+                info.store,
+                info.rank,
+                info.global_ranks,
+                timeout,
+                _label(plugin, info),
+                json.dumps(note),
+                is_called_off,
             )
             notes = [Note(*json.loads(each)) for each in meeting.notes]
+            self.seats, self.token = [each.seat for each in notes], meeting.token
             self._info = replace(info, name=info.name or meeting.token[:8])
             choice.begin(
                 plugin, info.global_ranks[info.rank], world_size, any(each.has_chosen for each in notes)
             )
             self._build(Layout(own, [each.island for each in notes]), meeting.store, choice)
+            self.health.ledger = self.seat.part_of_store(self.token)
         except BaseException:
             self._release_doorbell(False)
             raise
@@ -151,6 +173,9 @@ class Group:
                 self._running,
                 [(each.name, functools.partial(self._check, each)) for each in plugins],
                 asks_store=len(layout.islands) > 1 or any(each.checks_through_store for each in channels),
+                messages=lambda: [
+                    each.records[0] for channel in channels for each in list(channel.executor.pending)
+                ],
                 logs_failure=any(each.capabilities.stream_ordered for each in plugins),
             )
         ]

@@ -47,13 +47,23 @@ class _Invitation(NamedTuple):
 
 
 def meet(
-    store: Store, rank: int, global_ranks: Sequence[int], timeout: float, label: str, note: str = ""
+    store: Store,
+    rank: int,
+    global_ranks: Sequence[int],
+    timeout: float,
+    label: str,
+    note: str = "",
+    is_called_off: Callable[[], bool] = lambda: False,
 ) -> Meeting:
     """Return once all ranks are here, each with a short ``note`` for the others.
 
-    :raises RanksAbsent: After ``timeout`` seconds.
+    :raises RanksAbsent: After ``timeout`` seconds, or once ``is_called_off`` says so.
     """
-    deadline, size = time.monotonic() + timeout, len(global_ranks)
+    end, size = time.monotonic() + timeout, len(global_ranks)
+
+    def deadline() -> float:
+        return 0 if is_called_off() else end
+
     outcome = _host(store, size, note, deadline) if rank == 0 else _attend(store, rank, size, note, deadline)
     if isinstance(outcome, Meeting):
         return outcome
@@ -62,7 +72,7 @@ def meet(
     raise RanksAbsent(message, outcome)
 
 
-def _host(store: Store, size: int, note: str, deadline: float) -> Meeting | list[int]:
+def _host(store: Store, size: int, note: str, deadline: Callable[[], float]) -> Meeting | list[int]:
     """Return the meeting, or else the absent ranks."""
     token, guests, answered = uuid.uuid4().hex, range(1, size), 0
     fresh = PrefixStore(token, store)
@@ -82,7 +92,9 @@ def _host(store: Store, size: int, note: str, deadline: float) -> Meeting | list
     return Meeting(fresh, token, notes)
 
 
-def _attend(store: Store, rank: int, size: int, note: str, deadline: float) -> Meeting | list[int]:
+def _attend(
+    store: Store, rank: int, size: int, note: str, deadline: Callable[[], float]
+) -> Meeting | list[int]:
     """Return the meeting, or else the absent ranks."""
     ticket, invitation = store.add("tickets", 1), _Invitation()
     store.set(_ticket_key(rank), str(ticket))
@@ -129,12 +141,12 @@ def _without_key(store: Store, key: Callable[[int], str], ranks: range) -> list[
     return _without_key(store, key, ranks[:half]) + _without_key(store, key, ranks[half:])
 
 
-def _poll(condition: Callable[[], bool], deadline: float, pollers: int) -> bool:
+def _poll(condition: Callable[[], bool], deadline: Callable[[], float], pollers: int) -> bool:
     # Store.wait would hide Ctrl-C, and keep every other thread away from the store.
     longest = max(0.05, pollers / _POLLS_PER_SECOND)
     pause = max(0.0002, pollers / _POLLS_PER_SECOND / 10)
     while not condition():
-        if (left := deadline - time.monotonic()) < 0:
+        if (left := deadline() - time.monotonic()) < 0:
             return False
         time.sleep(min(pause, left))
         pause = min(pause * 1.3, longest)

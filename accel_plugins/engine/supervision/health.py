@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
 from torch.distributed import DistBackendError, Store
@@ -52,18 +52,20 @@ class Health:
         self.is_disowned = False
         #: The rank knows that the group has stopped, so it isn't absent for making no more calls.
         self.is_excused = False
-        #: The group's own part of the store.
-        self.store: Store | None = store
+        #: Where the group's roster looks for a timeout.
+        self.ledger: Store | None = None
         self.on_failure: Callable[[], None] | None = None
         #: The user's functions to call before a timeout or an error stops the group.
         self.abort_hooks: dict[int, Callable[[], None]] = {}
         self._cause: BaseException | None = None
+        self._store: Store | None = store
         self._rank, self._global_ranks = rank, global_ranks
         self._failing = threading.RLock()
         self._announced: Record | None = None
         self._stall_seconds = switches.stall_seconds()
         switches.lost_seconds()  # a wrong value is refused now, and not when a rank has died
-        self._logged: dict[bool, Record] = {}
+        #: The last sequence numbers that were logged, of collectives and of messages.
+        self._logged = {False: 0, True: 0}
 
     def error(self, record: Record | None = None) -> DistBackendError:
         """Return a new exception for the failure, as seen by the operation of ``record``."""
@@ -83,8 +85,8 @@ class Health:
                 return
             text = f"{record} {what}" if record else what
             self.is_excused |= record is not None
-            if kind == "TIMEOUT" and record is not None and not record.call.is_p2p:
-                self._ask_store(lambda store: store.compare_set(TIMED_OUT_IN, "", str(record.seq)))
+            if kind == "TIMEOUT" and record and not record.call.is_p2p and (ledger := self.ledger):
+                self._ask_store(lambda _: ledger.compare_set(TIMED_OUT_IN, "", str(record.seq)))
             details = "" if isinstance(cause, ValueError) else self.absentees(record)
             details += self._share(text) + _where_to_look(" ")
             self.kind = kind
@@ -120,7 +122,7 @@ class Health:
         """Let go of the store, since a file store is removed only with its last user."""
         if self._cause is not None:
             _without_frames(self._cause)  # a Communicator may have raised it again since
-        self.store = self.on_failure = None
+        self._store = self.ledger = self.on_failure = None
         self.abort_hooks = {}
 
     def mismatch_error(self, record: Record, mismatch: Mismatch) -> DistBackendError:
@@ -136,16 +138,22 @@ class Health:
             key, seq = presence_key(self._rank), str(record.seq)
             start_daemon("report", lambda: self._ask_store(lambda store: store.set(key, seq)))
 
-    def log_stall(self, record: Record) -> None:
-        """Log, once, that the oldest collective or the oldest message has run for too long."""
-        is_p2p, waited = record.call.is_p2p, time.monotonic() - record.started
-        if not record.started or waited < self._stall_seconds or self._logged.get(is_p2p) is record:
-            return
-        if is_p2p or self._has_waited(record, 2):
-            self._logged[is_p2p] = record
-            text = f"{self.label}: {record} has not ended after {waited:.0f} s."
-            limit = f" It times out after {record.timeout:g} s."
-            start_daemon("stall", lambda: log.warning("%s%s%s", text, self.absentees(record), limit))
+    def has_stalled(self, record: Record) -> bool:
+        is_late = bool(record.started) and time.monotonic() - record.started > self._stall_seconds
+        return is_late and (record.call.is_p2p or self._has_waited(record, 2))
+
+    def log_stalls(self, records: Sequence[Record]) -> None:
+        """Log in one line those of these collectives, or of these messages, that have newly stalled."""
+        stalled = [
+            each for each in records if each.seq > self._logged[each.call.is_p2p] and self.has_stalled(each)
+        ]
+        if numbers := {each.seq for each in stalled}:
+            first = min(stalled, key=lambda record: record.seq)
+            self._logged[first.call.is_p2p] = max(numbers)
+            text = f"{self.label}: {first} has not ended after {time.monotonic() - first.started:.0f} s"
+            text += f", nor have {len(numbers) - 1} later ones." if len(numbers) > 1 else "."
+            limit = f" It times out after {first.timeout:g} s."
+            start_daemon("stall", lambda: log.warning("%s%s%s", text, self.absentees(first), limit))
 
     def absentees(self, record: Record | None) -> str:
         """Return a sentence on the ranks that an operation has been waiting for, if they can be told."""
@@ -178,7 +186,7 @@ class Health:
         return f" The first to fail was {first}." if first and first != mine and first not in text else ""
 
     def _ask_store(self, question: Callable[[Store], Result]) -> Result | None:
-        if (store := self.store) is not None:
+        if (store := self._store) is not None:
             with contextlib.suppress(Exception):
                 return call_with_timeout("store", lambda: question(store), _STORE_PATIENCE)
         return None

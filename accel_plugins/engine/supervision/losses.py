@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
@@ -29,21 +30,16 @@ class Roster:
     The store holds a series of verdicts, each of which adds ranks to the one before. Every rank is given them
     in order, so a death between two ranks' questions doesn't make their answers differ.
 
-    :param store: The group's own part of the store.
-    :param seats: The name of each rank's seat. One that is empty is looked up in the store.
+    :param token: Names the roster's part of the store.
+    :param seats: The name of each rank's seat.
     """
 
-    def __init__(self, label: str, store: Store, seat: pulse.Seat, seats: Sequence[str]) -> None:
-        self.label, self.store, self.seat, self.seats = label, store, seat, list(seats)
+    def __init__(self, label: str, token: str, seat: pulse.Seat, seats: Sequence[str]) -> None:
+        self.label, self.seat, self.seats = label, seat, list(seats)
+        self.store, self._lock = seat.part_of_store(token), threading.RLock()
         self.rank = self.seats.index(seat.name)
         self._verdicts: list[list[int]] = []
         self._given = 0
-
-    @classmethod
-    def of_strangers(cls, label: str, store: Store, seat: pulse.Seat, rank: int, size: int) -> Roster:
-        """Return the roster of ranks that don't know each other's seats yet."""
-        store.set(_seat_key(rank), seat.name)
-        return cls(label, store, seat, [seat.name if each == rank else "" for each in range(size)])
 
     def lost(self) -> list[int]:
         """Return the first verdict that this rank hasn't been given, or else call the roll for a new one."""
@@ -52,22 +48,27 @@ class Roster:
             self.known_lost()
             return self._given < len(self._verdicts)
 
-        if not has_news():
-            self.report(self.call_roll(range(len(self.seats)), has_news, finds_absent=True))
-        self._given = min(self._given + 1, len(self._verdicts))
-        return list(self._verdicts[self._given - 1]) if self._given else []
+        with self._lock:
+            if not has_news():
+                self.report(self.call_roll(range(len(self.seats)), has_news, finds_absent=True))
+            self._given = min(self._given + 1, len(self._verdicts))
+            return list(self._verdicts[self._given - 1]) if self._given else []
 
     def known_lost(self) -> list[int]:
         """Return the latest verdict."""
-        while self.ask(self.store.check, [key := self._next_key()]):
-            self._verdicts.append(json.loads(self.ask(self.store.get, key)))
-        return self._verdicts[-1] if self._verdicts else []
+        with self._lock:
+            while self.ask(self.store.check, [key := self._next_key()]):
+                self._verdicts.append(json.loads(self.ask(self.store.get, key)))
+            return self._verdicts[-1] if self._verdicts else []
 
     def report(self, ranks: Collection[int]) -> None:
         """Add a verdict, unless another rank has added one since this one last looked."""
-        if ranks:
-            verdict = json.dumps(sorted({*ranks, *(self._verdicts[-1] if self._verdicts else ())}))
-            self._verdicts.append(json.loads(self.ask(self.store.compare_set, self._next_key(), "", verdict)))
+        with self._lock:
+            known = set(self._verdicts[-1] if self._verdicts else ())
+            if not known.issuperset(ranks):
+                verdict = json.dumps(sorted(known.union(ranks)))
+                first = self.ask(self.store.compare_set, self._next_key(), "", verdict)
+                self._verdicts.append(json.loads(first))
 
     def call_roll(
         self, ranks: Collection[int], is_needless: Callable[[], bool], finds_absent: bool = False
@@ -99,16 +100,7 @@ class Roster:
 
     def _is_gone(self, rank: int, answer: pulse.Answer) -> bool:
         """Say whether a rank's process has ended, or has been silent since another group's roll call."""
-        seat = self.seats[rank]
-        return answer.has_exited or (
-            bool(seat) and answer.heard < self.seat.missed.get(pulse.answer_key(seat), 0)
-        )
-
-    def seats_of(self, ranks: Sequence[int]) -> list[str]:
-        unknown = [_seat_key(rank) for rank in ranks if not self.seats[rank]]
-        for key, name in read_existing(self.store, unknown).items():
-            self.seats[int(key.partition("/")[2])] = name.decode()
-        return [self.seats[rank] for rank in ranks]
+        return answer.has_exited or answer.heard < self.seat.missed.get(pulse.answer_key(self.seats[rank]), 0)
 
     def ask(self, question: Callable[..., Result], *arguments: object) -> Result:
         """Put a question to the store, which would never answer if its host has dropped off the network."""
@@ -124,7 +116,7 @@ class Roster:
 
     def _answers(self, ranks: list[int]) -> dict[int, pulse.Answer]:
         """Return the last answer of each rank's process."""
-        seats = dict(zip(ranks, self.seats_of(ranks), strict=True))
+        seats = {rank: self.seats[rank] for rank in ranks}
         keys = sorted({pulse.answer_key(seat) for seat in seats.values()})
         found = read_existing(self.seat.store, keys)
         return {
@@ -142,7 +134,3 @@ def read_existing(store: Store, keys: list[str]) -> dict[str, bytes]:
     if len(keys) <= 1:
         return {}
     return read_existing(store, keys[: len(keys) // 2]) | read_existing(store, keys[len(keys) // 2 :])
-
-
-def _seat_key(rank: int) -> str:
-    return f"seat/{rank}"

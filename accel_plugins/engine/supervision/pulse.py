@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import select
 import socket
 import threading
+import time
 import uuid
 import weakref
 from collections.abc import Callable
@@ -53,11 +55,8 @@ def answer_key(seat: str) -> str:
 def read_answer(text: bytes | None, seat: str) -> Answer:
     if text is None:
         return Answer(0, None)
-    heard, seated, progress, host, pid = json.loads(text)
-    is_newer_than_answer = int(seat.partition(".")[2]) >= seated
-    return Answer(
-        heard, -1 if is_newer_than_answer else progress.get(seat), host == _host() and _has_exited(pid)
-    )
+    heard, progress, host, pid = json.loads(text)
+    return Answer(heard, progress.get(seat), host == _host() and _has_exited(pid))
 
 
 class Seat:
@@ -70,8 +69,7 @@ class Seat:
         #: Returns how many collectives the rank has started. It must not block.
         self.progress: Callable[[], float] = lambda: 0
         self.period = period(world_size)
-        while isinstance(store, PrefixStore):
-            store = store.underlying_store
+        store = without_prefixes(store)
         # Clones of a store are other objects, so only a key tells that two are the same.
         running = (each for each in list(_pulses) if store.check([answer_key(each.name)]))
         self._pulse = next((each for each in running if each.add(self)), None) or _Pulse(store, self)
@@ -80,8 +78,16 @@ class Seat:
         #: By answer key, a roll call that the process has let pass. It is shared by the store's seats.
         self.missed: dict[str, int] = self._pulse.missed
 
+    def part_of_store(self, token: str) -> Store:
+        return PrefixStore(f"accel_plugins/{token}", self.store)
+
+    def keep_after_abort(self, seconds: float) -> None:
+        """Answer for this long even if the seat is collected, since the rank is alive."""
+        self._pulse.aborted[self.name] = time.monotonic() + seconds
+
     def leave(self) -> None:
         self._pulse.remove(self)
+        self.progress = lambda: 0  # it held the groups, which hold this seat
 
 
 class _Pulse:
@@ -90,6 +96,9 @@ class _Pulse:
         self._seats: dict[str, weakref.ref[Seat]] = {}
         self._lock, self._ended = threading.RLock(), Latch()
         self.missed: dict[str, int] = {}
+        #: By seat, until when it is answered for.
+        self.aborted: dict[str, float] = {}
+        self._period = first.period
         before = _sockets()
         self.store = own_connection(store)
         self._socket = _socket_to(store.port, _sockets() - before) if isinstance(store, TCPStore) else None
@@ -104,14 +113,15 @@ class _Pulse:
             if self._ended.done:
                 return False
             seat.name, self._seated = f"{self.name}.{self._seated}", self._seated + 1
-            self._seats[seat.name] = weakref.ref(seat)
+            self._seats[seat.name], self._period = weakref.ref(seat), min(self._period, seat.period)
             return True
 
     def remove(self, seat: Seat) -> None:
         with self._lock:
             self._seats.pop(seat.name, None)
-            is_over = not self._living()
-        if is_over:
+            self.aborted.pop(seat.name, None)
+            self._living()
+        if self._ended.done:
             self.stop()
 
     def stop(self) -> None:
@@ -125,7 +135,10 @@ class _Pulse:
             seats = [seat for each in self._seats.copy().values() if (seat := each()) is not None]
             if len(seats) < len(self._seats):
                 self._seats = {seat.name: weakref.ref(seat) for seat in seats}
-            if not seats:
+            for name, until in self.aborted.copy().items():
+                if until < time.monotonic():
+                    self.aborted.pop(name, None)
+            if not (seats or self.aborted):
                 self._ended.open()
             return seats
 
@@ -141,15 +154,14 @@ class _Pulse:
             self._socket.close()
 
     def _pause(self) -> bool:
-        self._ended.pause(min((seat.period for seat in self._living()), default=0))
+        self._living()
+        self._ended.pause(self._period)
         return not self._ended.done
 
     def _answer(self) -> None:
-        seated = self._seated
-        progress = {seat.name: seat.progress() for seat in self._living()}
-        self.store.set(
-            answer_key(self.name), json.dumps([self._heard, seated, progress, _host(), os.getpid()])
-        )
+        progress = dict.fromkeys(self.aborted.copy(), math.inf)
+        progress |= {seat.name: seat.progress() for seat in self._living()}
+        self.store.set(answer_key(self.name), json.dumps([self._heard, progress, _host(), os.getpid()]))
 
     def _is_store_gone(self) -> bool:
         """torch prints a backtrace for a question to a server that has gone, as rank 0's does at exit."""
@@ -165,6 +177,12 @@ class _Pulse:
 _pulses: list[_Pulse] = []
 # No destructor may run on a parent's connections.
 _inherited: list[_Pulse] = []
+
+
+def without_prefixes(store: Store) -> Store:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def own_connection(store: Store) -> Store:

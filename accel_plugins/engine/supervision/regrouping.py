@@ -16,7 +16,7 @@ from accel_plugins.engine.threads import start_daemon
 Made = TypeVar("Made")
 _OUTCOME, _ALL_HERE, _DONE = "outcome", "all here", "done"
 #: How long a rank waits for the others before it calls the roll, and between two calls.
-_QUIET_SECONDS = 0.5
+QUIET_SECONDS = 0.5
 
 
 class Regrouping:
@@ -28,6 +28,8 @@ class Regrouping:
     """
 
     def __init__(self, what: str, store: Store, roster: Roster, members: Sequence[int]) -> None:
+        #: This rank no longer waits for ``connect``, which should then give up.
+        self.is_over = False
         self._what, self._store, self._roster, self._members = what, store, roster, members
 
     def run(self, connect: Callable[[], Made], discard: Callable[[Made], None], timeout: float) -> Made:
@@ -46,6 +48,8 @@ class Regrouping:
             if not isinstance(error, StoreLost):
                 self.call_off(f"rank {self._roster.rank} was interrupted.")
             raise
+        finally:
+            self.is_over = True
         if outcome == _DONE:
             return made.result()
         made.add_done_callback(lambda _: discard(made.result()))
@@ -73,7 +77,7 @@ class Regrouping:
             self.call_off(f"rank {self._roster.rank} could not connect: {error}")
 
     def _wait(self, is_over: Callable[[], bool], deadline: float, timeout: float) -> None:
-        roster, next_roll_call = self._roster, time.monotonic() + _QUIET_SECONDS
+        roster, next_roll_call = self._roster, time.monotonic() + QUIET_SECONDS
         pause = roster.seat.period / 200
         while not is_over():
             if time.monotonic() > deadline:
@@ -82,7 +86,7 @@ class Regrouping:
                 roster.report(roster.call_roll(self._members, is_over))
                 if lost := sorted(set(roster.known_lost()).intersection(self._members)):
                     self.call_off(f"ranks {lost} are lost. Ask lost_ranks, and try again without them.")
-                next_roll_call = time.monotonic() + _QUIET_SECONDS
+                next_roll_call = time.monotonic() + QUIET_SECONDS
             time.sleep(pause)
             pause = min(pause * 1.3, roster.seat.period / 4)
 

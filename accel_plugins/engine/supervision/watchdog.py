@@ -34,6 +34,7 @@ class Watch:
     :param checks: Each transport's backend, and its ``check``. Every backend has a thread for these, so one
         that blocks hides nothing from another.
     :param asks_store: A peer may fail in a way that only the store tells.
+    :param messages: Returns every message that is pending.
     :param logs_failure: A failed call may have returned already, with no later one to raise the error.
     """
 
@@ -43,17 +44,24 @@ class Watch:
         running: Callable[[], list[Record]],
         checks: Sequence[tuple[str, Callable[[], None]]],
         asks_store: bool,
+        messages: Callable[[], list[Record]],
         logs_failure: bool,
     ) -> None:
         self._health, self._find_running, self._logs_failure = health, running, logs_failure
-        self._is_investigating = False
+        self._messages, self._next_survey = messages, 0.0
+        self._is_investigating = self._was_running = False
         self._next_inquiry = 0.0 if asks_store else float("inf")
         self._looks = [(f"checks of {backend}", self._reporting(check)) for backend, check in checks]
         self._looks.append((_DEADLINES, self._reporting(self._check_deadlines)))
         for thread, look in self._looks:
             _watchdog.add(thread, look)
+        _watchdog.watches.add(self)
+
+    def is_held_up(self) -> bool:
+        return self._was_running or self._health.is_excused
 
     def stop(self) -> None:
+        _watchdog.watches.discard(self)
         while self._looks:
             _watchdog.remove(*self._looks.pop())
 
@@ -76,11 +84,18 @@ class Watch:
             return
         for record in running:
             self._health.announce_wait(record)
-        for record in {record.call.is_p2p: record for record in reversed(running)}.values():
-            self._health.log_stall(record)
+        self._was_running = bool(running)
+        self._log_stalls(running, now)
         if running and now > max(self._next_inquiry, running[0].started + 1):
             self._next_inquiry = now + 1
             start_daemon("inquiry", lambda: self._fail_if_a_peer_has(running[0]))
+
+    def _log_stalls(self, running: list[Record], now: float) -> None:
+        self._health.log_stalls([record for record in running if not record.call.is_p2p])
+        oldest = [record for record in running if record.call.is_p2p]
+        if oldest and now > self._next_survey and self._health.has_stalled(oldest[0]):
+            self._next_survey = now + 1  # there may be very many
+            self._health.log_stalls([*oldest, *self._messages()])
 
     def _running(self, or_none: bool = False) -> list[Record]:
         """Return the operations under way, collectives and the oldest first."""
@@ -110,6 +125,7 @@ class _Watchdog:
 
     def __init__(self, owns_signal: bool = False) -> None:
         self.owns_signal = owns_signal
+        self.watches: set[Watch] = set()
         self.threads: dict[str, threading.Thread] = {}
         self._looks: dict[str, list[Look]] = {}
         self._lock = threading.RLock()
@@ -158,6 +174,11 @@ class _Watchdog:
 
 
 _watchdog = _Watchdog()
+
+
+def is_held_up() -> bool:
+    """Say whether this process is in a call on any group, or has had one fail."""
+    return any(watch.is_held_up() for watch in list(_watchdog.watches))
 
 
 def join_threads(timeout: float) -> None:
