@@ -38,6 +38,8 @@ def keep_devices_and_ranks() -> None:
 
 
 class _Shrinker:
+    """torch takes it for the group's backend, and hands it from one of the two steps to the other."""
+
     def __init__(self, group: ProcessGroup, backend: EngineBackend) -> None:
         if group not in c10d._world.pg_map:
             raise ValueError(

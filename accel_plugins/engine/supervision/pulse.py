@@ -91,6 +91,8 @@ class Seat:
 
 
 class _Pulse:
+    """The thread that answers for this process's seats in one store."""
+
     def __init__(self, store: Store, first: Seat) -> None:
         self.name, self._seated = uuid.uuid4().hex[:16], 0
         self._seats: dict[str, weakref.ref[Seat]] = {}
