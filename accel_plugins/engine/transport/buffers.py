@@ -101,6 +101,8 @@ class Holds:
 
 
 class _Releasing:
+    """A handle that releases its call's tensors once it has ended."""
+
     def __init__(self, handle: Handle, release: Callable[[], None]) -> None:
         self._handle, self._release = handle, release
 
