@@ -19,6 +19,7 @@ from accel_plugins.engine.dispatch.collectives import CollectiveChannel
 from accel_plugins.engine.dispatch.messages import MessageChannel
 from accel_plugins.engine.group.device import DeviceChoice
 from accel_plugins.engine.group.doorbell import Doorbell
+from accel_plugins.engine.group.interruptible import InterruptibleStore
 from accel_plugins.engine.group.opening import Opening
 from accel_plugins.engine.group.rendezvous import Meeting
 from accel_plugins.engine.planning.layout import Layout, among
@@ -215,9 +216,12 @@ class Connector:
         layout, info = self._layout, self._info
         is_own = declaration.plugin is layout.own.plugin
         island = f"-{layout.islands.index(layout.neighbours)}" if is_own and len(layout.islands) > 1 else ""
+        store, health = PrefixStore(f"{declaration.plugin.name}{island}/{kind}", store), self._health
+        if kind in self._openings:  # the group is in use, and may fail meanwhile
+            store = InterruptibleStore(store, lambda: health.failure is not None)
         return replace(
             info,
-            store=PrefixStore(f"{declaration.plugin.name}{island}/{kind}", store),
+            store=store,
             rank=declaration.rank,
             size=declaration.size,
             global_ranks=declaration.global_ranks,
