@@ -217,7 +217,8 @@ class Connector:
         is_own = declaration.plugin is layout.own.plugin
         island = f"-{layout.islands.index(layout.neighbours)}" if is_own and len(layout.islands) > 1 else ""
         store, health = PrefixStore(f"{declaration.plugin.name}{island}/{kind}", store), self._health
-        if kind in self._openings:  # the group is in use, and may fail meanwhile
+        # The group is in use, and may fail meanwhile. An older plugin may count on a store that is torch's.
+        if kind in self._openings and declaration.plugin.api_version >= 2:
             store = InterruptibleStore(store, lambda: health.failure is not None)
         return replace(
             info,

@@ -35,6 +35,7 @@ class Transport:
         self.device, self._health = declaration.device, health
         #: Returns the operation that the Communicator is being called for. Its channel sets this.
         self.current: Callable[[], Record | None] = lambda: None
+        self._store = info.store  # C++ doesn't keep one alive that is written in Python
         self.communicator = declaration.communicator_class(info)
         self._drains_stream = devices.has_streams(self.device) and not self.capabilities.stream_ordered
         self._pool = Pool(self.communicator, self.device, self._drains_stream)
@@ -142,6 +143,7 @@ class Transport:
         finally:
             self._pool.clear()
             self.communicator.close()
+            del self._store
 
     def _on_device(self, method: Callable[[], None]) -> None:
         devices.make_current(self.device)

@@ -89,10 +89,10 @@ def waits_for_an_empty_part(correct, self, output, input, output_splits, *rest):
 
 
 @plant("__init__", "error", "init_process_group[again-late_rank0]", "already initialised")
-def starts_only_once(correct, self, groups):
+def starts_only_once(correct, self, groups, **options):
     if groups[0].plugin.__dict__.setdefault("first", self) is not self:
         raise RuntimeError("the library is already initialised")
-    correct(groups)
+    correct(groups, **options)
 
 
 @plant("allreduce", "wrong", "all_reduce[bad_call-float32-band]", "is accepted")
