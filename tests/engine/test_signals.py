@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from ranks import run_ranks
 from sim_ranks import run_on
-from toy_backends import store
+from toy_backends import TransferOnly, store, toy
 
 everywhere = pytest.mark.parametrize("backend", ["shm", "relay"])
 
@@ -29,6 +29,8 @@ def press_ctrl_c_soon():
 def test_an_interrupted_call_never_runs_later(backend, call):
     def main(rank, size):
         tensor = torch.full([1], rank + 1.0)
+        # A Ctrl-C during the first message's connecting would find nothing started.
+        (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
         if rank == 0:
             earlier = dist.all_reduce(first := torch.ones(1), async_op=True)
             press_ctrl_c_soon()
@@ -49,6 +51,29 @@ def test_an_interrupted_call_never_runs_later(backend, call):
         return tensor.item()
 
     assert run_ranks(main, 2, backend) == [1, 2]
+
+
+def test_an_interrupted_receive_raises_only_once_nothing_can_write_to_its_buffer():
+    aborted = []
+
+    class SlowToAbort(TransferOnly):
+        def abort(self):
+            time.sleep(0.5)
+            self.inner.abort()
+            aborted.append(self.group.channel)
+
+    def main(rank, size):
+        (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
+        if rank == 0:
+            return store().wait(["interrupted"])
+        press_ctrl_c_soon()
+        with pytest.raises(KeyboardInterrupt):
+            dist.recv(torch.ones(1), 0)
+        seen = list(aborted)
+        store().set("interrupted", "")
+        return seen
+
+    assert "p2p" in run_ranks(main, 2, "toy", plugins=[toy(SlowToAbort, abort=True, independent_p2p=True)])[1]
 
 
 @contextlib.contextmanager
@@ -128,6 +153,7 @@ def test_a_call_in_a_handler_that_interrupts_a_receive_works_or_is_refused_at_on
                 outcomes.append(str(error))
             store().set("handled", "")
 
+        (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
         if rank == 1:
             store().wait(["handled"])
             with contextlib.suppress(dist.DistBackendError):

@@ -48,6 +48,9 @@ class Group:
     :param is_called_off: Ends the wait for the other ranks early.
     """
 
+    #: Holds the group's watch until one thread takes it out, and so becomes the one to release the group.
+    _watches: list[Watch]
+
     def __init__(
         self,
         plugin: Plugin,
@@ -167,7 +170,7 @@ class Group:
         health.on_failure = self._interrupt
         dump.live.append(self.recorder)
         plugins = [each.plugin for each in (layout.island, layout.wire) if each is not None]
-        self._watches: list[Watch] = [
+        self._watches = [
             Watch(
                 health,
                 self._running,
