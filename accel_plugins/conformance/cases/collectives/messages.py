@@ -38,6 +38,8 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield case_for(_SEND, ranks, variant=f"{_SEND.variant}-any_source", run=run, needs=any_source)
     independent = setting.strict or setting.has("independent_p2p")
     skip = "" if independent else "independent_p2p is not declared"
+    if setting.has("ordered_launches"):
+        skip = "with ordered_launches, all ranks must start their calls in one order"
     yield special_case("pending_receive", _pending_receive, _SEND, skip=skip)
     skip = "" if setting.has("independent_p2p") else "independent_p2p is not declared"
     yield special_case("facing", _facing_sends, replace(_SEND, shape=(2**20,)), skip=skip)
