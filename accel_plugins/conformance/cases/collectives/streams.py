@@ -129,11 +129,12 @@ def other_device(operands: Operands) -> None:
     context = operands.context
     if (count := torch.accelerator.device_count()) < 2:
         context.skip("it needs two visible devices")
-    if torch.__version__ < (2, 14):  # type: ignore[operator]
-        context.skip("before 2.14 torch would open the other device, which may be another rank's alone")
+    other, stream = (context.device.index + 1) % count, torch.accelerator.current_stream(context.device)
+    # Before 2.14 torch itself opens the current device, which exclusive-process mode may forbid.
+    if torch.__version__ < (2, 14) and not all(context.exchange(_can_open(other))):  # type: ignore[operator]
+        context.skip("this torch would open the other device, which is another rank's alone")
     make_call = prepare(operands)
     _produce_late(operands)
-    other, stream = (context.device.index + 1) % count, torch.accelerator.current_stream(context.device)
     torch._C._accelerator_maybeExchangeDevice(other)  # makes it current without opening it
     try:
         wait_for(make_call())
@@ -142,6 +143,14 @@ def other_device(operands: Operands) -> None:
         torch.accelerator.set_device_index(context.device.index)
     context.expect_equal("current stream", torch.accelerator.current_stream(context.device), stream)
     operands.check()
+
+
+def _can_open(index: int) -> bool:
+    try:
+        torch.accelerator.synchronize(index)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _produce_late(operands: Operands) -> None:
