@@ -131,7 +131,7 @@ def other_device(operands: Operands) -> None:
         context.skip("it needs two visible devices")
     other, stream = (context.device.index + 1) % count, torch.accelerator.current_stream(context.device)
     # Before 2.14 torch itself opens the current device, which exclusive-process mode may forbid.
-    if torch.__version__ < (2, 14) and not all(context.exchange(_can_open(other))):  # type: ignore[operator]
+    if torch.__version__ < (2, 14) and not all(context.exchange("yes" * _can_open(other))):  # type: ignore[operator]
         context.skip("this torch would open the other device, which is another rank's alone")
     make_call = prepare(operands)
     _produce_late(operands)
