@@ -128,6 +128,7 @@ class MessageChannel(Channel):
             self.health.interrupt(operations[-1].records[0] if operations else None)
             for operation in operations:
                 operation.finish(self.health.error(operation.records[0]))
+            self._quieten()
             raise
         if self.health.failure is not None:
             self.fail_pending()

@@ -130,6 +130,7 @@ class Operation(Latch):
             # torch's blocking send and recv are a start and a wait, and must not happen after a Ctrl-C.
             if not self.done and self.records[0].call.is_p2p:
                 self.owner.health.interrupt(self.records[0])
+            if self.owner.health.failure is not None:
                 self.owner.quieten()
             raise
 
