@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from accel_plugins.autoload import register
 from accel_plugins.capabilities import DTYPES, REDUCE_OPS, Capabilities, KnownFault, Support
-from accel_plugins.communicator import CallInfo, Communicator, GroupInfo, Handle, Message
+from accel_plugins.communicator import CallInfo, Communicator, CompiledCalls, GroupInfo, Handle, Message
 from accel_plugins.errors import PluginError, SetupError
 from accel_plugins.mailbox import Mailbox
 from accel_plugins.plugin import NativePlugin, Plugin, Probe
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from accel_plugins.ccl.communicator import CclCommunicator
     from accel_plugins.ccl.plugin import CclPlugin
     from accel_plugins.ccl.table import CclTable
-    from accel_plugins.compiler import build_extension
+    from accel_plugins.compiler import build_extension, compiled_library
     from accel_plugins.conformance.case import Case
     from accel_plugins.conformance.context import Context
     from accel_plugins.conformance.pytest_entry import conformance_tests
@@ -37,6 +37,7 @@ _LAZY_EXPORTS = {
     "CclPlugin": "accel_plugins.ccl.plugin",
     "CclTable": "accel_plugins.ccl.table",
     "build_extension": "accel_plugins.compiler",
+    "compiled_library": "accel_plugins.compiler",
     "Case": "accel_plugins.conformance.case",
     "Context": "accel_plugins.conformance.context",
     "Needs": "accel_plugins.conformance.setting",
@@ -63,6 +64,7 @@ __all__ = [
     "CclPlugin",
     "CclTable",
     "Communicator",
+    "CompiledCalls",
     "Context",
     "Detection",
     "GroupInfo",
@@ -79,6 +81,7 @@ __all__ = [
     "SetupError",
     "Support",
     "build_extension",
+    "compiled_library",
     "conformance_tests",
     "create_group",
     "default_backend",

@@ -74,6 +74,21 @@ class Handle(Protocol):
         """
 
 
+class CompiledCalls(Protocol):
+    """A Communicator's calls in C, as ``include/accel_plugins.h`` declares them. They run without the GIL."""
+
+    #: Where its ``accel_calls`` is, for as long as this object lives.
+    address: int
+    #: Starting a call may wait for a peer. Otherwise only ``wait`` does, and only for as long as it is told.
+    may_block: bool
+
+    def code(self, method: str, dtype: torch.dtype, op: str | None) -> int | None:
+        """Return the number by which C knows such a call of a method, or ``None`` to leave it to Python."""
+
+    def error(self, status: int) -> Exception:
+        """Return the exception for a status that means failure."""
+
+
 class Hooks:
     """The methods that a Communicator has only if its declaration asks for them."""
 
@@ -99,6 +114,14 @@ class Hooks:
         """Undo ``acquire``, once the call has ended, or else just before ``close``.
 
         If ``stream_ordered``, this may come from another thread while a later call is being made.
+        """
+        raise NotImplementedError
+
+    def compiled_calls(self) -> CompiledCalls | None:
+        """Return the same calls in C, for CPU tensors. Declare their source in ``compiled_sources``.
+
+        The engine uses either kind for any call, and each rank may use another. It leaves to Python a method
+        that a subclass overrides.
         """
         raise NotImplementedError
 
@@ -195,6 +218,12 @@ class Communicator(_Base):
 def implements(communicator: type[Communicator], method: str) -> bool:
     """Say whether the class has its own version of one of Communicator's methods."""
     return getattr(communicator, method, None) not in (None, getattr(Communicator, method, None))
+
+
+def is_compiled(communicator: type[Communicator], method: str) -> bool:
+    """Say whether ``compiled_calls`` stands for this method, and not for one that it overrides."""
+    nearest = next(vars(each) for each in communicator.__mro__ if {method, "compiled_calls"} & {*vars(each)})
+    return "compiled_calls" in nearest
 
 
 def wants(method: Callable[..., Any], name: str) -> bool:

@@ -15,6 +15,7 @@ from accel_plugins.errors import SetupError
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
+    from pathlib import Path
 
     import torch
 
@@ -141,6 +142,8 @@ class Plugin(BasePlugin):
     any_device: bool = False
     #: With ``multi_host=False``: the SDK backend that joins its islands. By default, the one for any device.
     between_islands: str | None = None
+    #: The C++ behind its Communicator's ``compiled_calls``, which ``accel-plugins build`` compiles.
+    compiled_sources: Sequence[Path] = ()
 
 
 class NativePlugin(BasePlugin):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Sequence
 from datetime import timedelta
 from types import SimpleNamespace
@@ -21,6 +22,8 @@ from accel_plugins.bridge.estimates import Estimate
 from accel_plugins.bridge.work import EngineWork, LastWork, finished_work, is_registering
 from accel_plugins.capabilities import REDUCE_OPS
 from accel_plugins.engine.call import Reduction, Splits
+from accel_plugins.engine.dispatch.messages import MessageChannel
+from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.group.group import Group
 
 Tensors = list[Tensor]
@@ -44,6 +47,10 @@ class Adapter:
         self._open: dict[int, Batch | Estimate] = {}
         self._finished = finished_work()
         self._finds_batches = self._must_find_batches()
+        #: On the compiled path, what sees each call first and keeps those that have a program.
+        self.front: Any = None
+        if (compiled := groups[0].compiled) and self._finished:
+            self.front = compiled.Front(weakref.proxy(self), self._finished, self._open)
 
     def _must_find_batches(self) -> bool:
         # Without coalescing torch doesn't say where a batch ends, and messages that run in order must know.
@@ -57,6 +64,25 @@ class Adapter:
             if tensors and group.info.device.type == tensors[0].device.type:
                 return group
         return next((group for group in self.groups if group.plugin.any_device), self.groups[0])
+
+    def find_program(self, name: str, outputs: Tensors, inputs: Tensors, op: int, rank: int, tag: int) -> Any:
+        """The front asks this. ``rank`` is a root or a peer, and it and ``op`` are -1 for none."""
+        group = self.groups[0] if len(self.groups) == 1 else self.group_for(outputs or inputs)
+        make_work = functools.partial(_work_for, group)
+        if name not in ("send", "recv"):
+            reduction, root = _REDUCTIONS.get(op), None if rank == -1 else rank
+            return group.collectives.find_program(name, outputs, inputs, reduction, root, make_work)
+        if self._finds_batches or not isinstance(group.messages, MessageChannel):
+            return False
+        return group.messages.find_program(name, outputs[0], rank, tag, make_work)
+
+    def take_over_batch(self) -> None:
+        """Go on here with the batch that the front has open on this thread, if it has one."""
+        if self.front and (taken := self.front.take_batch()):
+            (work, calls), batch = taken, self._start_batch()
+            for call in calls:
+                self._message(*call)
+            work.move_to_python(_work_of(batch, self.groups[0]))
 
     def broadcast(self, tensors: Tensors, opts: Any = _OPTIONS) -> Work:
         return self._collective("broadcast", tensors, (), opts, None, opts.rootRank)
@@ -147,10 +173,12 @@ class Adapter:
         return self.end_coalescing()
 
     def start_coalescing(self) -> None:
+        self.take_over_batch()
         if not isinstance(self._open.get(threading.get_ident()), Estimate):
             self._start_batch()
 
     def end_coalescing(self) -> Work:
+        self.take_over_batch()
         if isinstance(self._open.get(threading.get_ident()), Estimate):
             return EngineWork(self.groups[0], ())
         if not isinstance(batch := self._open.pop(threading.get_ident(), None), Batch):
@@ -186,6 +214,8 @@ class Adapter:
     ) -> Work:
         group = self.groups[0] if len(self.groups) == 1 else self.group_for(outputs or inputs)
         batch = None
+        if self.front:
+            self.take_over_batch()
         if self._open and (opened := self._open.get(threading.get_ident())):
             if isinstance(opened, Estimate):
                 opened.add(name, outputs, inputs)
@@ -212,6 +242,8 @@ class Adapter:
 
     def _message(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
         group = self.groups[0] if len(self.groups) == 1 else self.group_for(tensors)
+        if self.front:
+            self.take_over_batch()
         batch = self._open.get(threading.get_ident()) if self._open else None
         if isinstance(batch, Estimate):
             batch.add(name, tensors, ())
@@ -234,6 +266,10 @@ class Adapter:
         if batch.listed and (batch.error or sum(map(len, batch.messages.values())) == len(batch.listed)):
             return self.end_coalescing()
         return _work_of(batch, group)
+
+
+def _work_for(group: Group, operation: Operation) -> Work:
+    return EngineWork(group, [operation])
 
 
 def _work_of(batch: Batch, group: Group) -> Work:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch._C._distributed_c10d import ErrorType
 from torch.distributed import PrefixStore, ProcessGroup, Store, Work, distributed_c10d
 
+from accel_plugins import compiler
 from accel_plugins.bridge import estimates
 from accel_plugins.bridge.adapter import Adapter
 from accel_plugins.bridge.membership import UNCONNECTED, Membership
@@ -183,7 +186,7 @@ class EngineBackend(Adapter):
         self._forget()
 
     def _get_sequence_number_for_group(self) -> int:
-        return sum(group.recorder.collectives for group in self.groups)
+        return sum(group.recorder.collectives.count for group in self.groups)
 
     def _wait_for_pending_works(self) -> None:
         for group in self.groups:
@@ -236,9 +239,16 @@ def wrap(target: Any) -> Any:
         from accel_plugins.bridge.python_backend import PythonBackend
 
         return PythonBackend(target)
-    from accel_plugins.bridge.cpp_backend import backend_class
+    if front := getattr(target, "front", None):
+        return target.groups[0].compiled.make_backend(target, front)
+    return cpp_bridge().CppBackend(target)
 
-    return backend_class()(target)
+
+@functools.cache
+def cpp_bridge() -> ModuleType:
+    """Load the bridge for torch 2.8 to 2.13, compiling it on first use. The compiled path has it too."""
+    alternative = "use torch 2.14 or later, which needs no compiler"
+    return compiler.load_module(compiler.COMPILED_PATH.optional() or compiler.CPP_BRIDGE.make(alternative))
 
 
 def unwrap(process_group: ProcessGroup, device: torch.device) -> EngineBackend | None:

@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from accel_plugins.bridge import callers, cpp_backend, patches
-from accel_plugins.bridge.backend import EngineBackend, engine_backend, unwrap
+from accel_plugins.bridge import callers, patches
+from accel_plugins.bridge.backend import EngineBackend, cpp_bridge, engine_backend, unwrap
 from accel_plugins.bridge.device import choose_device, require_usable
 from accel_plugins.bridge.membership import UNCONNECTED
 from accel_plugins.bridge.release import bridge_name
 from accel_plugins.communicator import Communicator, GroupInfo
+from accel_plugins.engine.execution.lane import compiled_module
 from accel_plugins.engine.group.group import Group
 from accel_plugins.engine.supervision.pulse import Seat
 from accel_plugins.errors import SetupError
@@ -25,10 +26,11 @@ from accel_plugins.registry import registry
 _CUSTOM = ProcessGroup.BackendType.CUSTOM
 
 
-def prepare_bridge() -> None:
-    """Do now whatever the first group would have to: the C++ bridge may need compiling."""
+def prepare_bridge(plugin: Plugin) -> None:
+    """Do now whatever the plugin's first group would have to, such as compiling."""
+    compiled_module(plugin)
     if bridge_name() == "C++":
-        cpp_backend.backend_class()
+        cpp_bridge()
     patches.apply("group_methods:forward_gather_single")
     patches.apply("group_methods:guard_split_group")
     patches.apply("works:see_through_holders")
@@ -51,7 +53,7 @@ def create_backend(name: str, options: Any, pg_options: Any) -> Any:
             f"accel-plugins doesn't know how torch {torch.__version__} makes groups. Upgrade it."
         )
     plugin = _choose_plugin(name, process_group, backends)
-    prepare_bridge()  # now, so that compiling doesn't count against the group's timeout
+    prepare_bridge(plugin)  # now, so that compiling doesn't count against the group's timeout
     backend = engine_backend(process_group)
     if backend is None:
         _check_custom_slot_is_free(name, process_group)

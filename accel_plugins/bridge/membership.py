@@ -230,7 +230,7 @@ class Membership:
 def _progress(groups: list[Group]) -> float:
     """A rank that is held up in another group is not absent: it may be waiting there for the one that is."""
     is_excused = watchdog.is_held_up() or any(group.health.is_excused for group in groups)
-    return math.inf if is_excused else groups[0].recorder.collectives
+    return math.inf if is_excused else groups[0].recorder.collectives.count
 
 
 def _device_of(group: Group) -> torch.device:

@@ -26,7 +26,10 @@ class PythonBackend(Backend):
     """Forwards to a target. torch itself refuses any method that the target lacks, by name."""
 
     def __init__(self, target: Any) -> None:
-        super().__init__(target.rank, target.size)
+        if front := getattr(target, "front", None):
+            target.groups[0].compiled.init_backend(self, front, target.rank, target.size)
+        else:
+            super().__init__(target.rank, target.size)
         self.target = target
         # torch finds overrides on the instance too, so its calls reach the target with no frame between.
         shared = {name: name for name in vars(Backend) if not name.startswith("__") and name not in _ADAPTED}

@@ -68,7 +68,7 @@ def create_group(
     ranks, group = tuple(range(size)), ProcessGroup(PrefixStore(prefix, store), rank, size)
     store = PrefixStore(prefix, own_connection(store))  # ranks may be threads
     if isinstance(plugin, Plugin):
-        prepare_bridge()
+        prepare_bridge(plugin)
         place = {"rank": rank, "size": size, "global_ranks": ranks, "device": own}
         info = GroupInfo(store=store, name="", timeout=timeout, channel="collectives", **place)  # type: ignore[arg-type]
         engine = Group(plugin, info, size)

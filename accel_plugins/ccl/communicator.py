@@ -11,9 +11,11 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from accel_plugins.ccl.compiled import SOURCE, CompiledTable
 from accel_plugins.ccl.library import NonblockingConfig
 from accel_plugins.ccl.table import CclTable
-from accel_plugins.communicator import Communicator, GroupInfo, Message
+from accel_plugins.communicator import Communicator, CompiledCalls, GroupInfo, Message, is_compiled
+from accel_plugins.compiler import compiled_library
 
 if TYPE_CHECKING:
     import torch
@@ -22,7 +24,10 @@ if TYPE_CHECKING:
 # How long abort() lets a blocking call get from Python into the library, before its handle is freed.
 _ENTRY_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 0.001
+_ALWAYS = contextlib.nullcontext(True)
 _ON_HOST = 1  # ncclScalarHostImmediate
+#: Every call goes through these, so C++ can't make the calls of a class that overrides one.
+_PER_CALL_HOOKS = ("stream", "synchronize", "acquire", "release", "call")
 
 
 class CclCommunicator(Communicator):
@@ -45,6 +50,7 @@ class CclCommunicator(Communicator):
         self._acquired: list[tuple[Tensor, int]] = []
         self._in_flight: deque[tuple[torch.Event, list[tuple[Tensor, int]]]] = deque()
         self._releases = type(self).release is not CclCommunicator.release
+        self._compiled: CompiledTable | None = None
         self._comm: int | None = None
         self._comm = self.connect()
 
@@ -141,12 +147,21 @@ class CclCommunicator(Communicator):
         with self._operation():
             self._move("AlltoAll", input, output, input.numel() // parts)
 
+    def compiled_calls(self) -> CompiledCalls | None:
+        if self._comm is None or not all(is_compiled(type(self), hook) for hook in _PER_CALL_HOOKS):
+            return None
+        if self._compiled is None and (path := compiled_library(SOURCE)):
+            size, check = self.group.size, self._check_compiled
+            self._compiled = CompiledTable(path, self.table, self._comm, size, self._is_nonblocking, check)
+        return self._compiled
+
     def check(self) -> None:
         with _if_free(self._running) as is_idle:
             if is_idle:
                 self._release_ended()
-        with _if_free(self._lifetime) as is_free:
-            if is_free and self._comm is not None and self._library.has("CommGetAsyncError"):
+        compiled = self._compiled
+        with _if_free(self._lifetime) as is_free, compiled.if_idle() if compiled else _ALWAYS as is_idle:
+            if is_free and is_idle and self._comm is not None and self._library.has("CommGetAsyncError"):
                 state = self._state()
                 if state != self.table.in_progress:
                     self._library.check("CommGetAsyncError", state, self._comm)
@@ -156,15 +171,13 @@ class CclCommunicator(Communicator):
             return
         # A call in progress raises only after this block, since until then the library may use its buffers.
         with self._inside:
-            with self._lifetime:
-                comm, self._comm = self._comm, None
+            comm = self._take_comm()
             if not self._is_nonblocking and self._running.acquire(timeout=_ENTRY_SECONDS):
                 self._running.release()
             self._end("CommAbort", comm)
 
     def close(self) -> None:
-        with self._lifetime:
-            comm, self._comm = self._comm, None
+        comm = self._take_comm()
         try:
             self._end("CommDestroy", comm)
         finally:
@@ -176,6 +189,21 @@ class CclCommunicator(Communicator):
     @property
     def _is_nonblocking(self) -> bool:
         return self._inside is self._lifetime
+
+    def _take_comm(self) -> int | None:
+        """No call starts after this."""
+        with self._lifetime:
+            comm, self._comm = self._comm, None
+        compiled, self._compiled = self._compiled, None
+        if compiled is not None:
+            compiled.close(_ENTRY_SECONDS)
+        return comm
+
+    def _check_compiled(self, name: str, result: int | None) -> None:
+        with self._lifetime:
+            if result is None or self._comm is None:
+                raise RuntimeError("the library's communicator was aborted")
+            self._library.check(name, result, self._comm)
 
     def _end(self, name: str, comm: int | None) -> None:
         # The handle is gone after this call, so one that is still in progress can't be polled.

@@ -63,6 +63,11 @@ class Library:
     def has(self, call: str) -> bool:
         return call in self._functions
 
+    def function(self, call: str) -> tuple[int, Sequence[str]]:
+        """Return a call's address, which is 0 if the library lacks it, and its arguments in order."""
+        function, names = self._functions.get(call, (None, ()))
+        return ctypes.cast(function, ctypes.c_void_p).value or 0, names
+
     def call(self, call: str, **arguments: Any) -> Any:
         """Return the call's raw result. Arguments that this library doesn't take are dropped."""
         if call not in self._functions:

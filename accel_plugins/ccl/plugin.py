@@ -5,24 +5,12 @@ from __future__ import annotations
 import functools
 import pkgutil
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from accel_plugins.capabilities import Capabilities, Support
+from accel_plugins.ccl.compiled import SOURCE
+from accel_plugins.ccl.table import CALL_OF_METHOD, CclTable
 from accel_plugins.errors import PluginError, SetupError
 from accel_plugins.plugin import Plugin, Probe
-
-if TYPE_CHECKING:
-    from accel_plugins.ccl.table import CclTable
-
-_MOVING_CALLS = {
-    "transfer": "Send",
-    "broadcast": "Broadcast",
-    "all_gather": "AllGather",
-    "all_to_all": "AlltoAll",
-    "gather": "Gather",
-    "scatter": "Scatter",
-}
-_REDUCING_CALLS = {"all_reduce": "AllReduce", "reduce": "Reduce", "reduce_scatter": "ReduceScatter"}
 
 
 class CclPlugin(Plugin):
@@ -30,6 +18,8 @@ class CclPlugin(Plugin):
 
     To declare more, override the property: ``dataclasses.replace(super().capabilities, ...)``.
     """
+
+    compiled_sources = (SOURCE,)
 
     @property
     def capabilities(self) -> Capabilities:  # type: ignore[override]
@@ -57,8 +47,8 @@ class CclPlugin(Plugin):
         reduced = _reductions(table)
         return Capabilities(
             ops={
-                **{op: moved if _has(table, call) else () for op, call in _MOVING_CALLS.items()},
-                **{op: reduced if _has(table, call) else () for op, call in _REDUCING_CALLS.items()},
+                op: (reduced if "reduce" in op else moved) if _has(table, call) else ()
+                for op, call in CALL_OF_METHOD.items()
             },
             blocking_only=not _has(table, "GroupStart"),
             abort=_has(table, "CommAbort"),

@@ -37,6 +37,18 @@ CALLS = {
     "RedOpCreatePreMulSum": ("op_out", "scalar", "dtype", "residence", "comm"),
     "RedOpDestroy": ("op", "comm"),
 }
+#: The call behind each of a Communicator's methods.
+CALL_OF_METHOD = {
+    "transfer": "Send",
+    "broadcast": "Broadcast",
+    "all_gather": "AllGather",
+    "all_to_all": "AlltoAll",
+    "gather": "Gather",
+    "scatter": "Scatter",
+    "all_reduce": "AllReduce",
+    "reduce": "Reduce",
+    "reduce_scatter": "ReduceScatter",
+}
 _PREMUL_CALLS = ("RedOpCreatePreMulSum", "RedOpDestroy")
 _NCCL_DTYPES = {
     "int8": 0,

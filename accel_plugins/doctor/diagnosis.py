@@ -11,6 +11,7 @@ from typing import Any
 
 from packaging.version import Version
 
+from accel_plugins import compiler
 from accel_plugins.detection.probing import CallFailed, IsolatedCall, failed_probe, probe_here, probe_isolated
 from accel_plugins.errors import PluginError, SetupError
 from accel_plugins.launch.target import import_modules
@@ -139,7 +140,29 @@ def _entry(plugin: BasePlugin, probe: Probe) -> Report:
         "priority": plugin.priority,
         "evidence": plugin.evidence,
         "environment": {name: os.environ[name] for name in plugin.environment if name in os.environ},
+        "path": _path(plugin),
         **dataclasses.asdict(probe),
+    }
+
+
+def _path(plugin: BasePlugin) -> Report | None:
+    """Say whether a backend's planned calls run in C++ or in Python, and why."""
+    if not isinstance(plugin, Plugin):
+        return None
+    builds, setting = compiler.builds_for(plugin), compiler.compiled_path_setting()
+    if not builds:
+        return {"compiled": False, "reason": "the plugin has no compiled calls"}
+    if plugin.device_type != "cpu":
+        return {"compiled": False, "reason": "the compiled path takes only CPU tensors"}
+    if setting is False:
+        return {"compiled": False, "reason": f"{compiler.VARIABLE} forbids the compiled path"}
+    if all(each.library.exists() for each in builds):
+        return {"compiled": True, "reason": f"built in {compiler.cache_folder()}"}
+    if setting:
+        return {"compiled": True, "reason": "to be built on first use"}
+    return {
+        "compiled": False,
+        "reason": "`accel-plugins build` compiles the faster path, with a C++ compiler",
     }
 
 

@@ -31,6 +31,10 @@ def show(report: Report) -> None:
         say(f"Error: {torch['import_error']}. {fix}", "red")
     console.print(_plugin_table(report))
     say("Default backends: " + ", ".join(map(":".join, report["default_backends"].items())))
+    for plugin in report["plugins"]:
+        if plugin["devices"] > 0 and (path := plugin["path"]):
+            kind = "compiled" if path["compiled"] else "Python"
+            say(f"{plugin['name']} on {plugin['device_type']} takes the {kind} path: {path['reason']}.")
 
     if reasons := _reasons(report):
         say("\nPassed over", "bold")

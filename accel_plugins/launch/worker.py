@@ -120,7 +120,7 @@ def join(target: Target, rendezvous: Rendezvous) -> None:
     if isinstance(plugin, NativePlugin):
         load_native(plugin)
     elif plugin is not None:
-        prepare_bridge()
+        prepare_bridge(plugin)
     require_known_to_torch(target.backend)
     _this_rank = Rank(
         rank=place.rank,

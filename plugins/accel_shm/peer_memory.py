@@ -45,14 +45,14 @@ class PeerMemory:
             segment.raise_if_aborted()
             length = min(READ_BYTES, nbytes - start)
             if error := libc.read(segment.pids[peer], target + start, source + start, length):
-                raise self._explain(peer, error)
+                raise self.explain(peer, error)
 
     def _try(self, peer: int) -> bool:
         pid = self._segment.pids[peer]
         error = libc.read(pid, ctypes.addressof(self._word), self._segment.address_of_pid(peer), 8)
         return not error and self._word.raw == struct.pack("q", pid)
 
-    def _explain(self, peer: int, error: int) -> ConnectionError:
+    def explain(self, peer: int, error: int) -> ConnectionError:
         if error in (errno.ESRCH, errno.EFAULT):
             return self._segment.departure(peer, "died or failed while its tensor was being read")
         how = f"memory that can no longer be read ({os.strerror(error)}). Set {VARIABLE}=0"

@@ -90,7 +90,8 @@ class Rings:
     """Many ranks make for small cells, so a user's large message then goes through spares, if any is free."""
 
     def __init__(self, layout: Layout, size: int, for_users: bool) -> None:
-        spares = _CELLS if for_users and size > 4 else 0
+        self.has_spares = for_users and size > 4
+        spares = _CELLS * self.has_spares
         self._spares = [[Spare(layout) for _ in range(spares)] for _ in range(size)]
         budget = (512 if size <= 4 else 128 if spares else 256) << 10
         self._cell_bytes = max(budget // max(size - 1, 1) // _CELLS // 64 * 64, 1024)
@@ -101,8 +102,8 @@ class Rings:
         self._rings = {pair: Ring(layout, self._cell_bytes) for pair in pairs}
         self._mailbox: Mailbox[tuple[Message, Transfer], tuple[int, Parcel]] = Mailbox()
 
-    def attach(self, segment: Segment, memory: PeerMemory, global_ranks: Sequence[int]) -> None:
-        self._segment, self._memory, self._global_ranks = segment, memory, global_ranks
+    def attach(self, segment: Segment, memory: PeerMemory) -> None:
+        self._segment, self._memory = segment, memory
         #: A rank's bell rings for every cell that is filled or freed for it: one thing to sleep on.
         self._bells = [segment.semaphore(offset) for offset in self._bell_offsets]
         self._outgoing = {peer: self._rings[segment.rank, peer].attach(segment) for peer in segment.peers}
@@ -111,7 +112,7 @@ class Rings:
         for spare in itertools.chain(*self._spares):
             spare.attach(segment)
 
-    def detach(self) -> None:
+    def close(self) -> None:
         """Pending transfers refer back to this object, and would keep the memory and their tensors alive."""
         del self._segment, self._memory, self._mailbox, self._outgoing, self._incoming
 
@@ -264,11 +265,8 @@ class Rings:
 
     def _accept(self, message: Message, peer: int, header: tuple[int, int, int, bytes]) -> None:
         if header != (expected := _header(message)):
-            sent, room = (f"{each[3].decode().strip()}[{each[1]}]" for each in (header, expected))
-            sender = self._global_ranks[peer]
-            raise ValueError(
-                f"size or dtype mismatch: rank {sender} sent {sent}, but the receive buffer is {room}"
-            )
+            sent, room = ((each[3].decode().strip(), each[1]) for each in (header, expected))
+            raise mismatch(self._segment.global_ranks[peer], sent, room)
         message.peer = peer
 
     def _raise_if_hopeless(self, bell: libc.Semaphore) -> None:
@@ -284,6 +282,14 @@ class Rings:
                 ring.parcels or ring.lent for ring in (self._outgoing[peer], self._incoming[peer])
             ):
                 raise segment.departure(peer)
+
+
+def mismatch(sender: int, sent: tuple[str, int], room: tuple[str, int]) -> ValueError:
+    """Each side is a dtype's name and a number of elements."""
+    theirs, ours = (f"{dtype}[{count}]" for dtype, count in (sent, room))
+    return ValueError(
+        f"size or dtype mismatch: rank {sender} sent {theirs}, but the receive buffer is {ours}"
+    )
 
 
 _dtype_names: dict[torch.dtype, bytes] = {}

@@ -28,6 +28,8 @@ _WORDS = _STATE, _PID, _ADDRESS, _IS_READER = range(4)
 # Having left, a rank's state is _LEFT plus the number of rounds that the rank took part in.
 _WORD = struct.Struct("q")
 _PRESENT, _FAILED, _LEFT = range(3)
+# A rank that joins adds this to a counter in the store, and one more if it can't use C++.
+_JOINED = 1 << 32
 # Linux's `struct flock`: the type of lock, whence, the first byte, the length and a process id.
 _LOCK = struct.Struct("hhqqi4x")
 #: The descriptors through which this process's ranks hold their locks.
@@ -41,6 +43,7 @@ class Layout:
         self.nbytes = 0
         self.semaphores: dict[int, int] = {}
         self.reserve(size * len(_WORDS) * _WORD.size)
+        self.head_bytes = self.nbytes
 
     def reserve(self, nbytes: int) -> int:
         offset = self.nbytes
@@ -53,16 +56,20 @@ class Layout:
 
 
 class Segment:
-    """Each rank locks one byte of the file for as long as it lives, which is how its peers see its death."""
+    """Each rank locks one byte of the file for as long as it lives, which is how its peers see its death.
 
-    def __init__(self, group: GroupInfo, layout: Layout) -> None:
-        self.rank, self._global_ranks = group.rank, group.global_ranks
+    :param can_compile: If all ranks can, the segment ``is_compiled``, and C++ lays out its ``body`` itself.
+    """
+
+    def __init__(self, group: GroupInfo, layout: Layout, can_compile: bool) -> None:
+        self.rank, self.global_ranks = group.rank, group.global_ranks
         self.peers = [(group.rank + step) % group.size for step in range(1, group.size)]
         self.spin = group.size <= len(os.sched_getaffinity(0))
         self.is_aborted = False
         self._death: tuple[float, int] | None = None
         self._next_look = 0.0
         self._descriptor = self._lock_holder = -1
+        self.address = 0
         try:
             self._create(group, layout) if group.rank == 0 else self._open(group)
             self._take_lock()
@@ -74,9 +81,13 @@ class Segment:
             if group.rank == 0 and not group.store.check(["segment"]):
                 group.store.set("segment", "null")
         try:
-            if group.store.add("joined", 1) == group.size:
-                group.store.set("all joined", "")
+            joined, interpreting = divmod(group.store.add("joined", _JOINED + (not can_compile)), _JOINED)
+            if joined == group.size:
+                if interpreting and self.address:
+                    self._create_semaphores(layout)
+                group.store.set("all joined", "in Python" if interpreting else "compiled")
             _await_key(group, "all joined")
+            self.is_compiled = group.store.get("all joined") == b"compiled"
             if group.store.check(["problem"]):
                 raise SetupError(group.store.get("problem").decode())
         except BaseException:
@@ -85,6 +96,7 @@ class Segment:
         os.close(self._descriptor)  # every rank has opened the file by now
         self._descriptor = -1
         self.pids = [self._get(rank, _PID) for rank in range(group.size)]
+        self.body = self.address + layout.head_bytes, layout.nbytes - layout.head_bytes
 
     def semaphore(self, offset: int) -> libc.Semaphore:
         return libc.Semaphore(self.address + offset)
@@ -106,7 +118,7 @@ class Segment:
         return self._state(peer) - _LEFT if has_left else None
 
     def departure(self, peer: int, how: str = "destroyed the group") -> ConnectionError:
-        return ConnectionError(f"rank {self._global_ranks[peer]} has {how}")
+        return ConnectionError(f"rank {self.global_ranks[peer]} has {how}")
 
     def check(self) -> None:
         """Raise if a peer has died or failed."""
@@ -124,7 +136,10 @@ class Segment:
 
     def raise_if_aborted(self) -> None:
         if self.is_aborted:
-            raise ConnectionAbortedError("the group was aborted")
+            raise self.abortion()
+
+    def abortion(self) -> ConnectionAbortedError:
+        return ConnectionAbortedError("the group was aborted")
 
     def abort(self) -> None:
         self.is_aborted = True
@@ -160,10 +175,12 @@ class Segment:
                 f"shm needs {layout.nbytes >> 10} KiB of {FOLDER} for this group: {error.strerror}. "
                 "Make room (in Docker, with --shm-size), destroy unused groups, or use the backend 'relay'."
             ) from error
-        for offset, value in layout.semaphores.items():
-            libc.create(self.semaphore(offset), value)
         path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
         group.store.set("segment", json.dumps([_host(), path, _identity(self._descriptor)]))
+
+    def _create_semaphores(self, layout: Layout) -> None:
+        for offset, value in layout.semaphores.items():
+            libc.create(self.semaphore(offset), value)
 
     def _open(self, group: GroupInfo) -> None:
         _await_key(group, "segment")

@@ -51,6 +51,19 @@ class Origin(NamedTuple):
     description: str = "the program"
 
 
+class Guard(NamedTuple):
+    """A program, preceded by the check.
+
+    :param run: Takes an ``Origin`` after the tensors.
+    :param header: This rank's, for a call without an ``Origin``.
+    :param detour: Is given all ranks' headers, joined. Returns what to run instead of the program, or raises.
+    """
+
+    run: Callable[..., None]
+    header: bytes
+    detour: Callable[[bytes], Program | None]
+
+
 class CollectiveCheck:
     """Exchanges a short header before each collective, and the calls in full only if the headers differ.
 
@@ -71,8 +84,8 @@ class CollectiveCheck:
 
     def guard(
         self, call: Call, route: Route | None, program: Program, uneven: Callable[[], Program]
-    ) -> Program:
-        """Return the program, preceded by the check. It takes an ``Origin`` after the tensors.
+    ) -> Guard:
+        """Put the check before a program.
 
         :param route: ``None`` for a sparse call.
         :param uneven: For an all-to-all in equal parts, gives what to run if another rank has splits.
@@ -108,7 +121,11 @@ class CollectiveCheck:
             else:
                 program_for(origin, *map(bytes, headers))(tensors)
 
-        return checked
+        def detour(joined: bytes) -> Program | None:
+            chosen = program_for(None, *(each for (each,) in struct.iter_unpack(f"{_HEADER.size}s", joined)))
+            return None if chosen is program else chosen
+
+        return Guard(checked, plain, detour)
 
     def _balance(self, counts: tuple[Sequence[int], Sequence[int]] | None) -> bytes:
         """Return a number such that the ranks' add up to zero if each expects what it is sent."""

@@ -6,6 +6,7 @@ import contextlib
 import time
 import warnings
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,9 +17,10 @@ from accel_plugins.engine import switches
 from accel_plugins.engine.call import Call
 from accel_plugins.engine.execution.callbacks import Callbacks
 from accel_plugins.engine.execution.executor import Executor
+from accel_plugins.engine.execution.lane import Judge, Lane
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.execution.streams import Streams
-from accel_plugins.engine.supervision.recorder import Record, Recorder
+from accel_plugins.engine.supervision.recorder import History, Record, Recorder
 from accel_plugins.engine.threads import call_with_timeout
 from accel_plugins.engine.transport import devices
 from accel_plugins.engine.transport.transport import Transport
@@ -41,6 +43,9 @@ class Channel:
     #: returns once the transports are attached, and is given a name for the call that needs them.
     settle_device: Callable[[torch.device | None], None]
     connect: Callable[[str], None]
+    #: The engine's C++, if the group is to take the compiled path.
+    compiled: ModuleType | None = None
+    lane: Lane | None = None
 
     def __init__(self, executor: Executor, recorder: Recorder, callbacks: Callbacks, timeout: float) -> None:
         self.executor, self.health, self.declaration = executor, executor.health, executor.declaration
@@ -57,10 +62,19 @@ class Channel:
             transport.current = lambda: executor.current
         self.transports = transports
 
+    def set_timeout(self, seconds: float) -> None:
+        self.timeout = seconds
+        if lane := self.executor.lane:
+            lane.set_timeout(seconds)
+
+    def unfinished(self) -> list[Operation]:
+        return [*(lane.unfinished() if (lane := self.lane) else ()), *list(self.executor.pending)]
+
     def running(self) -> list[Record]:
         """Return the operations whose time is running."""
         return [
             *filter(None, (streams.oldest() for streams in self._all_streams())),
+            *(lane.running() if (lane := self.lane) else ()),
             *self.executor.running(),
         ]
 
@@ -85,7 +99,11 @@ class Channel:
     def stop(self) -> list[Transport]:
         """End the threads of a group that has stopped. Return the transports that no call is still using."""
         patience = GRACE_SECONDS if self._capabilities.abort else _HOPELESS_SECONDS
-        is_free = self.executor.stop(patience if self.is_blocked() else GRACE_SECONDS)
+        timeout = patience if self.is_blocked() else GRACE_SECONDS
+        is_free = self.executor.stop(timeout)
+        if lane := self.lane:
+            self.lane = self.executor.lane = None
+            is_free &= lane.stop(timeout)
         # Until an aborted call has left its stream it may use its tensors, and its Communicator.
         _wait_for_device([streams.retire for streams in self._all_streams()], patience)
         is_free &= all(streams.is_idle_within(patience) for streams in self._all_streams())
@@ -103,6 +121,16 @@ class Channel:
                 else None
             )
         return self._streams[key]
+
+    def _open_lane(self, history: History, judge: Judge | None = None) -> None:
+        transport, executor = self.transports[0], self.executor
+        if self.compiled is None or (calls := transport.compiled_calls) is None:
+            return
+        # A lane starts concurrent calls on the caller's thread.
+        if not executor.is_concurrent or (self._capabilities.abort and not calls.may_block):
+            self.lane = Lane(self.compiled, executor, transport, history, judge)
+            executor.lane = self.lane.native
+            self.set_timeout(self.timeout)
 
     def _quieten(self) -> None:
         for transport in self.transports:

@@ -19,7 +19,9 @@ from accel_plugins.engine.dispatch.channel import Channel, is_plain
 from accel_plugins.engine.execution import callbacks
 from accel_plugins.engine.execution.executor import MAX_BACKLOG
 from accel_plugins.engine.execution.interpreter import Program, interpret
-from accel_plugins.engine.execution.operation import Operation, stamps
+from accel_plugins.engine.execution.lane import Planned
+from accel_plugins.engine.execution.lowering import lower
+from accel_plugins.engine.execution.operation import Operation, Stamps
 from accel_plugins.engine.execution.pins import pinned
 from accel_plugins.engine.execution.route import Route
 from accel_plugins.engine.execution.sequential import SequentialExecutor
@@ -29,6 +31,7 @@ from accel_plugins.engine.planning.layout import Layout
 from accel_plugins.engine.supervision import tracing
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import first
+from accel_plugins.engine.transport.transport import Transport
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +40,9 @@ class Plan:
 
     :param route: The route's summary, for the recorder.
     :param writes: The slots of the tensors that it changes.
-    :param is_checked: ``run`` first compares the ranks' calls, and takes an ``Origin`` after the tensors.
+    :param guard: If there is one, ``run`` is its own, and first compares the ranks' calls.
     :param only_queues: ``run`` only queues work on a stream, so an async call can make it on its own thread.
+    :param steps: The route itself, where a lane may run it.
     """
 
     call: Call
@@ -46,8 +50,9 @@ class Plan:
     run: Callable[..., None]
     writes: range
     streams: Streams | None
-    is_checked: bool
+    guard: agreement.Guard | None
     only_queues: bool
+    steps: Route | None = None
 
 
 class CollectiveChannel(Channel):
@@ -63,6 +68,30 @@ class CollectiveChannel(Channel):
     def __init__(self, layout: Layout, *parts: Any) -> None:
         super().__init__(*parts)
         self._layout = layout
+
+    def attach(self, transports: list[Transport]) -> None:
+        super().attach(transports)
+        self._open_lane(self.recorder.collectives, self._judge)
+
+    def find_program(
+        self,
+        name: str,
+        outputs: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        reduction: Reduction | None,
+        root: int | None,
+        make_work: Callable[[Operation], object],
+    ) -> Any:
+        """Plan a call, and return its compiled program: False if it needs Python, or ``None`` for not now."""
+        lane, transports = self.lane, self.transports
+        if self.health.failure is not None or self.early_barrier or not transports:
+            return None
+        if lane is None:
+            return False
+        key = (name, reduction, root, None, len(outputs), *_specs([*outputs, *inputs]))
+        plan: Plan = self._plans.get(key) or self._plan(key)
+        lowered = plan.steps and lower(plan.steps, transports[0], plan.guard and plan.guard.header)
+        return lane.program(Planned(plan.call, plan.route, key), lowered, make_work) if lowered else False
 
     def call(
         self,
@@ -85,8 +114,7 @@ class CollectiveChannel(Channel):
             key: tuple[Any, ...] = (name, reduction, root, splits, 1, spec)
         else:
             tensors = (*outputs, *inputs)
-            specs = [(tensor.shape, tensor.dtype, tensor.device, tensor.layout) for tensor in tensors]
-            key = (name, reduction, root, splits, len(outputs), *specs)
+            key = (name, reduction, root, splits, len(outputs), *_specs(tensors))
         plan: Plan = self._plans.get(key) or self._plan(key)
         run, aliases = plan.run, []
         for tensor in tensors:
@@ -107,9 +135,9 @@ class CollectiveChannel(Channel):
             run = functools.partial(run, origin=origin)
         if len(executor.pending) >= MAX_BACKLOG and (oldest := first(executor.pending)):
             oldest.join()
-        record = self.recorder.add_collective(plan.call, plan.route, timeout or self.timeout)
+        record = self.recorder.collectives.add(plan.call, plan.route, timeout or self.timeout)
         is_traced = tracing.is_active()
-        if not (is_async or is_traced or executor.pending or plan.streams) and self._capabilities.abort:
+        if not (is_async or is_traced or executor.backlog() or plan.streams) and self._capabilities.abort:
             executor.run(record, run, aliases)
             record.finished = time.monotonic()
             return None
@@ -139,6 +167,17 @@ class CollectiveChannel(Channel):
                 raise
         return None
 
+    def _judge(self, key: Any, record: Record, headers: bytes, tensors: Sequence[Tensor]) -> bool:
+        detours = []
+
+        def settle() -> None:
+            if detour := (self._plans.get(key) or self._plan(key)).guard.detour(headers):  # type: ignore[union-attr]
+                detours.append(detour)
+                detour(tensors)
+
+        self.executor.run_in_turn(record, settle)
+        return not detours
+
     def _run_here(self, plan: Plan, record: Record, job: Callable[[], None]) -> None:
         self.executor.run(record, plan.streams.on_caller_stream([record])(job) if plan.streams else job)
         if not plan.only_queues:
@@ -161,8 +200,8 @@ class CollectiveChannel(Channel):
             # DDP's next bucket waits for the last one's callbacks, so that any hook keeps one order.
             while (ahead := callbacks.this_thread.hook_callback) is not None and not ahead.done:
                 ahead.pause()
-            self._last_overtaking_call = next(stamps)
-        if not plan.is_checked:
+            self._last_overtaking_call = Stamps.take()
+        if plan.guard is None:
             if caller and caller.seen < self._last_overtaking_call and declaration.size > 1:
                 what = f"a future's callback started {plan.call} after a later call of the program"
                 self.health.fail(f"{what}, {agreement.RACE}", None)
@@ -193,7 +232,7 @@ class CollectiveChannel(Channel):
         call = Call(name, specs[:number_of_outputs], specs[number_of_outputs:], reduction, root, splits)
         declaration, route = self._layout.own, None
         if name == "barrier" and (meet := self.early_barrier):
-            return Plan(call, "in the store.", lambda tensors: meet(), range(0), None, False, False)
+            return Plan(call, "in the store.", lambda tensors: meet(), range(0), None, None, False)
         self.early_barrier = None
         self.settle_device(specs[0].device if specs else None)
         self.connect(name)
@@ -213,14 +252,17 @@ class CollectiveChannel(Channel):
         )
         if name == "barrier" and streams is not None:
             run = _then_drain(run, streams.device)
+        guard = None
         if is_checked:
             # Empty splits are equal ones, which take the route that the ranks with splits take.
             uneven = functools.cache(lambda: self._route(replace(call, splits=((), ())))[1])
-            run = self._check.guard(call, route, run, uneven)
+            guard = self._check.guard(call, route, run, uneven)
+            run = guard.run
         only_queues = bool(streams and self._capabilities.stream_ordered and route)
         only_queues = only_queues and not (is_checked or (route and route.blocks_host))
         summary, writes = (route.summary(), route.writes) if route else (sparse.SUMMARY, range(1))
-        self._remember(key, plan := Plan(call, summary, run, writes, streams, is_checked, only_queues))
+        plan = Plan(call, summary, run, writes, streams, guard, only_queues, route if self.lane else None)
+        self._remember(key, plan)
         return plan
 
     def _route(self, call: Call) -> tuple[Route, Program]:
@@ -233,6 +275,10 @@ class CollectiveChannel(Channel):
     def _all_gather(self, output: Tensor, input: Tensor) -> None:
         """For use inside another operation."""
         self._route(Call("all_gather_into_tensor", (Spec.of(output),), (Spec.of(input),)))[1]([output, input])
+
+
+def _specs(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+    return [(tensor.shape, tensor.dtype, tensor.device, tensor.layout) for tensor in tensors]
 
 
 def _then_drain(program: Program, device: torch.device) -> Program:

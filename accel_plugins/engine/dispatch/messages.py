@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +17,8 @@ from accel_plugins.engine.dispatch.channel import Channel, is_plain
 from accel_plugins.engine.dispatch.delivery import Delivery
 from accel_plugins.engine.dispatch.loopback import Loopback
 from accel_plugins.engine.execution.executor import MAX_BACKLOG
+from accel_plugins.engine.execution.lane import Planned
+from accel_plugins.engine.execution.lowering import lower_message
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.execution.pins import pinned
 from accel_plugins.engine.execution.streams import Flight
@@ -68,6 +70,25 @@ class MessageChannel(Channel):
                 store = PrefixStore(f"check/{joined.plugin.name}/{members[0]}", self._store)
                 self._check = MessageCheck(store, joined.rank, joined.global_ranks)
         self._places = places
+        if transports and not self.checks_through_store:
+            self._open_lane(self.recorder.messages)
+
+    def find_program(
+        self, name: str, tensor: Tensor, peer: int, tag: int, make_work: Callable[[Operation], object]
+    ) -> Any:
+        """Plan a call, and return its compiled program: False if it needs Python, or ``None`` for not now."""
+        lane, transports = self.lane, self.transports
+        if self.health.failure is not None or not transports:
+            return None
+        if lane is None or peer in (self._own.rank, -1) or peer not in self._places:
+            return False
+        try:
+            call = self.describe(name, tensor, peer, tag)
+        except (TypeError, ValueError, DistBackendError):
+            return None  # the call itself raises this, or has its batch do so
+        place, receives = self._places[peer], name == "recv"
+        lowered = lower_message(transports[0], tensor.dtype, tensor.numel(), place, receives)
+        return lane.program(Planned(call, self._route), lowered, make_work) if lowered else False
 
     def running(self) -> list[Record]:
         oldest = first(self._loopback.pending)
@@ -78,9 +99,7 @@ class MessageChannel(Channel):
         self._loopback.fail_pending()
 
     def pending_sends(self) -> list[Operation]:
-        return [
-            each for each in list(self.executor.pending) if any(record.call.inputs for record in each.records)
-        ]
+        return [each for each in self.unfinished() if any(record.call.inputs for record in each.records)]
 
     def stop(self) -> list[Any]:
         self._check = self._store = None
@@ -103,11 +122,13 @@ class MessageChannel(Channel):
         self._check_start(calls)
         operations: list[Operation] = []
         records, tensors = [], []
-        batch = self.recorder.messages + 1 if is_batch else None
+        batch = self.recorder.messages.count + 1 if is_batch else None
         try:
             for call, tensor in calls:
                 is_to_self = call.peer == self._own.rank
-                record = self.recorder.add_message(call, "copy." if is_to_self else self._route, self.timeout)
+                record = self.recorder.messages.add(
+                    call, "copy." if is_to_self else self._route, self.timeout
+                )
                 record.started = record.created
                 if tracing.is_active():
                     alone = tracing.UNBATCHED if self._capabilities.supports_coalescing else None
@@ -146,7 +167,7 @@ class MessageChannel(Channel):
         for call, _ in calls:
             if call.peer not in self._places and call.peer != self._own.rank:
                 self._reach(call)
-        if len(self.executor.pending) + len(self._loopback.pending) >= MAX_BACKLOG:
+        if self.executor.backlog() + len(self._loopback.pending) >= MAX_BACKLOG:
             raise DistBackendError(
                 f"{self.health.label}: {calls[0][0]} was not started, since {MAX_BACKLOG:,} sends, "
                 "receives and batches are pending, which is the limit. Wait for some of them first."

@@ -9,7 +9,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
-from accel_plugins.engine.execution.operation import Operation, stamps
+from accel_plugins.engine.execution.operation import Operation, Stamps
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Recorder
 from accel_plugins.engine.threads import Latch, Worker, first, start_daemon
@@ -36,7 +36,7 @@ class Callback(Latch):
         self.function: Callable[[BaseException | None], None] | None = function
         #: The callback that the program attached, if this one was attached from inside it.
         self.root: Callback | None = current()
-        self.stamp = next(stamps)
+        self.stamp = Stamps.take()
         #: Every operation with a lower stamp is known to come before whatever this callback starts.
         self.seen = self.stamp
         self.thread: int | None = None

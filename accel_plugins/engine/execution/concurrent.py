@@ -27,12 +27,14 @@ _POLLS_PER_SLICE = 16
 class ConcurrentExecutor(Executor):
     """Starts batches in order and polls their handles. A waiting caller does this itself, else a worker."""
 
+    is_concurrent = True
+
     def __init__(self, name: str, declaration: Declaration, health: Health) -> None:
         super().__init__(name, declaration, health)
         # Where ranks share cores, a thread that wakes for nothing takes one from a rank with work to do.
         ranks_on_host = 1 if declaration.capabilities.multi_host else declaration.size
         ranks_per_core = ranks_on_host / len(os.sched_getaffinity(0))
-        self._nap_seconds = _SLICE_SECONDS * (min(2.5 * ranks_per_core, 10) if ranks_per_core > 1 else 1)
+        self.nap_seconds = _SLICE_SECONDS * (min(2.5 * ranks_per_core, 10) if ranks_per_core > 1 else 1)
         self._is_interruptible = declaration.capabilities.abort
         self._unstarted: deque[Operation] = deque()
         #: In the order in which they are next polled.
@@ -65,7 +67,7 @@ class ConcurrentExecutor(Executor):
         try:
             self._awaited.append(operation)
             while not operation.done:
-                if not self._advance(operation, self._nap_seconds):
+                if not self._advance(operation, self.nap_seconds):
                     operation.pause(_SLICE_SECONDS / 5)
         finally:
             self._awaited.remove(operation)
@@ -85,7 +87,7 @@ class ConcurrentExecutor(Executor):
         while self.health.failure is None and idle_naps < _IDLE_NAPS:
             idle_naps = 0 if self.pending else idle_naps + 1
             if not self.pending or self._awaited or not self._advance(None, _SLICE_SECONDS):
-                time.sleep(self._nap_seconds)
+                time.sleep(self.nap_seconds)
         self._is_worker_awake = False
         if self.pending and self.health.failure is None:
             self._wake_worker()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
 
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.supervision.health import Health
@@ -21,6 +22,11 @@ _QUIET_SECONDS = 2.0
 class Executor:
     """Holds the operations that have not ended. A subclass says when each runs, and on which thread."""
 
+    #: Operations start at once, and end in any order.
+    is_concurrent = False
+    #: How long a thread that polls sleeps between two looks.
+    nap_seconds = 0.001
+
     def __init__(self, name: str, declaration: Declaration, health: Health) -> None:
         self.health, self.declaration = health, declaration
         #: The operation that is inside the Communicator, and the thread that it is on.
@@ -30,6 +36,8 @@ class Executor:
         self.pending: OrderedDict[Operation, None] = OrderedDict()
         #: Its channel sets this.
         self.quieten: Callable[[], None] = lambda: None
+        #: The C++ half of the channel's lane, whose calls came before any that are pending here.
+        self.lane: Any = None
         self._turn = threading.RLock()
         self._worker = Worker(name, lambda: devices.make_current(declaration.device))
 
@@ -40,6 +48,9 @@ class Executor:
     def running(self) -> list[Record]:
         """Return the operations whose time will run out first."""
         raise NotImplementedError
+
+    def backlog(self) -> int:
+        return len(self.pending) + (lane.backlog() if (lane := self.lane) else 0)
 
     def is_blocked(self) -> bool:
         """Say whether a call has not returned. A mere handle doesn't count."""
@@ -62,11 +73,15 @@ class Executor:
             timeout=_QUIET_SECONDS
         ):
             self._turn.release()
+        if lane := self.lane:
+            lane.wait_until_quiet(_QUIET_SECONDS)
 
     def fail_pending(self) -> None:
         for operation in list(self.pending):
             operation.finish(self.health.error(operation.records[0]))
             self.pending.pop(operation, None)
+        if lane := self.lane:
+            lane.fail_pending()
 
     def stop(self, timeout: float) -> bool:
         """End the worker of a group that has stopped. Return whether no call is still running."""

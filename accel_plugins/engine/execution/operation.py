@@ -20,16 +20,22 @@ from accel_plugins.engine.threads import Abandoned, Latch, call_with_timeout
 
 #: Starts an operation's work, and returns a handle unless that has ended. It holds the tensors.
 Job = Callable[[], Handle | None]
-#: Numbers the process's operations and callbacks in the order in which they were started or attached.
-stamps = itertools.count(1)
+
+
+class Stamps:
+    """Numbers the process's operations and callbacks in the order in which they were started or attached."""
+
+    #: The compiled path puts its own counter here.
+    take: Callable[[], int] = itertools.count(1).__next__
 
 
 class Owner(Protocol):
     """What an operation needs of its executor."""
 
     health: Health
-    #: Once the group has been stopped, returns when its Communicator no longer touches any tensor.
-    quieten: Callable[[], None]
+
+    def quieten(self) -> None:
+        """Once the group has been stopped, return when its Communicator no longer touches any tensor."""
 
     def refuse_reentry(self, what: object) -> None: ...
     def help(self, operation: Operation) -> None: ...
@@ -56,7 +62,7 @@ class Operation(Latch):
 
     def __init__(self, owner: Owner, records: Sequence[Record], outputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.owner, self.records, self.outputs, self.stamp = owner, records, outputs, next(stamps)
+        self.owner, self.records, self.outputs, self.stamp = owner, records, outputs, Stamps.take()
         self.job: Job | None = None
         self.handle: Handle | None = None
         self.flight: Flight | None = None
@@ -127,12 +133,16 @@ class Operation(Latch):
             while not self.done and (deadline is None or time.monotonic() < deadline):
                 self.pause(1.0 if deadline is None else min(deadline - time.monotonic(), 1.0))
         except BaseException:
-            # torch's blocking send and recv are a start and a wait, and must not happen after a Ctrl-C.
-            if not self.done and self.records[0].call.is_p2p:
-                self.owner.health.interrupt(self.records[0])
-            if self.owner.health.failure is not None:
-                self.owner.quieten()
+            self.note_interruption()
             raise
+
+    def note_interruption(self) -> None:
+        """A signal's exception has ended a wait."""
+        # torch's blocking send and recv are a start and a wait, and must not happen after a Ctrl-C.
+        if not self.done and self.records[0].call.is_p2p:
+            self.owner.health.interrupt(self.records[0])
+        if self.owner.health.failure is not None:
+            self.owner.quieten()
 
     def wait(self, timeout: float | None = None) -> None:
         """Return when the result can be used on the current stream, or raise the operation's error.

@@ -27,26 +27,37 @@ class SequentialExecutor(Executor):
     def can_run_here(self) -> bool:
         """A call that nothing could interrupt must not run on the caller's thread."""
         return self.declaration.capabilities.abort and not (
-            self._launches.queued if self._launches else self.pending
+            self._launches.queued if self._launches else self.backlog()
         )
 
     def run(self, record: Record, job: Callable[..., object], *arguments: Any) -> None:
         """Run an operation to its end on this thread."""
-        health = self.health
         with self._turn:
+            if (lane := self.lane) is None:
+                self.run_in_turn(record, job, *arguments)
+                return
             try:
-                record.started = time.monotonic()
-                self.thread_inside, self.current = threading.get_ident(), record
-                if self.declaration.capabilities.ordered_launches and (launches := self._launches):
-                    launches.wait_for_turn(record, self)
-                if health.failure is None:
-                    job(*arguments)
-            except Mismatch as mismatch:
-                raise health.mismatch_error(record, mismatch) from None
-            except BaseException as error:
-                raise health.fail_with(error, record)  # noqa: B904 (the cause is the group's first)
+                lane.hold()
+                self.run_in_turn(record, job, *arguments)
             finally:
-                self.thread_inside = self.current = None
+                lane.let_go()
+
+    def run_in_turn(self, record: Record, job: Callable[..., object], *arguments: Any) -> None:
+        """As ``run``, on a thread that has the Communicator to itself."""
+        health = self.health
+        try:
+            record.started = time.monotonic()
+            self.thread_inside, self.current = threading.get_ident(), record
+            if self.declaration.capabilities.ordered_launches and (launches := self._launches):
+                launches.wait_for_turn(record, self)
+            if health.failure is None:
+                job(*arguments)
+        except Mismatch as mismatch:
+            raise health.mismatch_error(record, mismatch) from None
+        except BaseException as error:
+            raise health.fail_with(error, record)  # noqa: B904 (the cause is the group's first)
+        finally:
+            self.thread_inside = self.current = None
         # An aborted Communicator may return as if all were well.
         if health.failure is not None:
             raise health.error(record)
@@ -76,7 +87,7 @@ class SequentialExecutor(Executor):
         return [record] if (record := self.current) else []
 
     def is_blocked(self) -> bool:
-        return bool(self.current or self.pending)
+        return bool(self.current or self.backlog())
 
     def _run_next(self) -> None:
         if (operation := first(self.pending)) is None:

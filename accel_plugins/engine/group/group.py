@@ -20,6 +20,7 @@ from accel_plugins.engine.dispatch.messages import MessageChannel
 from accel_plugins.engine.dispatch.switch import MessageSwitch
 from accel_plugins.engine.execution.callbacks import Callbacks
 from accel_plugins.engine.execution.concurrent import ConcurrentExecutor
+from accel_plugins.engine.execution.lane import compiled_module
 from accel_plugins.engine.execution.sequential import SequentialExecutor
 from accel_plugins.engine.group import doorbell, lifetime, rendezvous
 from accel_plugins.engine.group.connect import Connector, Note
@@ -60,6 +61,8 @@ class Group:
         is_called_off: Callable[[], bool] = lambda: False,
     ) -> None:
         self.plugin, self.world_size = plugin, world_size
+        #: The engine's C++, if the group is to take the compiled path.
+        self.compiled = compiled_module(plugin)
         timeout, start = info.timeout.total_seconds(), time.monotonic()
         choice = DeviceChoice.of(info.device)
         own = Declaration(plugin, info.rank, info.global_ranks, world_size, choice.device)
@@ -120,12 +123,12 @@ class Group:
     def set_timeout(self, seconds: float) -> None:
         self._connector.set_timeout(seconds)
         for channel in self._channels:
-            channel.timeout = seconds
+            channel.set_timeout(seconds)
 
     def wait_for_collectives(self, patience: float = float("inf")) -> None:
         """Block the host until every collective that was started has ended, or has failed."""
         if self._watches:
-            self.collectives.wait_for(list(self.collectives.executor.pending), patience)
+            self.collectives.wait_for(self.collectives.unfinished(), patience)
 
     def shutdown(self, patience: float = float("inf"), because: str = DESTROYED) -> None:
         """Let started work end, and release everything."""
@@ -165,6 +168,10 @@ class Group:
             MessageSwitch(channels[0], channels[1], layout.neighbours) if len(channels) > 1 else channels[0]
         )
         self._message_channels, self._channels = channels, [self.collectives, *channels]
+        if len(layout.islands) > 1:
+            self.compiled = None
+        for channel in self._channels:
+            channel.compiled = self.compiled
         self._connector = Connector(layout, info, health, choice, self.collectives, channels)
 
         health.on_failure = self._interrupt
@@ -176,9 +183,7 @@ class Group:
                 self._running,
                 [(each.name, functools.partial(self._check, each)) for each in plugins],
                 asks_store=len(layout.islands) > 1 or any(each.checks_through_store for each in channels),
-                messages=lambda: [
-                    each.records[0] for channel in channels for each in list(channel.executor.pending)
-                ],
+                messages=lambda: [each.records[0] for channel in channels for each in channel.unfinished()],
                 logs_failure=any(each.capabilities.stream_ordered for each in plugins),
             )
         ]
@@ -195,6 +200,9 @@ class Group:
         return [*self.collectives.running(), *self.messages.running()]
 
     def _interrupt(self) -> None:
+        with self._connector.handover:
+            for lane in filter(None, (channel.executor.lane for channel in self._channels)):
+                lane.stop()
         # At an orderly end, idle Communicators are left to `close`, so that peers see a goodbye and no death.
         if self.health.kind != "SUCCESS" or any(channel.is_blocked() for channel in self._channels):
             with self._connector.handover:

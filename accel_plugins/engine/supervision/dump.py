@@ -55,7 +55,9 @@ class _Dump(Latch):
         self.asked, self.due = time.monotonic(), Latch()
         #: The records of this dump, and of those that came just before it.
         self.load: int = _FILE_RECORDS + sum(
-            len(each.recent_collectives) + len(each.recent_messages) for each in self.recorders
+            min(history.count, history.length)
+            for each in self.recorders
+            for history in (each.collectives, each.messages)
         )
         if previous and self.asked < previous.asked + _QUIET_SECONDS:
             self.load += previous.load
@@ -133,9 +135,9 @@ def _contents(recorders: list[Recorder]) -> dict[str, Any]:
             recorder.name: {"name": recorder.name, "desc": "", "ranks": str(list(recorder.global_ranks))}
             for recorder in recorders
         },
-        "entries": _entries((each, each.recent_collectives.copy()) for each in recorders),
+        "entries": _entries((each, each.collectives.recent()) for each in recorders),
         # Apart, because torchfrtrace would expect every rank of the group to take part in each.
-        "messages": _entries((each, each.recent_messages.copy()) for each in recorders),
+        "messages": _entries((each, each.messages.recent()) for each in recorders),
     }
 
 

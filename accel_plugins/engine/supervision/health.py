@@ -61,7 +61,7 @@ class Health:
         self._store: Store | None = store
         self._rank, self._global_ranks = rank, global_ranks
         self._failing = threading.RLock()
-        self._announced: Record | None = None
+        self._announced = 0
         self._stall_seconds = switches.stall_seconds()
         switches.lost_seconds()  # a wrong value is refused now, and not when a rank has died
         #: The last sequence numbers that were logged, of collectives and of messages.
@@ -133,8 +133,8 @@ class Health:
 
     def announce_wait(self, record: Record) -> None:
         """Tell the store, once, that this rank has long been inside a collective."""
-        if record is not self._announced and self._has_waited(record, 1):
-            self._announced = record
+        if record.seq != self._announced and self._has_waited(record, 1):
+            self._announced = record.seq
             key, seq = presence_key(self._rank), str(record.seq)
             start_daemon("report", lambda: self._ask_store(lambda store: store.set(key, seq)))
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from accel_plugins.engine.call import Call
 
@@ -30,22 +31,43 @@ class Record:
         return f"{self.call} with sequence number {self.seq}"
 
 
+class History:
+    """Numbers one kind of a group's operations from 1, and keeps the last ones."""
+
+    def __init__(self) -> None:
+        length = os.environ.get("TORCH_FR_BUFFER_SIZE", "")
+        self.length = int(length) if length.isdecimal() else 2000
+        self._records: deque[Record] = deque(maxlen=self.length)
+        self._count = 0
+        self._add_to_count: Callable[[int], int] | None = None
+        self._other_records: Callable[[], list[Record]] = list
+
+    @property
+    def count(self) -> int:
+        return add(0) if (add := self._add_to_count) else self._count
+
+    def add(self, call: Call, route: str, timeout: float) -> Record:
+        self._count = seq = add(1) if (add := self._add_to_count) else self._count + 1
+        self._records.append(record := Record(call, route, seq, timeout))
+        return record
+
+    def recent(self) -> list[Record]:
+        records = sorted([*self._records.copy(), *self._other_records()], key=operator.attrgetter("seq"))
+        return records[max(len(records) - self.length, 0) :]
+
+    def share(self, add_to_count: Callable[[int], int], records: Callable[[], list[Record]]) -> None:
+        """Take numbers from the counter of the compiled path, which keeps its own records."""
+        add_to_count(self._count)
+        self._add_to_count, self._other_records = add_to_count, records
+
+    def stop_sharing(self) -> None:
+        self._count, self._records = self.count, deque(self.recent(), maxlen=self.length)
+        self._add_to_count, self._other_records = None, list
+
+
 class Recorder:
-    """Numbers one group's operations from 1, collectives and messages apart, and keeps the last ones."""
+    """One group's histories, of collectives and of messages."""
 
     def __init__(self, backend: str, name: str, rank: int, global_ranks: Sequence[int]) -> None:
         self.backend, self.name, self.rank, self.global_ranks = backend, name, rank, global_ranks
-        self.collectives = self.messages = 0
-        length = os.environ.get("TORCH_FR_BUFFER_SIZE", "")
-        self.recent_collectives: deque[Record] = deque(maxlen=int(length) if length.isdecimal() else 2000)
-        self.recent_messages = self.recent_collectives.copy()
-
-    def add_collective(self, call: Call, route: str, timeout: float) -> Record:
-        self.collectives += 1
-        self.recent_collectives.append(record := Record(call, route, self.collectives, timeout))
-        return record
-
-    def add_message(self, call: Call, route: str, timeout: float) -> Record:
-        self.messages += 1
-        self.recent_messages.append(record := Record(call, route, self.messages, timeout))
-        return record
+        self.collectives, self.messages = History(), History()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_plugins.communicator import CallInfo, GroupInfo, Handle, Message, wants
+from accel_plugins.communicator import CallInfo, CompiledCalls, GroupInfo, Handle, Message, is_compiled, wants
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import Abandoned, call_with_timeout, start_daemon
@@ -48,6 +48,21 @@ class Transport:
         self._checking = threading.Lock()
         self._is_closing = False
         self._aborting: threading.Thread | None = None
+        #: Whatever holds the memory of compiled calls that never ended, until the Communicator is closed.
+        self.in_use: object = None
+
+    @functools.cached_property
+    def compiled_calls(self) -> CompiledCalls | None:
+        """The Communicator's, unless the engine's Python has to take part in each of its calls."""
+        is_ordered = self.capabilities.ordered_launches or self.capabilities.stream_ordered
+        if self.device.type != "cpu" or self.capabilities.acquires or is_ordered:
+            return None
+        return getattr(self.communicator, "compiled_calls", lambda: None)()
+
+    def compiled_code(self, method: str, dtype: torch.dtype, op: str | None) -> int | None:
+        if self.compiled_calls is None or not is_compiled(type(self.communicator), method):
+            return None
+        return self.compiled_calls.code(method, dtype, op)
 
     def collective(self, op: str, fit: Fit | None, factor: float | None = None) -> Callable[..., None]:
         """Return a function that takes what the Communicator's ``op`` takes, and runs it to its end."""
@@ -143,6 +158,7 @@ class Transport:
         finally:
             self._pool.clear()
             self.communicator.close()
+            self.in_use = self.compiled_calls = None
             del self._store
 
     def _on_device(self, method: Callable[[], None]) -> None:

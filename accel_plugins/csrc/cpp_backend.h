@@ -1,52 +1,18 @@
 // A c10d::Backend that forwards every call to a Python object, by the method names of torch 2.14.
 // One source serves every vendor, and torch 2.8 to 2.13.
 
-#include <pybind11/chrono.h>
-#include <pybind11/stl.h>
+#pragma once
+
+#include <torch/version.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
-#include <torch/csrc/utils/pybind.h>
-#include <torch/version.h>
+
+#include "target.h"
 
 #define HAS_SPLIT (TORCH_VERSION_MINOR >= 9)
 
-namespace py = pybind11;
-
 namespace {
-
-using namespace c10d;
-using at::Tensor;
-using Tensors = std::vector<Tensor>;
-using TensorLists = std::vector<Tensors>;
-using Sizes = std::vector<int64_t>;
-using WorkPtr = c10::intrusive_ptr<Work>;
-
-// Owns a Python object that torch may call or drop on any thread, even after the interpreter has ended.
-class Target {
- public:
-  explicit Target(py::object object) : object_(std::move(object)) {}
-
-  ~Target() {
-    if (Py_IsInitialized()) {
-      py::gil_scoped_acquire gil;
-      object_ = py::object();
-    } else {
-      object_.release();
-    }
-  }
-
-  template <class Result, class... Arguments>
-  Result call(const char* method, Arguments&... arguments) const {
-    py::gil_scoped_acquire gil;
-    return object_.attr(method)(arguments...).template cast<Result>();
-  }
-
-  const py::object& object() const { return object_; }
-
- private:
-  py::object object_;
-};
 
 class CppWork : public Work {
  public:
@@ -105,8 +71,8 @@ class CppBackend : public Backend {
     py::gil_scoped_acquire gil;
     return py::getattr(target(), "supports_shrinking", py::bool_(false)).cast<bool>();
   }
-  c10::intrusive_ptr<Backend> shrink(
-      const std::vector<int64_t>& excluded, int flags, const c10::intrusive_ptr<Options>& options) {
+  c10::intrusive_ptr<Backend> shrink(const std::vector<int64_t>& excluded, int flags,
+                                     const c10::intrusive_ptr<Options>& options) {
     return target_.call<c10::intrusive_ptr<Backend>>("shrink", excluded, flags, options);
   }
   ErrorType getError() { return target_.call<ErrorType>("get_error"); }
@@ -139,8 +105,8 @@ class CppBackend : public Backend {
   WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs, const AllgatherOptions& opts) override {
     return start("allgather_coalesced", outputs, inputs, opts);
   }
-  WorkPtr allgather_into_tensor_coalesced(
-      Tensors& outputs, Tensors& inputs, const AllgatherOptions& opts) override {
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const AllgatherOptions& opts) override {
     return start("all_gather_single_coalesced", outputs, inputs, opts);
   }
   WorkPtr gather(TensorLists& outputs, Tensors& inputs, const GatherOptions& opts) override {
@@ -155,16 +121,15 @@ class CppBackend : public Backend {
   WorkPtr _reduce_scatter_base(Tensor& output, Tensor& input, const ReduceScatterOptions& opts) override {
     return start("reduce_scatter_single", output, input, opts);
   }
-  WorkPtr reduce_scatter_tensor_coalesced(
-      Tensors& outputs, Tensors& inputs, const ReduceScatterOptions& opts) override {
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const ReduceScatterOptions& opts) override {
     return start("reduce_scatter_single_coalesced", outputs, inputs, opts);
   }
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const AllToAllOptions& opts) override {
     return start("alltoall", outputs, inputs, opts);
   }
-  WorkPtr alltoall_base(
-      Tensor& output, Tensor& input, Sizes& output_splits, Sizes& input_splits,
-      const AllToAllOptions& opts) override {
+  WorkPtr alltoall_base(Tensor& output, Tensor& input, Sizes& output_splits, Sizes& input_splits,
+                        const AllToAllOptions& opts) override {
     return start("all_to_all_single", output, input, output_splits, input_splits, opts);
   }
   WorkPtr barrier(const BarrierOptions& opts) override { return start("barrier", opts); }
@@ -199,20 +164,19 @@ class CppBackend : public Backend {
     return c10::make_intrusive<Inherited>(name_, target().attr("timeout").cast<std::chrono::milliseconds>());
   }
 
-  c10::intrusive_ptr<Backend> split(
-      const c10::intrusive_ptr<Store>& store, const std::vector<int>& ranks,
-      const c10::intrusive_ptr<Options>& options) override {
+  c10::intrusive_ptr<Backend> split(const c10::intrusive_ptr<Store>& store, const std::vector<int>& ranks,
+                                    const c10::intrusive_ptr<Options>& options) override {
     py::gil_scoped_acquire gil;
     py::object given = dynamic_cast<Inherited*>(options.get()) ? py::none() : py::cast(options);
     py::object child = target().attr("split")(store, ranks, options->group_name, options->timeout, given);
     return child.is_none() ? nullptr : child.cast<c10::intrusive_ptr<Backend>>();
   }
 
-  c10::intrusive_ptr<Backend> merge(
-      const c10::intrusive_ptr<Store>& store, const c10::intrusive_ptr<Options>& options, const int& rank,
-      const int& size) {
-    return target_.call<c10::intrusive_ptr<Backend>>(
-        "merge", store, options->group_name, options->timeout, rank, size);
+  c10::intrusive_ptr<Backend> merge(const c10::intrusive_ptr<Store>& store,
+                                    const c10::intrusive_ptr<Options>& options, const int& rank,
+                                    const int& size) {
+    return target_.call<c10::intrusive_ptr<Backend>>("merge", store, options->group_name, options->timeout,
+                                                     rank, size);
   }
 #endif
 
@@ -233,9 +197,7 @@ class CppBackend : public Backend {
   const bool supports_splitting_;
 };
 
-}  // namespace
-
-PYBIND11_MODULE(accel_plugins_cpp_backend, module) {
+void bind_cpp_backend(py::module_& module) {
   // torch's own bindings would turn these two answers into plainer objects.
   py::class_<CppWork, Work, c10::intrusive_ptr<CppWork>>(module, "CppWork")
       .def("exception", [](const CppWork& work) { return work.target().attr("exception")(); })
@@ -245,11 +207,14 @@ PYBIND11_MODULE(accel_plugins_cpp_backend, module) {
       .def(py::init([](const py::object& target) { return c10::make_intrusive<CppBackend>(target); }))
       .def_property_readonly("target", &CppBackend::target)
       // For what this release's Backend has no binding of, such as get_error.
-      .def("__getattr__", [](const CppBackend& backend, const py::str& name) -> py::object {
-        return backend.target().attr(name);
-      })
+      .def("__getattr__",
+           [](const CppBackend& backend, const py::str& name) -> py::object {
+             return backend.target().attr(name);
+           })
       // split_group copies this, and torch can't copy its own base class of options.
       .def_property_readonly("options", [](const CppBackend&) { return py::none(); })
       // Ranks outside a new group have no part in making it.
       .def("perform_nocolor_split", [](const CppBackend&, const py::object& /*device*/) {});
 }
+
+}  // namespace

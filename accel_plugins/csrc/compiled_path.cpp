@@ -1,0 +1,160 @@
+// The compiled path: Python plans a call once, and from then on this runs its route without the GIL.
+
+#include <ATen/ops/from_blob.h>
+
+#include "fronted.h"
+
+#if TORCH_VERSION_MINOR >= 14
+#include <torch/csrc/distributed/c10d/py/PyBackend.hpp>
+#else
+#include "cpp_backend.h"
+#endif
+
+namespace {
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+Place to_place(py::handle place) {
+  auto [slot, offset] = place.cast<std::pair<int, size_t>>();
+  return {slot, offset};
+}
+
+// Reads one of the tuples that `lowering.py` makes.
+Step to_step(const py::tuple& step) {
+  auto kind = step[0].cast<std::string>();
+  auto number = [&](int index) { return step[index].cast<uint64_t>(); };
+  if (kind == "allocate") return Allocate{step[1].cast<int>(), number(2)};
+  if (kind == "copy") return Copy{to_place(step[1]), to_place(step[2]), number(3)};
+  if (kind == "compare") return Compare{number(1), step[2].cast<std::string>(), step[3].cast<std::string>()};
+  if (kind == "collective") {
+    return Collective{number(1), to_place(step[2]), to_place(step[3]), number(4), step[5].cast<int64_t>()};
+  }
+  Exchange exchange;
+  for (py::handle message : step[1]) {
+    auto [code, place, count, peer, is_receive] =
+        message.cast<std::tuple<uint64_t, py::object, uint64_t, int64_t, bool>>();
+    exchange.push_back({code, to_place(place), count, peer, is_receive});
+  }
+  return exchange;
+}
+
+void bind_jobs(py::module_& module) {
+  py::class_<Program, std::shared_ptr<Program>>(module, "Program")
+      .def(
+          py::init([](std::shared_ptr<Lane> lane, py::object plan, py::list steps, size_t slots,
+                      std::vector<int> writes, std::vector<std::pair<int, int>> apart, py::object make_work) {
+            auto program = std::make_shared<Program>();
+            program->lane = std::move(lane);
+            program->plan.set(plan);
+            program->make_work.set(make_work);
+            for (py::handle step : steps) program->steps.push_back(to_step(step.cast<py::tuple>()));
+            std::tie(program->slots, program->writes, program->apart) = std::tie(slots, writes, apart);
+            return program;
+          }));
+
+  py::class_<Entry, std::shared_ptr<Entry>>(module, "Entry")
+      .def("read",
+           [](Entry& entry) {
+             return py::make_tuple(entry.program->plan.object(), entry.tag, entry.seq, entry.timeout,
+                                   entry.created);
+           })
+      .def("times", [](Entry& entry) { return std::pair(entry.started.load(), entry.finished.load()); });
+
+  py::class_<Job, JobPtr>(module, "Job")
+      .def_readonly("stamp", &Job::stamp)
+      .def_readonly("status", &Job::status)
+      .def_readonly("outputs", &Job::outputs)
+      .def_readonly("has_lost_output", &Job::has_lost_output)
+      .def("entries", [](Job& job) { return std::vector(job.entries.begin(), job.entries.end()); })
+      .def("is_done", &Job::is_done)
+      .def("headers", [](Job& job) { return py::bytes(job.headers); })
+      .def("set_error", [](Job& job, py::object error) { job.error.set(error); })
+      .def("outcome",
+           [](Job& job) {
+             py::object error = job.error.object() ? job.error.object() : py::none();
+             return py::make_tuple(job.operation.object(), bool(job.state & Job::kSucceeded), error);
+           })
+      // By address, since the caller's own tensors may have been given other memory.
+      .def("tensors", [](Job& job) {
+        Tensors views;
+        for (auto& each : job.memory) {
+          int64_t count = each.nbytes / each.tensor.itemsize();
+          views.push_back(at::from_blob(each.data, {count}, each.tensor.options()));
+        }
+        return views;
+      });
+}
+
+void bind_lane(py::module_& module) {
+  py::class_<Lane, std::shared_ptr<Lane>>(module, "Lane")
+      .def(py::init([](py::object owner, uintptr_t calls, py::dict pending, py::dict callbacks,
+                       bool is_concurrent, bool may_block, bool can_abort, size_t history_length,
+                       double nap_seconds) {
+        Lane::Settings settings{is_concurrent, may_block, can_abort, history_length, nap_seconds};
+        return std::make_shared<Lane>(owner, (accel_calls*)calls, pending, callbacks, settings);
+      }))
+      .def("set_timeout", [](Lane& lane, double seconds) { lane.timeout = seconds; })
+      .def("add_to_count", [](Lane& lane, uint64_t number) { return lane.sequence() += number; })
+      .def("adopt", &Lane::adopt)
+      .def("backlog", &Lane::backlog)
+      .def("clear", &Lane::clear)
+      .def("fail_pending", &Lane::fail_pending)
+      .def("history", &Lane::history)
+      .def("running", &Lane::running)
+      .def("stop", &Lane::stop)
+      .def("unfinished", &Lane::unfinished)
+      .def("let_go", &Lane::let_go)
+      .def("hold", &Lane::hold)
+      .def("help", &Lane::help, WithoutGil())
+      .def("serve", &Lane::serve, WithoutGil())
+      .def("wait_until_quiet", &Lane::wait_until_quiet, WithoutGil());
+
+  module.def("start_stamps", [](uint64_t last) { stamps = last; });
+  module.def("next_stamp", [] { return ++stamps; });
+}
+
+void bind_front(py::module_& module) {
+  py::class_<Front, std::shared_ptr<Front>>(module, "Front")
+      .def(py::init<py::object, WorkPtr, py::dict>())
+      .def("take_batch", &Front::take_batch);
+
+  // torch's own bindings would turn the last two answers into plainer objects.
+  py::class_<CompiledWork, Work, c10::intrusive_ptr<CompiledWork>>(module, "CompiledWork")
+      .def("move_to_python", &CompiledWork::move_to_python)
+      .def(
+          "wait",
+          [](CompiledWork& work, py::object timeout) {
+            if (!timeout.is_none()) return work.in_python().attr("wait")(timeout).cast<bool>();
+            py::gil_scoped_release release;
+            return work.wait(kNoTimeout);
+          },
+          py::arg("timeout") = py::none())
+      .def("exception", [](CompiledWork& work) { return work.in_python().attr("exception")(); })
+      .def("get_future", [](CompiledWork& work) { return work.in_python().attr("get_ordered_future")(); });
+
+#if TORCH_VERSION_MINOR >= 14
+  // In place of Backend.__init__. A class of our own would keep torch from finding a Python subclass's
+  // methods.
+  module.def("init_backend", [](py::handle self, std::shared_ptr<Front> front, int rank, int size) {
+    auto* type = py::detail::get_type_info(typeid(Backend));
+    auto part = reinterpret_cast<py::detail::instance*>(self.ptr())->get_value_and_holder(type);
+    part.value_ptr() = static_cast<Backend*>(new Fronted<PyBackend>(std::move(front), rank, size));
+    type->init_instance(part.inst, nullptr);
+  });
+#else
+  bind_cpp_backend(module);
+  module.def("make_backend",
+             [](py::object target, std::shared_ptr<Front> front) -> c10::intrusive_ptr<CppBackend> {
+               return c10::make_intrusive<Fronted<CppBackend>>(std::move(front), target);
+             });
+#endif
+}
+
+}  // namespace
+
+PYBIND11_MODULE(compiled_path, module) {
+  pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  bind_jobs(module);
+  bind_lane(module);
+  bind_front(module);
+}

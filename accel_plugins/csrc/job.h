@@ -1,0 +1,204 @@
+// A route as `engine/execution/lowering.py` hands it over, and one call's way through it.
+
+#pragma once
+
+#include <accel_plugins.h>
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <list>
+#include <thread>
+#include <variant>
+
+#include "memory.h"
+
+namespace {
+
+// The clock of Python's `time.monotonic`.
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+struct Place {
+  int slot;  // or -1 for no tensor
+  size_t offset;
+};
+
+struct Allocate {
+  int slot;
+  size_t nbytes;
+};
+
+struct Copy {
+  Place target, source;
+  size_t nbytes;
+};
+
+struct Collective {
+  uint64_t code;
+  Place output, input;
+  uint64_t count;
+  int64_t root;
+};
+
+struct Message {
+  uint64_t code;
+  Place place;
+  uint64_t count;
+  int64_t peer;
+  bool is_receive;
+};
+
+using Exchange = std::vector<Message>;
+
+// Gathers the ranks' headers. Python judges any but the ones that it last agreed to.
+struct Compare {
+  uint64_t code;
+  std::string header, agreed;
+};
+
+using Step = std::variant<Allocate, Copy, Collective, Exchange, Compare>;
+
+class Lane;
+
+struct Program {
+  std::shared_ptr<Lane> lane;
+  Target plan, make_work;
+  std::vector<Step> steps;  // a send or a receive has one Exchange of one Message
+  std::vector<int> writes;
+  std::vector<std::pair<int, int>> apart;
+  size_t slots;
+};
+
+// What the flight recorder keeps.
+struct Entry {
+  std::shared_ptr<Program> program;
+  int64_t tag = 0;
+  uint64_t seq = 0;
+  double timeout = 0, created = 0;
+  std::atomic<double> started = 0, finished = 0;
+};
+
+// One collective, or one batch of messages. Only the thread that has claimed it may advance it.
+struct Job {
+  enum Progress { kPending, kEnded, kFailed, kDisputed };
+  enum State { kSucceeded = 1, kUnsuccessful = 2, kDone = 3, kAdopted = 4 };
+
+  void add(std::shared_ptr<Program> program, int64_t tag = 0) {
+    entries.push_back(std::make_shared<Entry>(std::move(program), tag));
+  }
+
+  Program& program() const { return *entries[0]->program; }
+  bool is_done() const { return state & kDone; }
+
+  bool writes(size_t slot) const {
+    if (messages.size()) return messages[slot].is_receive;
+    return std::find(program().writes.begin(), program().writes.end(), slot) != program().writes.end();
+  }
+
+  // Goes on until the end, or until the Communicator has been waited for for about this long.
+  Progress advance(accel_calls* calls, double patience) {
+    auto& steps = program().steps;
+    for (; step < steps.size(); ++step) {
+      if (status == ACCEL_ENDED)
+        status = std::visit([&](auto& each) { return start(each, calls); }, steps[step]);
+      if (status == ACCEL_PENDING && patience >= 0) status = calls->wait(calls, ticket_, patience);
+      if (status != ACCEL_ENDED) return status == ACCEL_PENDING ? kPending : kFailed;
+      if (auto* compare = std::get_if<Compare>(&steps[step]); compare && headers != compare->agreed) {
+        return kDisputed;
+      }
+    }
+    return kEnded;
+  }
+
+  void agree() { std::get<Compare>(program().steps[step++]).agreed = headers; }
+
+  // Lets go of the inputs, and of every storage. Returns how the job has ended.
+  State conclude() {
+    for (size_t slot = 0; slot < memory.size(); ++slot) {
+      has_lost_output |= memory[slot].has_moved() && writes(slot);
+      memory[slot].release();
+    }
+    scratch_.clear();
+    if (has_lost_output || error.object()) return kUnsuccessful;
+    double time = now();
+    for (auto& entry : entries) entry->finished = time;
+    return kSucceeded;
+  }
+
+  // The first outcome counts. Returns whether Python must now be told of it.
+  bool end(int outcome) {
+    for (int old = state; !(old & kDone);) {
+      if (state.compare_exchange_weak(old, old | outcome)) return old & kAdopted;
+    }
+    return false;
+  }
+
+  c10::SmallVector<std::shared_ptr<Entry>, 2> entries;
+  c10::SmallVector<Memory, 2> memory;
+  c10::SmallVector<accel_message, 2> messages;
+  Tensors outputs;
+  uint64_t stamp = 0;
+  size_t step = 0;
+  int64_t status = ACCEL_ENDED;
+  std::string headers;
+
+  std::atomic<int> state = 0;
+  bool has_lost_output = false;
+  Target operation, error;  // Python's, once it has had to take part
+
+  // The lane's lock guards these.
+  std::thread::id claimant;
+  bool is_on_caller = false;
+  std::list<std::shared_ptr<Job>>::iterator place;
+
+ private:
+  char* address(Place place) const {
+    if (place.slot < 0) return nullptr;
+    size_t slot = place.slot;
+    return (slot < memory.size() ? memory[slot].data : (char*)scratch_[slot].get()) + place.offset;
+  }
+
+  int64_t start(const Allocate& step, accel_calls*) {
+    scratch_.resize(program().slots);
+    scratch_[step.slot] = c10::GetCPUAllocator()->allocate(step.nbytes);
+    return ACCEL_ENDED;
+  }
+
+  int64_t start(const Copy& step, accel_calls*) {
+    if (step.nbytes) std::memmove(address(step.target), address(step.source), step.nbytes);
+    return ACCEL_ENDED;
+  }
+
+  int64_t start(const Collective& step, accel_calls* calls) {
+    accel_collective call{step.code, address(step.output), address(step.input), step.count, step.root};
+    return calls->collective(calls, &call, &ticket_);
+  }
+
+  int64_t start(const Exchange& step, accel_calls* calls) {
+    if (messages.size()) {
+      // As in Python, the sends come first.
+      auto sorted = messages;
+      std::stable_partition(sorted.begin(), sorted.end(), [](auto& each) { return !each.is_receive; });
+      return calls->transfer(calls, sorted.data(), sorted.size(), &ticket_);
+    }
+    c10::SmallVector<accel_message, 8> listed;
+    for (auto& each : step) {
+      listed.push_back({each.code, address(each.place), each.count, 0, each.peer, each.is_receive});
+    }
+    return calls->transfer(calls, listed.data(), listed.size(), &ticket_);
+  }
+
+  int64_t start(const Compare& step, accel_calls* calls) {
+    headers.resize(step.agreed.size());
+    accel_collective call{step.code, headers.data(), step.header.data(), step.header.size(), 0};
+    return calls->collective(calls, &call, &ticket_);
+  }
+
+  std::vector<c10::DataPtr> scratch_;
+  uint64_t ticket_ = 0;
+};
+
+}  // namespace

@@ -1,0 +1,437 @@
+// Runs one channel's jobs without the GIL. Whatever is out of the ordinary goes to its owner,
+// `engine/execution/lane.py`, which has all the checks and all the words.
+
+#pragma once
+
+#include <c10/util/ScopeExit.h>
+
+#include <condition_variable>
+#include <deque>
+
+#include "job.h"
+
+namespace {
+
+using JobPtr = std::shared_ptr<Job>;
+
+// Shared with Python, whose callbacks run in this order.
+std::atomic<uint64_t> stamps;
+// A forked child leaves its parent's lanes alone, whose locks may be held for ever.
+std::atomic<int> forks;
+
+// A Python dict whose size is read without the GIL. A thread sees its own changes, and needs no other's.
+class Watched {
+ public:
+  explicit Watched(py::dict dict) : dict_(std::move(dict)) {}
+  bool is_empty() const { return !((PyDictObject*)dict_.object().ptr())->ma_used; }
+
+ private:
+  Target dict_;
+};
+
+// Nothing that may take the GIL happens under `mutex_`: not even dropping a job or an entry.
+class Lane {
+ public:
+  struct Settings {
+    bool is_concurrent;  // jobs start at once, and end in any order
+    bool may_block;      // starting a call may wait for a peer
+    bool can_abort;
+    size_t history_length;
+    double nap_seconds;
+  };
+
+  Lane(py::object owner, accel_calls* calls, py::dict pending, py::dict callbacks, Settings settings)
+      : owner_(std::move(owner)),
+        calls_(calls),
+        pending_(pending),
+        callbacks_(callbacks),
+        settings_(settings) {}
+
+  bool has_stopped() const { return is_stopped_ || forks != forks_; }
+
+  // Says whether a call or a wait needs what only Python does: a callback's order, or a profiler's record.
+  bool is_observed() const { return !callbacks_.is_empty() || at::hasCallbacks(); }
+
+  // Takes the job, or returns false with nothing done. A blocking call has ended when this returns.
+  bool submit(const JobPtr& job, bool is_async, double call_timeout) {
+    if (has_stopped() || is_observed() || inside_ == this) return false;
+    job->is_on_caller = !is_async && settings_.can_abort;
+    bool starts_here = job->is_on_caller || settings_.is_concurrent;
+    c10::SmallVector<std::shared_ptr<Entry>, 2> forgotten;
+    {
+      std::unique_lock lock(mutex_);
+      while (!job->is_on_caller && !is_served_ && !is_stopped_) start_server(lock);
+      if (is_stopped_ || is_held_ || !pending_.is_empty()) return false;
+      if (jobs_.size() >= (is_async ? kMostJobs : 1)) return false;
+      double time = now();
+      for (auto& entry : job->entries) {
+        entry->seq = ++sequence_;
+        entry->timeout = call_timeout > 0 ? call_timeout : timeout.load();
+        entry->created = time;
+        if (starts_here || job->messages.size()) entry->started = time;
+        history_.push_back(entry);
+        if (history_.size() > settings_.history_length) {
+          forgotten.push_back(std::move(history_.front()));
+          history_.pop_front();
+        }
+      }
+      job->stamp = ++stamps;
+      job->place = jobs_.insert(jobs_.end(), job);
+      if (starts_here) claim(*job);
+    }
+    if (job->is_on_caller) {
+      run_here(job);
+      return true;
+    }
+    if (starts_here) advance(job, kOnlyStart);
+    // Waking the server takes longer than a small call, which its caller is likely to wait for and run.
+    if (!is_helpable() || is_large(*job)) hurry(*job);
+    if (!is_async && !wait(job, true)) wait_in_python(job);
+    return true;
+  }
+
+  // Returns whether the job has succeeded. If not, Python's `wait` has the last word.
+  bool wait(const JobPtr& job, bool is_blocking_call = false) {
+    if (is_observed() || inside_ == this) return false;
+    for (bool helps = is_helpable(); !job->is_done() && !has_stopped(); helps &= settings_.is_concurrent) {
+      if (!(helps && help(job, kSliceSeconds))) sleep_until_done(*job);
+      if (job->is_done()) break;
+      hurry(*job);
+      on_signal(false, [&](py::handle) { owner_.call<void>("note_interruption", job, is_blocking_call); });
+    }
+    return job->state & Job::kSucceeded;
+  }
+
+  // Advances the job, and those before it, on this thread. Returns false if that is up to another.
+  bool help(const JobPtr& job, double patience) {
+    double deadline = now() + patience;
+    while (!job->is_done() && is_helpable() && !has_stopped()) {
+      std::unique_lock lock(mutex_);
+      if (job->is_done() || jobs_.empty()) break;
+      JobPtr next = settings_.is_concurrent ? job : jobs_.front();
+      if (is_stopped_ || next->claimant != std::thread::id()) {
+        lock.unlock();
+        return false;
+      }
+      claim(*next);
+      lock.unlock();
+      advance(next, std::max(deadline - now(), 0.0));
+      if (now() >= deadline) return true;
+    }
+    return job->is_done();
+  }
+
+  void hurry(Job& job) {
+    if (job.is_done() || has_stopped()) return;
+    {
+      std::lock_guard lock(mutex_);
+      urgent_until_ = std::max(urgent_until_, job.entries[0]->seq);
+    }
+    work_.notify_one();
+  }
+
+  // Runs what no waiting caller does, and returns once the lane has been idle for a while.
+  void serve() {
+    std::unique_lock lock(mutex_);
+    uint64_t seen = sequence_;
+    for (double busy = now(); !is_stopped_ && (!jobs_.empty() || now() < busy + kIdleSeconds);) {
+      if (seen != sequence_ || !jobs_.empty()) std::tie(seen, busy) = std::pair(sequence_.load(), now());
+      if (auto due = claim_due(); !due.empty()) {
+        bool may_wait = claims_ == due.size();  // otherwise a caller is moving the data
+        lock.unlock();
+        for (auto& job : due) {
+          double patience = settings_.is_concurrent ? settings_.nap_seconds : kSliceSeconds;
+          advance(job, may_wait && job == due.back() ? patience : 0);
+          may_wait &= !job->is_done() || job == due.back();
+        }
+        bool goes_on =
+            may_wait || std::any_of(due.begin(), due.end(), [](auto& job) { return job->is_done(); });
+        uint64_t last = due.back()->entries.back()->seq;
+        due.clear();
+        // Every job passes through this thread, so it stays at hand for the next.
+        if (!is_helpable()) yield_until([&] { return last != sequence_; });
+        lock.lock();
+        if (goes_on) continue;
+      }
+      work_.wait_for(lock, std::chrono::duration<double>(settings_.nap_seconds));
+    }
+    is_served_ = false;
+  }
+
+  // Python is about to call the Communicator: lets the earlier jobs end, and takes no more until `let_go`.
+  void hold() {
+    {
+      std::lock_guard lock(mutex_);
+      is_held_ = true;
+      if (jobs_.empty()) return;
+    }
+    py::gil_scoped_release release;
+    std::unique_lock lock(mutex_);
+    work_.notify_one();
+    changed_.wait(lock, [&] { return is_stopped_ || jobs_.empty(); });
+  }
+  void let_go() { is_held_ = false; }
+
+  // With the GIL. Returns the job's Operation, which from now on ends when the job does.
+  py::object adopt(const JobPtr& job) {
+    if (!job->operation.object()) {
+      py::object operation = owner_.object().attr("operation_for")(job);
+      if (!job->operation.object()) job->operation.set(operation);  // Python may have switched threads
+    }
+    if (job->state.fetch_or(Job::kAdopted) & Job::kDone) report(job);
+    hurry(*job);
+    return job->operation.object();
+  }
+
+  // The group has failed or ended: no job is taken any more, and none succeeds.
+  void stop() {
+    std::lock_guard lock(mutex_);
+    is_stopped_ = true;
+    work_.notify_all();
+    changed_.notify_all();
+  }
+
+  // Fails the jobs of a lane that has stopped. They keep their memory, which the Communicator may still use.
+  void fail_pending() {
+    for (auto& job : unfinished()) {
+      if (job->end(Job::kUnsuccessful)) report(job);
+    }
+  }
+
+  // Returns whether no thread is inside the Communicator.
+  bool wait_until_quiet(double patience) {
+    std::unique_lock lock(mutex_);
+    auto is_mine = [](auto& job) { return job->claimant == std::this_thread::get_id(); };
+    auto time =
+        std::chrono::duration<double>(std::any_of(jobs_.begin(), jobs_.end(), is_mine) ? 0 : patience);
+    return changed_.wait_for(lock, time, [&] { return !claims_; });
+  }
+
+  // Hands over the jobs that never ended, for their memory to be kept until the Communicator is closed.
+  std::list<JobPtr> clear() {
+    std::deque<std::shared_ptr<Entry>> history;
+    std::lock_guard lock(mutex_);
+    history.swap(history_);
+    return claims_ ? jobs_ : std::exchange(jobs_, {});
+  }
+
+  std::vector<JobPtr> unfinished() {
+    return collect([](Job& job) { return !job.is_done() && !job.is_on_caller; });
+  }
+
+  // Returns the oldest job that has started, and the one whose time runs out first.
+  std::vector<JobPtr> running() {
+    auto jobs = collect([](Job& job) { return !job.is_done() && job.entries[0]->started > 0; });
+    auto first_by = [&](auto key) {
+      return *std::min_element(jobs.begin(), jobs.end(), [&](auto& one, auto& other) {
+        return key(*one->entries[0]) < key(*other->entries[0]);
+      });
+    };
+    if (jobs.size() < 2) return jobs;
+    if (!settings_.is_concurrent) return {jobs.front()};
+    return {first_by([](Entry& entry) { return entry.seq; }),
+            first_by([](Entry& entry) { return entry.started + entry.timeout; })};
+  }
+
+  std::vector<std::shared_ptr<Entry>> history() {
+    std::lock_guard lock(mutex_);
+    return {history_.begin(), history_.end()};
+  }
+
+  size_t backlog() {
+    std::lock_guard lock(mutex_);
+    return jobs_.size();
+  }
+
+  std::atomic<uint64_t>& sequence() { return sequence_; }
+  std::atomic<double> timeout;
+
+ private:
+  // A thread looks for a signal this often. A server naps for the other time after its last job.
+  static constexpr double kSliceSeconds = 0.05, kIdleSeconds = 0.1, kYieldSeconds = 50e-6, kOnlyStart = -1;
+  static constexpr size_t kMostJobs = 4096, kPollsPerSlice = 16, kLargeBytes = 4 << 20;
+
+  // A caller could not be got out of a call that blocks, by Ctrl-C or by a timeout.
+  bool is_helpable() const { return settings_.can_abort && !settings_.may_block; }
+
+  static bool is_large(const Job& job) {
+    return std::any_of(job.memory.begin(), job.memory.end(),
+                       [](auto& each) { return each.nbytes >= kLargeBytes; });
+  }
+
+  template <class Condition>
+  static bool yield_until(Condition condition) {
+    for (double end = now() + kYieldSeconds; !condition(); std::this_thread::yield()) {
+      if (now() > end) return false;
+    }
+    return true;
+  }
+
+  template <class Condition>
+  std::vector<JobPtr> collect(Condition condition) {
+    std::vector<JobPtr> found;
+    std::lock_guard lock(mutex_);
+    std::copy_if(jobs_.begin(), jobs_.end(), std::back_inserter(found),
+                 [&](auto& job) { return condition(*job); });
+    return found;
+  }
+
+  // Before the job is queued, so that it doesn't run behind its caller's back if this raises.
+  void start_server(std::unique_lock<std::mutex>& lock) {
+    is_served_ = true;
+    lock.unlock();
+    try {
+      owner_.call<void>("start_server");
+    } catch (...) {
+      is_served_ = false;
+      throw;
+    }
+    lock.lock();
+  }
+
+  void claim(Job& job) {
+    job.claimant = std::this_thread::get_id();
+    if (job.entries[0]->started == 0) job.entries[0]->started = now();
+    ++claims_;
+  }
+
+  std::vector<JobPtr> claim_due() {
+    std::vector<JobPtr> due;
+    size_t most = std::min(jobs_.size(), settings_.is_concurrent ? kPollsPerSlice : 1);
+    for (double fresh = now() - settings_.nap_seconds / 2; most--;) {
+      JobPtr& job = jobs_.front();
+      Entry& entry = *job->entries[0];
+      bool is_left_to_caller = entry.seq > urgent_until_ && !is_held_ && entry.created > fresh;
+      if (job->claimant == std::thread::id() && !is_left_to_caller) claim(*due.emplace_back(job));
+      if (settings_.is_concurrent) jobs_.splice(jobs_.end(), jobs_, jobs_.begin());
+    }
+    return due;
+  }
+
+  void sleep_until_done(Job& job) {
+    if (yield_until([&] { return job.is_done(); })) return;
+    hurry(job);
+    std::unique_lock lock(mutex_);
+    auto slice = std::chrono::duration<double>(kSliceSeconds);
+    changed_.wait_for(lock, slice, [&] { return is_stopped_ || job.is_done(); });
+  }
+
+  void run_here(const JobPtr& job) {
+    int outcome = 0;
+    {
+      auto release = c10::make_scope_exit([&] { unclaim(job, outcome); });
+      while (!(outcome = step(job, kSliceSeconds)) && !is_stopped_) {
+        on_signal(true, [&](py::handle error) { owner_.call<void>("abandon", job, error); });
+      }
+    }
+    if (!outcome) owner_.call<void>("abandon", job);
+    if (outcome != Job::kSucceeded) wait_in_python(job);
+  }
+
+  // Runs Python's signal handlers. If one raises, `react` is told first.
+  template <class Reaction>
+  void on_signal(bool is_inside, Reaction react) {
+    py::gil_scoped_acquire gil;
+    py::object executor = owner_.object().attr("executor");
+    auto* outer = std::exchange(inside_, is_inside ? this : inside_);
+    // From here, since a handler would run as soon as any Python did.
+    if (is_inside) executor.attr("thread_inside") = PyThread_get_thread_ident();
+    std::optional<py::error_already_set> error;
+    if (PyErr_CheckSignals()) error.emplace();
+    if (is_inside) executor.attr("thread_inside") = py::none();
+    inside_ = outer;
+    if (!error) return;
+    if (is_inside) stop();  // first, since the job is left half way whatever happens next
+    react(error->value());
+    throw *error;
+  }
+
+  // Advances a claimed job, and gives up the claim.
+  void advance(const JobPtr& job, double patience) {
+    int outcome = 0;
+    bool is_awaited = false;
+    {
+      auto release = c10::make_scope_exit([&] { is_awaited = unclaim(job, outcome); });
+      outcome = step(job, patience);
+    }
+    if (is_awaited) report(job);
+  }
+
+  // Returns how the job has ended, or 0 if it has not, as when the lane has stopped.
+  int step(const JobPtr& job, double patience) {
+    for (bool has_ended = false; !is_stopped_;) {
+      // Only while the lane runs: an aborted Communicator may return as if all were well.
+      if (has_ended) return job->conclude();
+      Job::Progress progress = Job::kFailed;
+      std::string problem;
+      try {
+        progress = job->advance(calls_, patience);
+      } catch (const std::exception& error) {  // there is no memory for scratch
+        problem = error.what();
+      }
+      if (progress == Job::kPending) break;
+      has_ended = progress == Job::kEnded || is_stopped_ || take_over(job, progress, problem);
+    }
+    return 0;
+  }
+
+  // Returns false if the job is to go on here.
+  bool take_over(const JobPtr& job, Job::Progress progress, const std::string& problem) {
+    py::gil_scoped_acquire gil;
+    auto* outer = std::exchange(inside_, this);
+    auto restore = c10::make_scope_exit([&] { inside_ = outer; });
+    try {
+      if (progress == Job::kFailed) {
+        owner_.call<void>("fail", job, problem);
+      } else if (owner_.call<bool>("settle_dispute", job)) {
+        job->agree();
+        return false;
+      }
+    } catch (py::error_already_set& error) {  // a signal's, since Python keeps any other for the waiter
+      stop();
+      owner_.call<void>("abandon", job, error.value());
+      throw;
+    }
+    return true;
+  }
+
+  // Returns whether Python must now be told of the job's end.
+  bool unclaim(const JobPtr& job, int outcome) {
+    std::list<JobPtr> ended;
+    auto wake = c10::make_scope_exit([&] { changed_.notify_all(); });
+    std::lock_guard lock(mutex_);
+    job->claimant = {};
+    --claims_;
+    if (!outcome) return false;
+    // First, so that a caller that wakes finds nothing queued, and can run its next call itself.
+    ended.splice(ended.end(), jobs_, job->place);
+    return job->end(outcome);
+  }
+
+  void report(const JobPtr& job) { owner_.call<void>("report", job); }
+
+  void wait_in_python(const JobPtr& job) {
+    py::gil_scoped_acquire gil;
+    adopt(job).attr("wait")();
+  }
+
+  // The lane whose call this thread is inside while it runs Python, such as a signal handler.
+  static inline thread_local Lane* inside_ = nullptr;
+
+  Target owner_;
+  accel_calls* const calls_;
+  const Watched pending_, callbacks_;
+  const Settings settings_;
+  const int forks_ = forks;
+  std::atomic<bool> is_stopped_ = false, is_held_ = false, is_served_ = false;
+  std::atomic<uint64_t> sequence_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable work_, changed_;
+  std::list<JobPtr> jobs_;
+  std::deque<std::shared_ptr<Entry>> history_;
+  size_t claims_ = 0;
+  uint64_t urgent_until_ = 0;
+};
+
+}  // namespace

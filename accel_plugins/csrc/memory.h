@@ -1,0 +1,116 @@
+// The memory of a caller's tensor, held while a job uses it.
+
+#pragma once
+
+#include <c10/core/CPUAllocator.h>
+#include <pthread.h>
+
+#include <mutex>
+#include <unordered_map>
+
+#include "target.h"
+
+namespace {
+
+// Puts off the freeing of memory that is in use, as when FSDP resizes a storage in the middle of a call.
+// A storage that was pinned once keeps `Pins::free` as its deleter, so nothing is undone behind its owner's
+// back.
+class Pins {
+ public:
+  static bool can_pin(const c10::Storage& storage) {
+    auto deleter = storage.data_ptr().get_deleter();
+    return deleter == &free || deleter == torchs_deleter();
+  }
+
+  static void pin(const c10::Storage& storage) {
+    (void)storage.mutable_data_ptr().compare_exchange_deleter(torchs_deleter(), &free);
+    std::lock_guard lock(table().mutex);
+    ++table().uses[storage.data()].count;
+  }
+
+  static void unpin(void* memory) {
+    std::unique_lock lock(table().mutex);
+    auto found = table().uses.find(memory);
+    if (--found->second.count) return;
+    bool is_freed = found->second.is_freed;
+    table().uses.erase(found);
+    lock.unlock();
+    if (is_freed) torchs_deleter()(memory);
+  }
+
+ private:
+  struct Use {
+    int count = 0;
+    bool is_freed = false;
+  };
+
+  struct Table {
+    Table() {
+      auto unlock = [] { table().mutex.unlock(); };
+      pthread_atfork([] { table().mutex.lock(); }, unlock, unlock);
+    }
+    std::mutex mutex;
+    std::unordered_map<const void*, Use> uses;
+  };
+
+  static Table& table() {
+    static auto* table = new Table;  // never destroyed, since tensors are still freed at exit
+    return *table;
+  }
+
+  static c10::DeleterFnPtr torchs_deleter() { return c10::GetDefaultCPUAllocator()->raw_deleter(); }
+
+  static void free(void* memory) {
+    std::unique_lock lock(table().mutex);
+    if (auto found = table().uses.find(memory); found != table().uses.end()) {
+      found->second.is_freed = true;
+      return;
+    }
+    lock.unlock();
+    torchs_deleter()(memory);
+  }
+};
+
+class Memory {
+ public:
+  // Says whether the tensor's memory holds exactly its values. Python stages or refuses any other.
+  static bool is_plain(const Tensor& tensor, bool outlasts_call) {
+    if (!tensor.is_cpu() || tensor.layout() != at::kStrided || !tensor.has_storage()) return false;
+    if (tensor.is_nested() || tensor.is_conj() || tensor.is_neg() || !tensor.is_contiguous()) return false;
+    const auto& storage = tensor.storage();
+    if (!tensor.numel()) return true;
+    return tensor.storage_offset() * tensor.itemsize() + tensor.nbytes() <= storage.nbytes() &&
+           storage.data() && (!outlasts_call || Pins::can_pin(storage));
+  }
+
+  Memory(const Tensor& tensor, bool outlasts_call)
+      : tensor(tensor), data(static_cast<char*>(tensor.data_ptr())), nbytes(tensor.nbytes()) {
+    if (outlasts_call && nbytes) {
+      storage_ = tensor.storage();
+      Pins::pin(storage_);
+      pinned_.reset(storage_.mutable_data());
+    }
+  }
+
+  bool overlaps(const Memory& other) const {
+    return data < other.data + other.nbytes && other.data < data + nbytes;
+  }
+
+  bool has_moved() const { return pinned_ && storage_.data() != pinned_.get(); }
+
+  void release() {
+    pinned_.reset();
+    storage_ = {};
+    tensor.reset();
+  }
+
+  Tensor tensor;
+  char* data;
+  size_t nbytes;
+
+ private:
+  c10::Storage storage_;
+  std::unique_ptr<void, void (*)(void*)> pinned_{nullptr, &Pins::unpin};
+};
+
+}  // namespace

@@ -1,0 +1,73 @@
+// The Work of a call on the compiled path.
+
+#pragma once
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "lane.h"
+
+namespace {
+
+// Answers a plain wait itself. For all else it makes the Work that the call would have had in Python.
+class CompiledWork : public Work {
+ public:
+  explicit CompiledWork(std::shared_ptr<Target> adapter) : adapter_(std::move(adapter)) {}
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    // The base's `synchronize` takes this Work out of torch's registry.
+    auto unregister = c10::make_scope_exit([&] {
+      if (job && job->is_done() && allow_inflight_collective_as_graph_input()) Work::synchronize();
+    });
+    if (is_in_python_ || !job || timeout != kNoTimeout || !job->program().lane->wait(job))
+      call<void>("wait", timeout);
+    return true;
+  }
+  bool isCompleted() override { return has_succeeded() || call<bool>("is_completed"); }
+  bool isSuccess() const override { return has_succeeded() || call<bool>("is_success"); }
+  void synchronize() override { wait(kNoTimeout); }
+  void blockCurrentStream() { wait(kNoTimeout); }  // older releases lack it
+  int sourceRank() const override { return call<int>("_source_rank"); }
+  Tensors result() override { return call<Tensors>("result"); }
+  uint64_t getSequencenumber() const override { return call<uint64_t>("_get_sequence_number"); }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    py::gil_scoped_acquire gil;
+    return in_python().cast<WorkPtr>()->getFuture();
+  }
+
+  // With the GIL.
+  py::object in_python() const {
+    if (!is_in_python_) {
+      if (job) {
+        py::object operation = job->program().lane->adopt(job);
+        move_to_python(job->program().make_work.object()(operation));
+      } else {
+        adapter_->call<void>("take_over_batch");
+      }
+    }
+    TORCH_CHECK(is_in_python_, "this call was made inside a batch that has not ended, on another thread");
+    return work_.object();
+  }
+
+  void move_to_python(py::object work) const {
+    if (!is_in_python_.exchange(true)) work_.set(std::move(work));
+  }
+
+  // A batch has none until it has ended.
+  JobPtr job;
+
+ private:
+  bool has_succeeded() const { return !is_in_python_ && job && job->state & Job::kSucceeded; }
+
+  template <class Result, class... Arguments>
+  Result call(const char* method, Arguments... arguments) const {
+    py::gil_scoped_acquire gil;
+    return in_python().attr(method)(arguments...).template cast<Result>();
+  }
+
+  std::shared_ptr<Target> adapter_;
+  mutable Target work_;
+  mutable std::atomic<bool> is_in_python_ = false;
+};
+
+}  // namespace

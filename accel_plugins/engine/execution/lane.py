@@ -1,0 +1,210 @@
+"""The compiled path's executor. ``csrc/lane.h`` runs the calls, and brings here all that is unusual.
+
+A call that goes well makes no Python object. One that fails, or whose Work is asked for more than a wait, is
+given the ``Operation`` and the ``Record`` that it would have had, and from then on the engine's rules apply.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple, cast
+
+from torch import Tensor
+
+from accel_plugins import compiler
+from accel_plugins.engine.call import Call
+from accel_plugins.engine.execution import callbacks
+from accel_plugins.engine.execution.executor import Executor
+from accel_plugins.engine.execution.lowering import Lowered
+from accel_plugins.engine.execution.operation import Operation, Stamps
+from accel_plugins.engine.supervision.health import unraised
+from accel_plugins.engine.supervision.recorder import History, Record
+from accel_plugins.engine.threads import Worker
+from accel_plugins.engine.transport.transport import Transport
+from accel_plugins.plugin import Plugin
+
+#: Is given a plan's key, the record, the ranks' headers and the tensors. Returns whether the compiled route
+#: is to run. Otherwise it has run another, or it raises.
+Judge = Callable[[Any, Record, bytes, Sequence[Tensor]], bool]
+_HELP_SECONDS = 0.05
+_loading = threading.Lock()
+
+
+def compiled_module(plugin: Plugin) -> ModuleType | None:
+    """Return the engine's C++, if the plugin is to take the compiled path. This may build it."""
+    libraries = [build.optional() for build in compiler.builds_for(plugin) if plugin.device_type == "cpu"]
+    if not (libraries and all(libraries)):
+        return None
+    with _loading:
+        return _load(libraries[-1])
+
+
+@functools.cache
+def _load(library: Path) -> ModuleType:
+    module = compiler.load_module(library)
+    module.start_stamps(Stamps.take() + 1000)  # other threads may take a few more before the next line
+    Stamps.take = module.next_stamp
+    return module
+
+
+class Planned(NamedTuple):
+    """What a program keeps of its plan. It refers to no Communicator, which it may outlive."""
+
+    call: Call
+    route: str
+    key: Any = None
+
+
+class CompiledRecord(Record):
+    """Reads a call's times from C++, which alone writes them."""
+
+    __slots__ = ("_entry", "key")
+
+    def __init__(self, entry: Any) -> None:
+        (call, self.route, self.key), tag, self.seq, self.timeout, self.created = entry.read()
+        self.call, self._entry = replace(call, tag=tag) if tag != call.tag else call, entry
+
+    started = property(lambda self: self._entry.times()[0], lambda self, time: None)  # type: ignore[assignment]
+    finished = property(lambda self: self._entry.times()[1], lambda self, time: None)  # type: ignore[assignment]
+
+    def frozen(self) -> Record:
+        """Return a copy that keeps nothing of C++ alive."""
+        record = Record(self.call, self.route, self.seq, self.timeout)
+        record.created, (record.started, record.finished) = self.created, self._entry.times()
+        return record
+
+
+class Lane:
+    """Takes a channel's planned calls for as long as its executor has none pending.
+
+    :param judge: For a channel whose ranks compare their calls.
+    """
+
+    def __init__(
+        self,
+        module: ModuleType,
+        executor: Executor,
+        transport: Transport,
+        history: History,
+        judge: Judge | None,
+    ) -> None:
+        calls = transport.compiled_calls
+        assert calls is not None
+        self.executor, self.health = executor, executor.health
+        self._module, self._history, self._judge = module, history, judge
+        self._transport: Transport | None = transport
+        self._worker = Worker("compiled calls", lambda: None)
+        self.native = module.Lane(
+            self,
+            calls.address,
+            executor.pending,
+            callbacks.unfinished,
+            executor.is_concurrent,
+            calls.may_block,
+            transport.capabilities.abort,
+            history.length,
+            executor.nap_seconds,
+        )
+        native = self.native
+        history.share(
+            native.add_to_count, lambda: [CompiledRecord(each).frozen() for each in native.history()]
+        )
+
+    def program(self, planned: Planned, lowered: Lowered, make_work: Callable[[Operation], object]) -> Any:
+        return self._module.Program(self.native, planned, *lowered, make_work)
+
+    def running(self) -> list[Record]:
+        native = self.native
+        return [CompiledRecord(job.entries()[0]) for job in native.running()] if native else []
+
+    def unfinished(self) -> list[Operation]:
+        native = self.native
+        return [*map(native.adopt, native.unfinished())] if native else []
+
+    def stop(self, timeout: float) -> bool:
+        """End the lane of a group that has stopped. Return whether no call is still running."""
+        native = self.native
+        native.fail_pending()
+        is_free = native.wait_until_quiet(timeout)
+        self._worker.stop(timeout if is_free else 0)
+        self._history.stop_sharing()
+        assert self._transport is not None
+        self._transport.in_use = native.clear()
+        self.native = None
+        if is_free:
+            self._transport = self._judge = None
+        return is_free
+
+    # What an Operation needs of its owner.
+
+    def quieten(self) -> None:
+        self.executor.quieten()
+
+    def refuse_reentry(self, what: object) -> None:
+        self.executor.refuse_reentry(what)
+
+    def help(self, operation: Operation) -> None:
+        native, job = self.native, cast(Any, operation.handle)
+        while native and job and not job.is_done() and native.help(job, _HELP_SECONDS):
+            pass
+
+    # What C++ calls.
+
+    def start_server(self) -> None:
+        if native := self.native:
+            self._worker.submit(native.serve)
+
+    def operation_for(self, job: Any) -> Operation:
+        records = [*map(CompiledRecord, job.entries())]
+        operation = Operation(self, records, job.outputs)
+        operation.stamp, operation.handle = job.stamp, job
+        sources = [record.call.peer for record in records if record.call.outputs]
+        operation.source = sources[-1] if sources else None
+        return operation
+
+    def report(self, job: Any) -> None:
+        """Finish the operation of a job that has ended."""
+        operation, has_succeeded, error = job.outcome()
+        operation.has_lost_output = job.has_lost_output
+        if not (has_succeeded or error or job.has_lost_output):
+            error = self.health.error(operation.records[0])
+        operation.finish(error)
+
+    def fail(self, job: Any, problem: str) -> None:
+        assert self._transport is not None and self._transport.compiled_calls is not None
+        error = MemoryError(problem) if problem else self._transport.compiled_calls.error(job.status)
+        self.health.fail_with(error, CompiledRecord(job.entries()[0]))
+
+    def settle_dispute(self, job: Any) -> bool:
+        """The ranks' headers are not the ones that they last agreed on."""
+        assert self._judge is not None
+        record = CompiledRecord(job.entries()[0])
+        try:
+            return self._judge(record.key, record, job.headers(), job.tensors())
+        except Exception as error:
+            job.set_error(unraised(error))
+            return False
+
+    def abandon(self, job: Any, error: BaseException | None = None) -> None:
+        """Raise for a call that is left half way: by a signal's exception, or since the group has stopped."""
+        record = CompiledRecord(job.entries()[0])
+        try:
+            if error is not None:
+                raise self.health.fail_with(error, record)
+            self.health.interrupt(record)  # returns once the thread that stops the group has aborted it
+            raise self.health.error(record)
+        finally:
+            del error
+            self.quieten()
+
+    def note_interruption(self, job: Any, is_blocking_call: bool) -> None:
+        if native := self.native:
+            operation = native.adopt(job)
+            if is_blocking_call and not operation.done:
+                self.health.interrupt(operation.records[0])
+            operation.note_interruption()

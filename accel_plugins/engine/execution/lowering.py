@@ -1,0 +1,104 @@
+"""Turns a route into the numbers that ``csrc/job.h`` runs, if every step is one that needs no Python."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from accel_plugins.engine.execution.route import Allocate, Copy, Exchange, Native, Route, Span, Step
+from accel_plugins.engine.transport.fit import roles
+from accel_plugins.engine.transport.transport import Transport
+
+_NOWHERE = (-1, 0)
+
+
+class Lowered(NamedTuple):
+    """:param slots: How many buffers the steps name, the caller's tensors included."""
+
+    steps: list[tuple[Any, ...]]
+    slots: int = 0
+    writes: Sequence[int] = ()
+    apart: Sequence[tuple[int, int]] = ()
+
+
+class _NeedsPython(Exception):
+    """A step computes with torch, stages for the vendor, or calls a method that is not compiled."""
+
+
+def lower(route: Route, transport: Transport, header: bytes | None) -> Lowered | None:
+    """:param header: What the ranks compare first, if they do."""
+    try:
+        steps = [_step(step, transport) for step in route.steps]
+        if header is not None:
+            code = _code(transport, "all_gather_bytes", torch.uint8)
+            steps.insert(0, ("compare", code, header, header * transport.declaration.size))
+    except _NeedsPython:
+        return None
+    slots = max((step.buffer.slot + 1 for step in route.steps if isinstance(step, Allocate)), default=0)
+    apart = [pair for sides in route.apart for pair in itertools.product(*sides)]
+    return Lowered(steps, slots, list(route.writes), apart)
+
+
+def lower_message(
+    transport: Transport, dtype: torch.dtype, count: int, peer: int, receives: bool
+) -> Lowered | None:
+    try:
+        return Lowered([("exchange", [_message(transport, dtype, (0, 0), count, peer, receives)])])
+    except _NeedsPython:
+        return None
+
+
+def _step(step: Step, transport: Transport) -> tuple[Any, ...]:
+    match step:
+        case Allocate(buffer) if buffer.device.type == "cpu":
+            return "allocate", buffer.slot, buffer.whole().nbytes
+        case Copy(target, source):
+            return "copy", _place(target), _place(source), target.nbytes
+        case Exchange(sends, recvs, on_fallback=False):
+            return "exchange", [
+                _message(transport, _dtype(span), _place(span), _count(span), peer, receives)
+                for receives, side in ((False, sends), (True, recvs))
+                for span, peer in side
+            ]
+        case Native("barrier"):
+            return "collective", _code(transport, "barrier", torch.uint8), _NOWHERE, _NOWHERE, 0, 0
+        case Native(op, arguments, fit, None) if fit and fit.is_direct and op != "all_to_all_v":
+            uses = roles(op, transport.declaration.rank, transport.declaration.size, arguments)
+            spans, options = arguments[: len(uses)], arguments[len(uses) :]
+            count = next(_count(span) // role.rows for span, role in zip(spans, uses, strict=True) if span)
+            code = _code(
+                transport, op, fit.dtype, next((each for each in options if isinstance(each, str)), None)
+            )
+            root = next((each for each in options if isinstance(each, int)), 0)
+            return "collective", code, _place(spans[0]), _place(spans[-1]), count, root
+    raise _NeedsPython
+
+
+def _message(
+    transport: Transport, dtype: torch.dtype, place: tuple[int, int], count: int, peer: int, receives: bool
+) -> tuple[Any, ...]:
+    fit = transport.declaration.fit("transfer", dtype)
+    if not (count and fit and fit.is_direct) or transport.capabilities.blocking_only:
+        raise _NeedsPython
+    return _code(transport, "transfer", dtype), place, count, peer, receives
+
+
+def _code(transport: Transport, method: str, dtype: torch.dtype, op: str | None = None) -> int:
+    if (code := transport.compiled_code(method, dtype, op)) is None:
+        raise _NeedsPython
+    return code
+
+
+def _dtype(span: Span) -> torch.dtype:
+    return span.view or span.buffer.dtype
+
+
+def _count(span: Span) -> int:
+    return span.nbytes // _dtype(span).itemsize
+
+
+def _place(span: Span | None) -> tuple[int, int]:
+    return _NOWHERE if span is None else (span.buffer.slot, span.start * span.buffer.dtype.itemsize)

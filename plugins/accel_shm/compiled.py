@@ -1,0 +1,229 @@
+"""The same collectives and messages in C++, for a group all of whose ranks have built ``csrc/shm.cpp``."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import weakref
+from collections.abc import Sequence
+from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_plugins import Message
+from accel_shm.board import NOTE_BYTES
+from accel_shm.peer_memory import PeerMemory
+from accel_shm.rings import mismatch
+from accel_shm.segment import Segment
+
+# These four are in the order of the enums in csrc.
+_METHODS = (
+    "all_gather_bytes",
+    "barrier",
+    "broadcast",
+    "all_gather",
+    "gather",
+    "scatter",
+    "all_to_all",
+    "all_reduce",
+    "reduce",
+    "reduce_scatter",
+)
+_OPS = ("sum", "product", "min", "max", "avg", "band", "bor", "bxor")
+_KINDS = ("float16", "bfloat16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64")
+_ENDED, _PENDING, _ABORTED, _DEPARTED, _UNREADABLE, _MISMATCH = range(6)
+
+_DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
+# `accel_collective`, `accel_message` and `Envelope`.
+_COLLECTIVE, _MESSAGE, _ENVELOPE = struct.Struct("QPPQq"), struct.Struct("QPQqqq"), struct.Struct("qQQ")
+_SLICE_SECONDS = 0.05
+
+
+class _Library:
+    """Short calls keep the GIL: taking it back from a busy thread would cost milliseconds."""
+
+    def __init__(self, path: Path) -> None:
+        def bind(name: str, result: Any, *arguments: Any, keeps_gil: bool = True) -> Any:
+            function = (ctypes.PyDLL if keeps_gil else ctypes.CDLL)(str(path))[f"shm_{name}"]
+            function.restype, function.argtypes = result, (c_void_p, *arguments)
+            return function
+
+        self.open = bind(
+            "open_calls", c_void_p, c_size_t, c_int, c_int, c_void_p, c_bool, c_bool, c_size_t, c_bool
+        )
+        self.collective = bind("collective", c_int64, c_char_p, c_void_p)
+        self.transfer = bind("transfer", c_int64, c_void_p, c_size_t, c_void_p, keeps_gil=False)
+        self.wait = bind("wait", c_int64, c_uint64, c_double, keeps_gil=False)
+        self.abort = bind("abort", None, keeps_gil=False)
+        self.leave, self.free = bind("leave", None), bind("free", None)
+        self.mismatch = bind("mismatch", c_void_p)
+
+
+_load = functools.cache(_Library)
+
+
+@functools.cache
+def _code(method: str, dtype: torch.dtype, op: str | None) -> int:
+    fields = (
+        0 if method == "transfer" else _METHODS.index(method),
+        _OPS.index(op) if op else 0,
+        _KINDS.index(str(dtype).removeprefix("torch.")) if op else 0,
+        dtype.itemsize,
+        _DTYPES.index(dtype),
+    )
+    return sum(field << 8 * place for place, field in enumerate(fields))
+
+
+class Compiled:
+    """The engine's ``CompiledCalls``, and the methods by which Python makes the same calls.
+
+    :param slot_bytes: 0 for a channel without collectives.
+    """
+
+    may_block = False
+    code = staticmethod(_code)
+
+    def __init__(
+        self, path: Path, segment: Segment, memory: PeerMemory, slot_bytes: int, has_spares: bool
+    ) -> None:
+        self._library, self._segment, self._memory = _load(path), segment, memory
+        self._size = size = len(segment.pids)
+        pids, ways = (
+            (c_int64 * size)(*segment.pids),
+            (memory.is_allowed, segment.spin, slot_bytes, has_spares),
+        )
+        self.address: int = self._library.open(*segment.body, segment.rank, size, pids, *ways)
+        weakref.finalize(self, self._library.free, self.address).atexit = False
+        #: By ticket. C++ may write to their tensors whenever any transfer is waited for.
+        self._pending: dict[int, object] = {}
+        self._ticket = ctypes.byref(c_uint64())
+
+    def error(self, status: int) -> Exception:
+        problem, number, peer = status & 0xFF, status >> 8 & 0xFFFF, status >> 24
+        if problem == _ABORTED:
+            return self._segment.abortion()
+        if problem == _DEPARTED:
+            return self._segment.departure(peer)
+        if problem == _UNREADABLE:
+            return self._memory.explain(peer, number)
+        if problem != _MISMATCH:
+            return MemoryError("there is no memory for a message that came early, or for a reduction")
+        both = _ENVELOPE.iter_unpack(
+            ctypes.string_at(self._library.mismatch(self.address), 2 * _ENVELOPE.size)
+        )
+        sent, room = ((str(_DTYPES[code >> 32]).removeprefix("torch."), count) for _, code, count in both)
+        return mismatch(self._segment.global_ranks[peer], sent, room)
+
+    def start(self, sends: Sequence[Message], recvs: Sequence[Message]) -> _Transfer:
+        listed = bytearray()
+        for is_receive, messages in enumerate((sends, recvs)):
+            for message in messages:
+                tensor = message.tensor
+                fields = _code("transfer", tensor.dtype, None), tensor.data_ptr(), tensor.numel()
+                listed += _MESSAGE.pack(*fields, message.tag, message.peer, is_receive)
+        transfer = _Transfer(self, (ctypes.c_char * len(listed)).from_buffer(listed), len(sends), recvs)
+        self._pending[id(transfer)] = transfer, [message.tensor for message in (*sends, *recvs)]
+        count, ticket = len(sends) + len(recvs), ctypes.byref(transfer.ticket)
+        self._note(transfer, self._library.transfer(self.address, transfer.listed, count, ticket))
+        return transfer
+
+    def wait_for(self, transfer: _Transfer, timeout: float) -> None:
+        self._note(transfer, self._library.wait(self.address, transfer.ticket, timeout))
+
+    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        notes = ctypes.create_string_buffer(data, NOTE_BYTES * self._size)
+        address = ctypes.addressof(notes)
+        self._run(_code("all_gather_bytes", torch.uint8, None), address, address, NOTE_BYTES)
+        joined = notes.raw
+        return [joined[start : start + NOTE_BYTES] for start in range(0, len(joined), NOTE_BYTES)]
+
+    def barrier(self) -> None:
+        self._run(_code("barrier", torch.uint8, None), 0, 0, 0)
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        self._collective("broadcast", tensor, tensor, tensor, None, root)
+
+    def all_gather(self, output: Tensor, input: Tensor) -> None:
+        self._collective("all_gather", output, input, input)
+
+    def gather(self, output: Tensor | None, input: Tensor, root: int) -> None:
+        self._collective("gather", output, input, input, None, root)
+
+    def scatter(self, output: Tensor, input: Tensor | None, root: int) -> None:
+        self._collective("scatter", output, input, output, None, root)
+
+    def all_to_all(self, output: Tensor, input: Tensor) -> None:
+        code = _code("all_to_all", input.dtype, None)
+        self._run(code, output.data_ptr(), input.data_ptr(), input.numel() // self._size)
+
+    def all_reduce(self, tensor: Tensor, op: str) -> None:
+        self._collective("all_reduce", tensor, tensor, tensor, op)
+
+    def reduce(self, tensor: Tensor, op: str, root: int) -> None:
+        self._collective("reduce", tensor, tensor, tensor, op, root)
+
+    def reduce_scatter(self, output: Tensor, input: Tensor, op: str) -> None:
+        self._collective("reduce_scatter", output, input, output, op)
+
+    def abort(self) -> None:
+        self._library.abort(self.address)
+
+    def close(self) -> None:
+        if not self._segment.is_aborted:
+            self._library.leave(self.address)
+        self._pending.clear()
+
+    def _collective(
+        self,
+        method: str,
+        output: Tensor | None,
+        input: Tensor | None,
+        part: Tensor,
+        op: str | None = None,
+        root: int = 0,
+    ) -> None:
+        target, source = (
+            (0 if output is None else output.data_ptr()),
+            (0 if input is None else input.data_ptr()),
+        )
+        self._run(_code(method, part.dtype, op), target, source, part.numel(), root)
+
+    def _run(self, code: int, output: int, input: int, count: int, root: int = 0) -> None:
+        library = self._library
+        status = library.collective(
+            self.address, _COLLECTIVE.pack(code, output, input, count, root), self._ticket
+        )
+        while status == _PENDING:
+            status = library.wait(self.address, 0, _SLICE_SECONDS)
+        if status != _ENDED:
+            raise self.error(status)
+
+    def _note(self, transfer: _Transfer, status: int) -> None:
+        if status == _ENDED:
+            transfer.end()
+            self._pending.pop(id(transfer), None)
+        elif status != _PENDING:
+            raise self.error(status)
+
+
+class _Transfer:
+    """The handle of one ``transfer``."""
+
+    def __init__(self, calls: Compiled, listed: Any, number_of_sends: int, recvs: Sequence[Message]) -> None:
+        self.listed, self.ticket = listed, c_uint64()
+        self._calls: Compiled | None = calls
+        self._from_anyone = [each for each in enumerate(recvs, number_of_sends) if each[1].peer < 0]
+
+    def wait(self, timeout: float) -> bool:
+        if self._calls is not None:
+            self._calls.wait_for(self, timeout)
+        return self._calls is None
+
+    def end(self) -> None:
+        self._calls = None
+        for index, message in self._from_anyone:
+            message.peer = _MESSAGE.unpack_from(self.listed, index * _MESSAGE.size)[4]

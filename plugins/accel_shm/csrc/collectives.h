@@ -1,0 +1,295 @@
+// The collectives: through the board's slots as in `buffered.py`, or with one copy as in `one_copy.py`.
+
+#pragma once
+
+#include <cstdlib>
+#include <memory>
+
+#include "board.h"
+#include "reduction.h"
+
+// In the order of `compiled.py`.
+enum Method {
+  kNotes,
+  kBarrier,
+  kBroadcast,
+  kAllGather,
+  kGather,
+  kScatter,
+  kAllToAll,
+  kAllReduce,
+  kReduce,
+  kReduceScatter
+};
+
+inline size_t tunable(const char* name, size_t otherwise) {
+  return getenv(name) ? atol(getenv(name)) : otherwise;
+}
+
+class Collectives {
+ public:
+  Collectives(Group& group, Carver& carver, size_t slot_bytes)
+      : group_(group),
+        board_(group, carver, slot_bytes),
+        rank_(group.rank),
+        size_(group.size),
+        chunk_bytes_(std::min(slot_bytes, tunable("T_CHUNK", slot_bytes))),
+        row_bytes_(chunk_bytes_ / std::max(size_ - 1, 1) / 64 * 64),
+        parts_(size_),
+        lent_(size_) {}
+
+  void start(const accel_collective& call) {
+    code_ = Code::of(call.code);
+    output_ = static_cast<char*>(call.output), input_ = static_cast<const char*>(call.input);
+    part_bytes_ = call.count * code_.itemsize, root_ = call.root;
+    bool is_rooted = code_.method == kBroadcast || code_.method == kReduce || code_.method == kAllReduce;
+    bool is_large =
+        part_bytes_ * (is_rooted ? 1 : size_) >= one_copy_bytes_ && part_bytes_ >= kLeastPartBytes;
+    rounds_ = is_large && may_read_ && size_ > 1 ? with_one_copy() : through_slots();
+    is_meeting_ = false;
+  }
+
+  // Returns whether the collective has ended. It passes at least one stop, if the peers let it.
+  bool run(double deadline) {
+    for (bool is_first = true;; is_first = false) {
+      if (is_meeting_ && !board_.meet(deadline)) return false;
+      is_meeting_ = false;
+      group_.raise_if_aborted();
+      if (!is_first && part_bytes_ > kOneRoundBytes && now() > deadline) return false;
+      if (!rounds_.resume()) return true;
+      if ((is_meeting_ = rounds_.stop() == kMeeting)) board_.arrive();
+    }
+  }
+
+ private:
+  static constexpr size_t kOneRoundBytes = 16 << 10, kLeastPartBytes = 64 << 10;
+
+  Rounds through_slots() {
+    switch (code_.method) {
+      case kNotes:
+        return notes();
+      case kBarrier:
+        return barrier();
+      case kBroadcast:
+        return broadcast();
+      case kAllGather:
+      case kGather:
+        return gather();
+      case kScatter:
+        return scatter();
+      case kAllToAll:
+        return all_to_all();
+      case kReduceScatter:
+        return reduce_scatter();
+      default:
+        bool shares_work = code_.method == kAllReduce && size_ > shares_from_ && part_bytes_ > kOneRoundBytes;
+        return shares_work ? all_reduce_in_shares() : reduce_in_one_round();
+    }
+  }
+
+  Rounds notes() {
+    std::memcpy(board_.own_note(), input_, Board::kNoteBytes);
+    co_yield kMeeting;
+    for (int rank = 0; rank < size_; ++rank) {
+      std::memcpy(output_ + rank * Board::kNoteBytes, board_.note(rank), Board::kNoteBytes);
+    }
+  }
+
+  Rounds barrier() { co_yield kMeeting; }
+
+  Rounds broadcast() {
+    for (size_t start = 0, length; (length = piece(start, chunk_bytes_)); start += length) {
+      if (rank_ == root_) std::memcpy(board_.own_slot(), input_ + start, length);
+      co_yield kMeeting;
+      if (rank_ != root_) std::memcpy(output_ + start, board_.slot(root_), length);
+    }
+  }
+
+  Rounds gather() {
+    for (size_t start = 0, length; (length = piece(start, chunk_bytes_)); start += length) {
+      std::memcpy(board_.own_slot(), input_ + start, length);
+      if (output_) std::memcpy(output_ + rank_ * part_bytes_ + start, input_ + start, length);
+      co_yield kMeeting;
+      for (int places = 1; output_ && places < size_; ++places) {
+        int peer = group_.after(places);
+        std::memcpy(output_ + peer * part_bytes_ + start, board_.slot(peer), length);
+      }
+    }
+  }
+
+  Rounds scatter() {
+    for (size_t start = 0, length; (length = piece(start, row_bytes_)); start += length) {
+      if (input_) fill_rows(start, length);
+      co_yield kMeeting;
+      std::memcpy(output_ + start, input_ ? own_part() + start : row_from(root_), length);
+    }
+  }
+
+  Rounds all_to_all() {
+    for (size_t start = 0, length; (length = piece(start, row_bytes_)); start += length) {
+      fill_rows(start, length);
+      co_yield kMeeting;
+      for (int rank = 0; rank < size_; ++rank) {
+        std::memcpy(output_ + rank * part_bytes_ + start, rank == rank_ ? own_part() + start : row_from(rank),
+                    length);
+      }
+    }
+  }
+
+  Rounds reduce_scatter() {
+    for (size_t start = 0, length; (length = piece(start, row_bytes_)); start += length) {
+      fill_rows(start, length);
+      co_yield kMeeting;
+      reduce_into(output_ + start, own_part() + start, length, [&](int peer) { return row_from(peer); });
+    }
+  }
+
+  Rounds reduce_in_one_round() {
+    bool is_target = code_.method == kAllReduce || rank_ == root_;
+    for (size_t start = 0, length; (length = piece(start, chunk_bytes_)); start += length) {
+      if (code_.method == kAllReduce || !is_target) std::memcpy(board_.own_slot(), input_ + start, length);
+      co_yield kMeeting;
+      if (is_target)
+        reduce_into(output_ + start, input_ + start, length, [&](int peer) { return board_.slot(peer); });
+    }
+  }
+
+  // Each rank reduces one share of a block, and then shows the result to the others.
+  Rounds all_reduce_in_shares() {
+    for (size_t start = 0, length; (length = piece(start, row_bytes_ * size_)); start += length) {
+      char* block = output_ + start;
+      for (int places = 1; places < size_; ++places) {
+        auto [from, nbytes] = share(group_.after(places), length);
+        std::memcpy(board_.own_slot() + (places - 1) * row_bytes_, block + from, nbytes);
+      }
+      co_yield kMeeting;
+      auto [mine, nbytes] = share(rank_, length);
+      reduce_into(block + mine, block + mine, nbytes, [&](int peer) { return row_from(peer); });
+      std::memcpy(board_.own_slot(), block + mine, nbytes);
+      co_yield kMeeting;
+      for (int places = 1; places < size_; ++places) {
+        auto [from, nbytes] = share(group_.after(places), length);
+        std::memcpy(block + from, board_.slot(group_.after(places)), nbytes);
+      }
+    }
+  }
+
+  Rounds with_one_copy() {
+    const char* mine = input_ ? input_ : output_;
+    Note note{group_.members[rank_].is_reader, group_.can_lend(mine) ? mine : nullptr};
+    std::memcpy(board_.own_note(), &note, sizeof note);
+    co_yield kMeeting;
+    for (int rank = 0; rank < size_; ++rank) {
+      std::memcpy(&note, board_.note(rank), sizeof note);
+      may_read_ &= note.is_reader, lent_[rank] = note.address;
+    }
+    bool all_lend = std::all_of(lent_.begin(), lent_.end(), [](auto* address) { return address; });
+    Rounds rounds = !all_lend                    ? through_slots()
+                    : code_.method >= kAllReduce ? read_and_reduce()
+                                                 : read_parts();
+    while (rounds.resume()) co_yield rounds.stop();
+    if (!all_lend) co_return;
+    co_yield kMeeting;  // all reads are over
+    co_yield kMeeting;  // and every rank stood behind its tensor until then
+  }
+
+  Rounds read_parts() {
+    bool is_from_root = code_.method == kBroadcast || code_.method == kScatter;
+    size_t offset = code_.method == kScatter || code_.method == kAllToAll ? rank_ * part_bytes_ : 0;
+    if (!output_ || (code_.method == kBroadcast && rank_ == root_)) co_return;
+    for (int places = 0; places < (is_from_root ? 1 : size_); ++places) {
+      int source = is_from_root ? root_ : group_.after(places);
+      char* target = output_ + (is_from_root ? 0 : source * part_bytes_);
+      for (size_t start = 0, length; (length = piece(start, kReadBytes)); start += length) {
+        group_.read(source, target + start, lent_[source] + offset + start, length);
+        co_yield kBreak;
+      }
+    }
+  }
+
+  // In an all_reduce each rank reduces one share in place, which nobody else reads until all have done so.
+  Rounds read_and_reduce() {
+    if (code_.method == kReduce && rank_ != root_) co_return;
+    Share mine{code_.method == kReduceScatter ? rank_ * part_bytes_ : 0, part_bytes_};
+    if (code_.method == kAllReduce) mine = share(rank_, part_bytes_);
+    char* target = output_ + (code_.method == kAllReduce ? mine.start : 0);
+    // What is read from all peers together stays in the cache.
+    size_t step = std::max(scratch_bytes_ / (size_ - 1) / 4096 * 4096, kLeastPartBytes);
+    auto scratch = std::make_unique_for_overwrite<char[]>(step * (size_ - 1) + 64);
+    char* rows = scratch.get() + -uintptr_t(scratch.get()) % 64;
+    for (size_t start = 0; start < mine.nbytes; start += step) {
+      size_t length = std::min(step, mine.nbytes - start), offset = mine.start + start;
+      reduce_into(target + start, input_ + offset, length, [&](int peer) {
+        char* row = rows + (peer - (peer > rank_)) * step;
+        group_.read(peer, row, lent_[peer] + offset, length);
+        return row;
+      });
+      co_yield kBreak;
+    }
+    if (code_.method != kAllReduce) co_return;
+    co_yield kMeeting;
+    for (int places = 1; places < size_; ++places) {
+      int peer = group_.after(places);
+      Share theirs = share(peer, part_bytes_);
+      for (size_t start = theirs.start, end = start + theirs.nbytes; start < end; start += kReadBytes) {
+        group_.read(peer, output_ + start, lent_[peer] + start, std::min(kReadBytes, end - start));
+        co_yield kBreak;
+      }
+    }
+  }
+
+  struct Note {
+    bool is_reader;
+    const char* address;  // or null if peers can't read it
+  };
+
+  struct Share {
+    size_t start, nbytes;
+  };
+
+  size_t piece(size_t start, size_t most) const { return std::min(most, part_bytes_ - start); }
+  const char* own_part() const { return input_ + rank_ * part_bytes_; }
+
+  // Shares are whole cache lines, so that no two ranks write to one.
+  Share share(int rank, size_t nbytes) const {
+    size_t length = ((nbytes + size_ - 1) / size_ + 63) / 64 * 64, start = std::min(rank * length, nbytes);
+    return {start, std::min(length, nbytes - start)};
+  }
+
+  // A slot that holds something for each peer has one row for each, the next rank's first.
+  void fill_rows(size_t start, size_t length) {
+    for (int places = 1; places < size_; ++places) {
+      const char* source = input_ + group_.after(places) * part_bytes_ + start;
+      std::memcpy(board_.own_slot() + (places - 1) * row_bytes_, source, length);
+    }
+  }
+
+  const char* row_from(int peer) const {
+    return board_.slot(peer) + (rank_ - peer - 1 + size_) % size_ * row_bytes_;
+  }
+
+  template <class Find>
+  void reduce_into(char* target, const char* own, size_t nbytes, Find part_of) {
+    for (int rank = 0; rank < size_; ++rank) parts_[rank] = rank == rank_ ? own : part_of(rank);
+    reduce(code_, target, parts_, nbytes);
+  }
+
+  Group& group_;
+  Board board_;
+  const int rank_, size_;
+  const size_t chunk_bytes_, row_bytes_;
+  const size_t one_copy_bytes_ = tunable("T_ONE", 1 << 20), scratch_bytes_ = tunable("T_SCRATCH", 256 << 10);
+  const int shares_from_ = tunable("T_SHARES", 2);
+  bool may_read_ = true;
+
+  // The call that is under way.
+  Code code_;
+  char* output_;
+  const char* input_;
+  size_t part_bytes_;
+  int root_;
+  Rounds rounds_;
+  bool is_meeting_;
+  std::vector<const void*> parts_;
+  std::vector<const char*> lent_;
+};

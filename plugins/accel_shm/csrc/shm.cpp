@@ -1,0 +1,79 @@
+// shm's compiled calls. `compiled.py` makes the segment, and has the words for every failure.
+
+#include "collectives.h"
+#include "messages.h"
+
+namespace {
+
+// A ticket for a transfer is never this.
+constexpr uint64_t kCollective = 0;
+
+template <class Function>
+int64_t to_status(Function has_ended) {
+  try {
+    return has_ended() ? ACCEL_ENDED : ACCEL_PENDING;
+  } catch (const Failure& failure) {
+    return failure.status();
+  } catch (const std::bad_alloc&) {
+    return kNoMemory;
+  }
+}
+
+struct Shm : accel_calls {
+  Group group;
+  std::optional<Collectives> collectives;
+  std::optional<Messages> messages;
+  std::mutex in_collective;
+};
+
+Shm& shm(accel_calls* calls) { return *static_cast<Shm*>(calls); }
+
+}  // namespace
+
+extern "C" {
+
+int64_t shm_collective(accel_calls* self, const accel_collective* call, uint64_t* ticket) {
+  *ticket = kCollective;
+  return to_status([&] { return shm(self).collectives->start(*call), false; });
+}
+
+// The messages of a receive from any source must stay in place until it has ended.
+int64_t shm_transfer(accel_calls* self, accel_message* messages, size_t count, uint64_t* ticket) {
+  return to_status([&] { return !(*ticket = shm(self).messages->start(messages, count)); });
+}
+
+int64_t shm_wait(accel_calls* self, uint64_t ticket, double timeout) {
+  return to_status([&] {
+    if (ticket != kCollective) return shm(self).messages->wait(ticket, now() + timeout);
+    std::lock_guard lock(shm(self).in_collective);
+    return shm(self).collectives->run(now() + timeout);
+  });
+}
+
+// Without slots there are no collectives.
+accel_calls* shm_open_calls(char* memory, size_t nbytes, int rank, int size, const int64_t* pids,
+                            bool is_reader, bool has_own_core, size_t slot_bytes, bool has_spares) {
+  auto* made = new Shm{{shm_collective, shm_transfer, shm_wait}};
+  Carver carver(memory, nbytes);
+  Group& group = made->group;
+  group.rank = rank, group.size = size, group.has_own_core = has_own_core;
+  group.pids.assign(pids, pids + size);
+  group.members = carver.take<Member>(size);
+  group.members[rank].is_reader = is_reader;
+  if (slot_bytes) made->collectives.emplace(group, carver, slot_bytes);
+  made->messages.emplace(group, carver, has_spares);
+  return made;
+}
+
+void shm_abort(accel_calls* self) {
+  shm(self).group.is_aborted = true;
+  shm(self).messages->abort();
+  std::lock_guard lock(shm(self).in_collective);
+}
+
+void shm_leave(accel_calls* self) { shm(self).group.members[shm(self).group.rank].has_left = true; }
+
+const Envelope* shm_mismatch(accel_calls* self) { return shm(self).messages->mismatch; }
+
+void shm_free(accel_calls* self) { delete &shm(self); }
+}
