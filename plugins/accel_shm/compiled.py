@@ -53,7 +53,7 @@ class _Library:
             return function
 
         self.open = bind(
-            "open_calls", c_void_p, c_size_t, c_int, c_int, c_void_p, c_bool, c_bool, c_size_t, c_bool
+            "open_calls", c_void_p, c_size_t, c_int, c_int, c_void_p, c_bool, c_bool, c_bool, c_size_t, c_bool
         )
         self.collective = bind("collective", c_int64, c_char_p, c_void_p)
         self.transfer = bind("transfer", c_int64, c_void_p, c_size_t, c_void_p, keeps_gil=False)
@@ -92,10 +92,8 @@ class Compiled:
     ) -> None:
         self._library, self._segment, self._memory = _load(path), segment, memory
         self._size = size = len(segment.pids)
-        pids, ways = (
-            (c_int64 * size)(*segment.pids),
-            (memory.is_allowed, segment.spin, slot_bytes, has_spares),
-        )
+        pids = (c_int64 * size)(*segment.pids)
+        ways = memory.is_allowed, segment.spin, not memory.is_demanded, slot_bytes, has_spares
         self.address: int = self._library.open(*segment.body, segment.rank, size, pids, *ways)
         weakref.finalize(self, self._library.free, self.address).atexit = False
         #: By ticket. C++ may write to their tensors whenever any transfer is waited for.

@@ -27,7 +27,10 @@ class PeerMemory:
 
     def __init__(self, segment: Segment) -> None:
         self._segment, self._word = segment, ctypes.create_string_buffer(8)
-        is_wanted = os.environ.get(VARIABLE, "").lower() not in ("0", "false", "off", "no")
+        setting = os.environ.get(VARIABLE, "").lower()
+        is_wanted = setting not in ("0", "false", "off", "no")
+        #: The user wants one copy even where two are faster.
+        self.is_demanded = is_wanted and bool(setting)
         self.is_allowed = is_wanted and all(map(self._try, segment.peers))
         if self.is_allowed:
             segment.declare_reader()

@@ -8,8 +8,9 @@
 
 #include "group.h"
 
-// Why an algorithm stops: to meet the other ranks, or only so that its caller can look at the time.
-enum Stop { kMeeting, kBreak };
+// Why an algorithm stops: to meet the other ranks, to do so and show them its slot, or only so that its
+// caller can look at the time.
+enum Stop { kMeeting, kShowing, kBreak };
 
 // An algorithm that is under way. It is a coroutine, so that any thread can go on with it, or give it up.
 class Rounds {
@@ -51,17 +52,17 @@ class Board {
         slots_(carver.take<char>(2 * group.size * slot_bytes)) {}
 
   // Where to write before the next meeting.
-  char* own_slot() const { return slots_ + ((rounds_ & 1) * group_.size + group_.rank) * slot_bytes; }
+  char* own_slot() const { return slot(group_.rank, showings_); }
   char* own_note() const { return gates_[group_.rank].notes[rounds_ & 1]; }
 
   // What a rank wrote before the last one.
-  const char* slot(int rank) const { return slots_ + ((~rounds_ & 1) * group_.size + rank) * slot_bytes; }
+  const char* slot(int rank) const { return slot(rank, showings_ - 1); }
   const char* note(int rank) const { return gates_[rank].notes[~rounds_ & 1]; }
 
-  void arrive() {
+  void arrive(Stop stop) {
     group_.raise_if_aborted();  // the user may have had the tensor back, and changed it
     gates_[group_.rank].arrivals.raise();
-    awaited_ = 1, hopeful_ = 0;
+    awaited_ = 1, hopeful_ = 0, showings_ += stop == kShowing;
   }
 
   // Returns whether every rank has arrived by the deadline.
@@ -88,10 +89,16 @@ class Board {
     char notes[2][kNoteBytes];
   };
 
+  // Two ranks swap slots, so that each writes to the lines that it has just brought into its own cache.
+  char* slot(int rank, uint32_t showing) const {
+    return slots_ +
+           (group_.size == 2 ? (rank + showing) & 1 : (showing & 1) * group_.size + rank) * slot_bytes;
+  }
+
   Group& group_;
   Gate* const gates_;
   char* const slots_;
-  uint32_t rounds_ = 0;
+  uint32_t rounds_ = 0, showings_ = 0;
   int awaited_ = 0;
   double hopeful_ = 0;
 };

@@ -2,10 +2,10 @@
 
 #pragma once
 
-#include <cstdlib>
 #include <memory>
 
 #include "board.h"
+#include "pace.h"
 #include "reduction.h"
 
 // In the order of `compiled.py`.
@@ -22,10 +22,6 @@ enum Method {
   kReduceScatter
 };
 
-inline size_t tunable(const char* name, size_t otherwise) {
-  return getenv(name) ? atol(getenv(name)) : otherwise;
-}
-
 class Collectives {
  public:
   Collectives(Group& group, Carver& carver, size_t slot_bytes)
@@ -33,8 +29,7 @@ class Collectives {
         board_(group, carver, slot_bytes),
         rank_(group.rank),
         size_(group.size),
-        chunk_bytes_(std::min(slot_bytes, tunable("T_CHUNK", slot_bytes))),
-        row_bytes_(chunk_bytes_ / std::max(size_ - 1, 1) / 64 * 64),
+        row_bytes_(slot_bytes / std::max(size_ - 1, 1) / 64 * 64),
         parts_(size_),
         lent_(size_) {}
 
@@ -43,9 +38,8 @@ class Collectives {
     output_ = static_cast<char*>(call.output), input_ = static_cast<const char*>(call.input);
     part_bytes_ = call.count * code_.itemsize, root_ = call.root;
     bool is_rooted = code_.method == kBroadcast || code_.method == kReduce || code_.method == kAllReduce;
-    bool is_large =
-        part_bytes_ * (is_rooted ? 1 : size_) >= one_copy_bytes_ && part_bytes_ >= kLeastPartBytes;
-    rounds_ = is_large && may_read_ && size_ > 1 ? with_one_copy() : through_slots();
+    bool is_large = part_bytes_ * (is_rooted ? 1 : size_) >= kLargeBytes && part_bytes_ >= kLeastPartBytes;
+    rounds_ = is_large && may_read_ && size_ > 1 ? either_way() : through_slots();
     is_meeting_ = false;
   }
 
@@ -57,12 +51,17 @@ class Collectives {
       group_.raise_if_aborted();
       if (!is_first && part_bytes_ > kOneRoundBytes && now() > deadline) return false;
       if (!rounds_.resume()) return true;
-      if ((is_meeting_ = rounds_.stop() == kMeeting)) board_.arrive();
+      if ((is_meeting_ = rounds_.stop() != kBreak)) board_.arrive(rounds_.stop());
     }
   }
 
  private:
-  static constexpr size_t kOneRoundBytes = 16 << 10, kLeastPartBytes = 64 << 10;
+  // Up to here it is quicker for every rank to reduce everything than to share the work in a second round.
+  static constexpr size_t kOneRoundBytes = 16 << 10;
+  // From this size in all, and this for each peer, one copy may save more than its further meetings cost.
+  static constexpr size_t kLargeBytes = 512 << 10, kLeastPartBytes = 64 << 10;
+  // These stay in a core's own cache until they are reduced.
+  static constexpr size_t kReducedBytes = 128 << 10, kScratchBytes = 256 << 10;
 
   Rounds through_slots() {
     switch (code_.method) {
@@ -82,7 +81,7 @@ class Collectives {
       case kReduceScatter:
         return reduce_scatter();
       default:
-        bool shares_work = code_.method == kAllReduce && size_ > shares_from_ && part_bytes_ > kOneRoundBytes;
+        bool shares_work = code_.method == kAllReduce && size_ > 2 && part_bytes_ > kOneRoundBytes;
         return shares_work ? all_reduce_in_shares() : reduce_in_one_round();
     }
   }
@@ -98,21 +97,27 @@ class Collectives {
   Rounds barrier() { co_yield kMeeting; }
 
   Rounds broadcast() {
-    for (size_t start = 0, length; (length = piece(start, chunk_bytes_)); start += length) {
-      if (rank_ == root_) std::memcpy(board_.own_slot(), input_ + start, length);
-      co_yield kMeeting;
-      if (rank_ != root_) std::memcpy(output_ + start, board_.slot(root_), length);
+    // The root never reads a slot, so it may be slow to get the lines back from the others' caches.
+    bool weighs = rank_ == root_ && part_bytes_ >= kLargeBytes;
+    Pace& pace = root_paces_[Pace::range(part_bytes_)];
+    bool streams = weighs && pace.next();
+    double began = weighs ? now() : 0;
+    for (size_t start = 0, length; (length = piece(start, board_.slot_bytes)); start += length) {
+      if (rank_ == root_) (streams ? stream : copy)(board_.own_slot(), input_ + start, length);
+      co_yield kShowing;
+      if (rank_ != root_) copy(output_ + start, board_.slot(root_), length);
     }
+    if (weighs) pace.note(streams, now() - began, part_bytes_);
   }
 
   Rounds gather() {
-    for (size_t start = 0, length; (length = piece(start, chunk_bytes_)); start += length) {
-      std::memcpy(board_.own_slot(), input_ + start, length);
-      if (output_) std::memcpy(output_ + rank_ * part_bytes_ + start, input_ + start, length);
-      co_yield kMeeting;
+    for (size_t start = 0, length; (length = piece(start, board_.slot_bytes)); start += length) {
+      copy(board_.own_slot(), input_ + start, length);
+      if (output_) copy(output_ + rank_ * part_bytes_ + start, input_ + start, length);
+      co_yield kShowing;
       for (int places = 1; output_ && places < size_; ++places) {
         int peer = group_.after(places);
-        std::memcpy(output_ + peer * part_bytes_ + start, board_.slot(peer), length);
+        copy(output_ + peer * part_bytes_ + start, board_.slot(peer), length);
       }
     }
   }
@@ -120,18 +125,18 @@ class Collectives {
   Rounds scatter() {
     for (size_t start = 0, length; (length = piece(start, row_bytes_)); start += length) {
       if (input_) fill_rows(start, length);
-      co_yield kMeeting;
-      std::memcpy(output_ + start, input_ ? own_part() + start : row_from(root_), length);
+      co_yield kShowing;
+      copy(output_ + start, input_ ? own_part() + start : row_from(root_), length);
     }
   }
 
   Rounds all_to_all() {
     for (size_t start = 0, length; (length = piece(start, row_bytes_)); start += length) {
       fill_rows(start, length);
-      co_yield kMeeting;
+      co_yield kShowing;
       for (int rank = 0; rank < size_; ++rank) {
-        std::memcpy(output_ + rank * part_bytes_ + start, rank == rank_ ? own_part() + start : row_from(rank),
-                    length);
+        copy(output_ + rank * part_bytes_ + start, rank == rank_ ? own_part() + start : row_from(rank),
+             length);
       }
     }
   }
@@ -139,16 +144,17 @@ class Collectives {
   Rounds reduce_scatter() {
     for (size_t start = 0, length; (length = piece(start, row_bytes_)); start += length) {
       fill_rows(start, length);
-      co_yield kMeeting;
+      co_yield kShowing;
       reduce_into(output_ + start, own_part() + start, length, [&](int peer) { return row_from(peer); });
     }
   }
 
   Rounds reduce_in_one_round() {
     bool is_target = code_.method == kAllReduce || rank_ == root_;
-    for (size_t start = 0, length; (length = piece(start, chunk_bytes_)); start += length) {
-      if (code_.method == kAllReduce || !is_target) std::memcpy(board_.own_slot(), input_ + start, length);
-      co_yield kMeeting;
+    for (size_t start = 0, length; (length = piece(start, std::min(board_.slot_bytes, kReducedBytes)));
+         start += length) {
+      if (code_.method == kAllReduce || !is_target) copy(board_.own_slot(), input_ + start, length);
+      co_yield kShowing;
       if (is_target)
         reduce_into(output_ + start, input_ + start, length, [&](int peer) { return board_.slot(peer); });
     }
@@ -160,23 +166,26 @@ class Collectives {
       char* block = output_ + start;
       for (int places = 1; places < size_; ++places) {
         auto [from, nbytes] = share(group_.after(places), length);
-        std::memcpy(board_.own_slot() + (places - 1) * row_bytes_, block + from, nbytes);
+        copy(board_.own_slot() + (places - 1) * row_bytes_, block + from, nbytes);
       }
-      co_yield kMeeting;
+      co_yield kShowing;
       auto [mine, nbytes] = share(rank_, length);
       reduce_into(block + mine, block + mine, nbytes, [&](int peer) { return row_from(peer); });
-      std::memcpy(board_.own_slot(), block + mine, nbytes);
-      co_yield kMeeting;
+      copy(board_.own_slot(), block + mine, nbytes);
+      co_yield kShowing;
       for (int places = 1; places < size_; ++places) {
         auto [from, nbytes] = share(group_.after(places), length);
-        std::memcpy(block + from, board_.slot(group_.after(places)), nbytes);
+        copy(block + from, board_.slot(group_.after(places)), nbytes);
       }
     }
   }
 
-  Rounds with_one_copy() {
+  Rounds either_way() {
     const char* mine = input_ ? input_ : output_;
-    Note note{group_.members[rank_].is_reader, group_.can_lend(mine) ? mine : nullptr};
+    Pace& pace = paces_[code_.method][Pace::range(part_bytes_)];
+    // Rank 0 chooses, by lending or not.
+    bool lends = (rank_ || !group_.weighs_ways || !pace.next()) && group_.can_lend(mine);
+    Note note{group_.members[rank_].is_reader, lends ? mine : nullptr};
     std::memcpy(board_.own_note(), &note, sizeof note);
     co_yield kMeeting;
     for (int rank = 0; rank < size_; ++rank) {
@@ -184,13 +193,16 @@ class Collectives {
       may_read_ &= note.is_reader, lent_[rank] = note.address;
     }
     bool all_lend = std::all_of(lent_.begin(), lent_.end(), [](auto* address) { return address; });
+    double start = now();
     Rounds rounds = !all_lend                    ? through_slots()
                     : code_.method >= kAllReduce ? read_and_reduce()
                                                  : read_parts();
     while (rounds.resume()) co_yield rounds.stop();
-    if (!all_lend) co_return;
-    co_yield kMeeting;  // all reads are over
-    co_yield kMeeting;  // and every rank stood behind its tensor until then
+    if (all_lend) {
+      co_yield kMeeting;  // all reads are over
+      co_yield kMeeting;  // and every rank stood behind its tensor until then
+    }
+    pace.note(!all_lend, now() - start, part_bytes_);
   }
 
   Rounds read_parts() {
@@ -213,8 +225,7 @@ class Collectives {
     Share mine{code_.method == kReduceScatter ? rank_ * part_bytes_ : 0, part_bytes_};
     if (code_.method == kAllReduce) mine = share(rank_, part_bytes_);
     char* target = output_ + (code_.method == kAllReduce ? mine.start : 0);
-    // What is read from all peers together stays in the cache.
-    size_t step = std::max(scratch_bytes_ / (size_ - 1) / 4096 * 4096, kLeastPartBytes);
+    size_t step = std::max(kScratchBytes / (size_ - 1) / 4096 * 4096, kLeastPartBytes);
     auto scratch = std::make_unique_for_overwrite<char[]>(step * (size_ - 1) + 64);
     char* rows = scratch.get() + -uintptr_t(scratch.get()) % 64;
     for (size_t start = 0; start < mine.nbytes; start += step) {
@@ -260,7 +271,7 @@ class Collectives {
   void fill_rows(size_t start, size_t length) {
     for (int places = 1; places < size_; ++places) {
       const char* source = input_ + group_.after(places) * part_bytes_ + start;
-      std::memcpy(board_.own_slot() + (places - 1) * row_bytes_, source, length);
+      copy(board_.own_slot() + (places - 1) * row_bytes_, source, length);
     }
   }
 
@@ -277,10 +288,10 @@ class Collectives {
   Group& group_;
   Board board_;
   const int rank_, size_;
-  const size_t chunk_bytes_, row_bytes_;
-  const size_t one_copy_bytes_ = tunable("T_ONE", 1 << 20), scratch_bytes_ = tunable("T_SCRATCH", 256 << 10);
-  const int shares_from_ = tunable("T_SHARES", 2);
+  const size_t row_bytes_;
   bool may_read_ = true;
+  // True is two copies, and for a broadcast's root, streaming.
+  Pace paces_[kReduceScatter + 1][Pace::kRanges], root_paces_[Pace::kRanges];
 
   // The call that is under way.
   Code code_;

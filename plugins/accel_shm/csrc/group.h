@@ -20,6 +20,8 @@
 #include <utility>
 #include <vector>
 
+#include "copy.h"
+
 // Two cache lines, since some processors fetch them in pairs.
 constexpr size_t kLine = 128;
 // One read takes under a millisecond, so that an abort or a signal is soon seen.
@@ -120,7 +122,7 @@ struct Group {
   }
 
   void read(int peer, void* target, const void* source, size_t nbytes) const {
-    if (peer == rank) return void(std::memcpy(target, source, nbytes));
+    if (peer == rank) return copy(target, source, nbytes);
     if (int error = read_from(peer, target, source, nbytes)) throw Failure{kUnreadable, peer, error};
   }
 
@@ -131,6 +133,7 @@ struct Group {
 
   int rank, size;
   bool has_own_core;
+  bool weighs_ways;  // otherwise one copy is used wherever it can be
   std::vector<int64_t> pids;
   Member* members;
   std::atomic<bool> is_aborted = false;

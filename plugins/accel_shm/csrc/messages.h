@@ -10,27 +10,39 @@
 #include <optional>
 #include <unordered_map>
 
+#include "pace.h"
 #include "ring.h"
+#include "spares.h"
 
 class Messages {
  public:
-  // Takes the rest of the segment. Many ranks make for small rings, so large pieces then go through spares.
-  Messages(Group& group, Carver& carver, bool has_spares)
-      : group_(group),
-        bells_(carver.take<Bell>(group.size)),
-        spare_count_(has_spares ? 2 : 0),
-        spares_(carver.take<Spare>(group.size * spare_count_)) {
-    size_t others = group.size - 1, pairs = group.size * others;
-    auto* ends = carver.take<Ring::Ends>(pairs);
-    size_t capacity = carver.left() / std::max(pairs, size_t(1)) / kLine * kLine;
-    char* bytes = carver.take<char>(pairs * capacity);
-    auto ring = [&](int sender, int receiver) {
+  // Takes the rest of the segment. Many ranks make for small rings, and may have spares of their own.
+  Messages(Group& group, Carver& carver, bool has_own_spares)
+      : group_(group), bells_(carver.take<Bell>(group.size)) {
+    size_t size = group.size, others = size - 1, directions = std::max(size * others, size_t(1));
+    auto* ends = carver.take<Ring::Ends>(directions);
+    // By sender and receiver.
+    std::vector<Spares> spares(size * size);
+    size_t shared_bytes = carver.left() / directions / 2 / Spares::kEach / kLine * kLine;
+    for (size_t sender = 0; sender < size; ++sender) {
+      if (has_own_spares)
+        std::fill_n(&spares[sender * size], size, Spares(carver, Spares::kEach, kSpareBytes));
+      for (size_t receiver = 0; size <= kFewRanks && receiver < sender; ++receiver) {
+        spares[sender * size + receiver] = spares[receiver * size + sender] =
+            Spares(carver, 2 * Spares::kEach, shared_bytes);
+      }
+    }
+    size_t capacity = carver.left() / directions / kLine * kLine;
+    char* bytes = carver.take<char>(directions * capacity);
+    most_copied_ = std::max(Spares::kEach * kSpareBytes,
+                            size <= kFewRanks ? capacity + Spares::kEach * shared_bytes : 0);
+    auto end = [&](int sender, int receiver) {
       size_t index = sender * others + receiver - (receiver > sender);
-      return Ring(ends + index, bytes + index * capacity, capacity);
+      return End{Ring(ends + index, bytes + index * capacity, capacity), spares[sender * size + receiver]};
     };
     for (int places = 1; places < group.size; ++places) {
       int peer = group.after(places);
-      peers_.push_back({peer, {ring(group.rank, peer)}, {ring(peer, group.rank)}});
+      peers_.push_back({peer, end(group.rank, peer), end(peer, group.rank)});
     }
   }
 
@@ -85,17 +97,11 @@ class Messages {
   Envelope mismatch[2];
 
  private:
-  static constexpr size_t kSpareBytes = 128 << 10;
-  const size_t kPieceBytes = tunable("T_PIECE", 64 << 10), kMostCopied = tunable("T_COPIED", 2 * kSpareBytes);
+  static constexpr size_t kSpareBytes = 128 << 10, kMostInRing = 16 << 10, kFewRanks = 4;
 
   // It rings for every change to a rank's rings: one thing to sleep on.
   struct alignas(kLine) Bell {
     Signal signal;
-  };
-
-  struct Spare {
-    alignas(kLine) std::atomic<bool> is_taken;
-    alignas(kLine) char bytes[kSpareBytes];
   };
 
   // A message on its way. One that came before its receive has its own memory, and no transfer yet.
@@ -109,6 +115,7 @@ class Messages {
     char* target = nullptr;  // the receive that it is then copied to
     const char* lent = nullptr;
     size_t moved = 0;
+    double seconds = 0;  // that both ranks have spent on a large one
     bool is_whole = false;
   };
   using Parcels = std::deque<std::shared_ptr<Parcel>>;
@@ -116,6 +123,7 @@ class Messages {
 
   struct End {
     Ring ring;
+    Spares spares;
     Parcels parcels, lent;  // the lent ones wait for the other end's word
     uint64_t answered = 0;
   };
@@ -124,6 +132,7 @@ class Messages {
     int rank;
     End out, in;
     ByTag receives, early;
+    Pace paces[Pace::kRanges];  // true is two copies
   };
 
   static std::shared_ptr<Parcel> pop(ByTag& table, int64_t tag) {
@@ -220,36 +229,37 @@ class Messages {
   bool push(Peer& peer) {
     End& end = peer.out;
     size_t pushed = 0;
-    for (; !end.parcels.empty() && pushed < end.ring.capacity(); ring_bell(peer)) {
+    for (; !end.parcels.empty() && pushed < most_copied_; ring_bell(peer)) {
       Parcel& parcel = *end.parcels.front();
-      size_t rest = parcel.envelope.nbytes() - parcel.moved;
-      auto [record, room] = end.ring.room(std::min(rest, kPieceBytes));
+      size_t total = parcel.envelope.nbytes(), rest = total - parcel.moved;
+      auto [record, room] = end.ring.room(rest);
       if (!record) break;
-      *record = {parcel.envelope, Record::kFollows, std::min({rest, room, kPieceBytes}), parcel.data};
-      // A send that fits ends without its receiver, so it is never lent.
-      if (!parcel.moved && rest > kMostCopied && group_.members[peer.rank].is_reader &&
-          group_.can_lend(parcel.data)) {
+      *record = {parcel.envelope, Record::kFollows, std::min(rest, room), parcel.data};
+      if (!parcel.moved && should_lend(peer, parcel)) {
         record->where = Record::kLent;
-        end.ring.publish();
         end.lent.push_back(std::move(end.parcels.front()));
         end.parcels.pop_front();
-        pushed += sizeof(Record);
-        continue;
+      } else {
+        int spare = rest > std::min(room, kMostInRing) ? end.spares.take(group_.rank) : -1;
+        // Shared spares come back as soon as room in the ring would, and are quicker to write.
+        if (spare < 0 && end.spares.are_shared() && total > most_copied_) break;
+        if (spare >= 0) record->where = spare, record->nbytes = std::min(rest, end.spares.nbytes);
+        char* target = spare < 0 ? reinterpret_cast<char*>(record + 1) : end.spares.data(spare);
+        record->seconds = timed(total, [&] { copy(target, parcel.data + parcel.moved, record->nbytes); });
+        group_.raise_if_aborted();  // the user may have had the tensor back, and changed it
+        pushed += record->nbytes;
+        if ((parcel.moved += record->nbytes) == total) complete_first(end.parcels);
       }
-      char* target = reinterpret_cast<char*>(record + 1);
-      for (int index = 0; index < spare_count_ && rest > room; ++index) {
-        if (Spare& spare = spares_[group_.rank * spare_count_ + index]; !spare.is_taken.exchange(true)) {
-          target = spare.bytes, record->where = index, record->nbytes = std::min(rest, kSpareBytes);
-          break;
-        }
-      }
-      if (record->nbytes) std::memcpy(target, parcel.data + parcel.moved, record->nbytes);
-      group_.raise_if_aborted();  // the user may have had the tensor back, and changed it
-      parcel.moved += record->nbytes, pushed += sizeof(Record) + record->nbytes;
       end.ring.publish();
-      if (parcel.moved == parcel.envelope.nbytes()) complete_first(end.parcels);
+      pushed += sizeof(Record);
     }
     return pushed;
+  }
+
+  bool should_lend(const Peer& peer, const Parcel& parcel) const {
+    size_t nbytes = parcel.envelope.nbytes();
+    return nbytes > most_copied_ && !peer.out.ring.ends->wants_copies[Pace::range(nbytes)] &&
+           group_.members[peer.rank].is_reader && group_.can_lend(parcel.data);
   }
 
   // What was read counts only once its sender, told that the read is over, has said that it still stood by
@@ -274,7 +284,7 @@ class Messages {
     End& end = peer.in;
     if (!end.parcels.empty() && end.parcels.front()->lent) return read_piece(peer), true;
     size_t pulled = 0;
-    for (; pulled < end.ring.capacity() && (!end.parcels.empty() || expects(peer)); ring_bell(peer)) {
+    for (; pulled < most_copied_ && (!end.parcels.empty() || expects(peer)); ring_bell(peer)) {
       const Record* record = end.ring.peek();
       if (!record) break;
       if (end.parcels.empty()) end.parcels.push_back(match(peer, record->envelope));
@@ -285,13 +295,17 @@ class Messages {
         ring_bell(peer);
         return true;
       }
-      Spare* spare = record->where < 0 ? nullptr : &spares_[peer.rank * spare_count_ + record->where];
-      const void* source = spare ? static_cast<const void*>(spare->bytes) : record + 1;
-      if (record->nbytes) std::memcpy(parcel.data + parcel.moved, source, record->nbytes);
+      const void* source =
+          record->where < 0 ? static_cast<const void*>(record + 1) : end.spares.data(record->where);
+      parcel.seconds += record->seconds + timed(parcel.envelope.nbytes(), [&] {
+                          copy(parcel.data + parcel.moved, source, record->nbytes);
+                        });
       parcel.moved += record->nbytes, pulled += sizeof(Record) + record->nbytes;
-      if (spare) spare->is_taken = false;
+      if (record->where >= 0) end.spares.give_back(record->where, group_.rank);
       end.ring.consume();
-      if (parcel.moved == parcel.envelope.nbytes()) complete_first(end.parcels);
+      if (parcel.moved < parcel.envelope.nbytes()) continue;
+      weigh(peer, parcel);
+      complete_first(end.parcels);
     }
     return pulled;
   }
@@ -300,12 +314,31 @@ class Messages {
     End& end = peer.in;
     Parcel& parcel = *end.parcels.front();
     size_t length = std::min(parcel.envelope.nbytes() - parcel.moved, kReadBytes);
-    group_.read(peer.rank, parcel.data + parcel.moved, parcel.lent + parcel.moved, length);
+    parcel.seconds += timed(parcel.envelope.nbytes(), [&] {
+      group_.read(peer.rank, parcel.data + parcel.moved, parcel.lent + parcel.moved, length);
+    });
     if ((parcel.moved += length) < parcel.envelope.nbytes()) return;
+    weigh(peer, parcel);
     end.lent.push_back(std::move(end.parcels.front()));
     end.parcels.pop_front();
     ++end.ring.ends->receiver.answers;
     ring_bell(peer);
+  }
+
+  // Returns the seconds, if the message is one that could go either way.
+  template <class Function>
+  double timed(size_t total, Function move_piece) const {
+    if (total <= most_copied_) return move_piece(), 0;
+    double start = now();
+    return move_piece(), now() - start;
+  }
+
+  // Ranks that share a core would also pay for each turn at the ring, which these times don't show.
+  void weigh(Peer& peer, const Parcel& parcel) {
+    if (!parcel.seconds || !group_.weighs_ways || !group_.has_own_core) return;
+    int range = Pace::range(parcel.moved);
+    peer.paces[range].note(!parcel.lent, parcel.seconds, parcel.moved);
+    peer.in.ring.ends->wants_copies[range] = peer.paces[range].next();
   }
 
   bool raise_if_hopeless() {
@@ -325,8 +358,8 @@ class Messages {
 
   Group& group_;
   Bell* const bells_;
-  const int spare_count_;
-  Spare* const spares_;
+  // A send of up to this size is never lent: if there is room for it, it ends without its receiver.
+  size_t most_copied_;
 
   std::mutex mutex_;
   std::vector<Peer> peers_;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "group.h"
+#include "pace.h"
 
 // What a message is. Sender and receiver must agree on all of it.
 struct Envelope {
@@ -22,6 +23,7 @@ struct alignas(64) Record {
   int64_t where;
   uint64_t nbytes;
   const char* address;  // of a lent message, in its sender's memory
+  double seconds;       // that the sender took to copy a large one's piece
 };
 
 class Ring {
@@ -31,6 +33,8 @@ class Ring {
     struct alignas(kLine) End {
       std::atomic<uint64_t> position, answers;
     } sender, receiver;
+    // The receiver times both ways, and says which it wants next.
+    alignas(kLine) std::atomic<bool> wants_copies[Pace::kRanges];
   };
 
   Ring(Ends* ends, char* bytes, size_t capacity) : ends(ends), bytes_(bytes), capacity_(capacity) {}
@@ -52,8 +56,6 @@ class Ring {
   }
 
   void consume() { ends->receiver.position.store(pass(), std::memory_order_release); }
-
-  size_t capacity() const { return capacity_; }
 
   Ends* const ends;
 

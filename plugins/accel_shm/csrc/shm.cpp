@@ -52,16 +52,17 @@ int64_t shm_wait(accel_calls* self, uint64_t ticket, double timeout) {
 
 // Without slots there are no collectives.
 accel_calls* shm_open_calls(char* memory, size_t nbytes, int rank, int size, const int64_t* pids,
-                            bool is_reader, bool has_own_core, size_t slot_bytes, bool has_spares) {
+                            bool is_reader, bool has_own_core, bool weighs_ways, size_t slot_bytes,
+                            bool has_own_spares) {
   auto* made = new Shm{{shm_collective, shm_transfer, shm_wait}};
   Carver carver(memory, nbytes);
   Group& group = made->group;
-  group.rank = rank, group.size = size, group.has_own_core = has_own_core;
+  group.rank = rank, group.size = size, group.has_own_core = has_own_core, group.weighs_ways = weighs_ways;
   group.pids.assign(pids, pids + size);
   group.members = carver.take<Member>(size);
   group.members[rank].is_reader = is_reader;
   if (slot_bytes) made->collectives.emplace(group, carver, slot_bytes);
-  made->messages.emplace(group, carver, has_spares);
+  made->messages.emplace(group, carver, has_own_spares);
   return made;
 }
 
