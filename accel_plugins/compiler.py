@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib.util
+import itertools
 import os
 import platform
 import shlex
@@ -178,9 +179,10 @@ def _compile(command: list[str], library: Path) -> None:
     partial = library.with_suffix(f".{os.getpid()}.partial")
     result = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True, check=False)
     if result.returncode:
-        errors = "\n".join(line for line in result.stderr.splitlines() if "error" in line) or result.stderr
+        # From the first error on: the includes that led to it can fill pages.
+        errors = "\n".join(itertools.dropwhile(lambda line: "error" not in line, result.stderr.splitlines()))
         raise SetupError(
             "compiling failed. It needs a C++20 compiler and Python's headers (python3-dev).\n"
-            f"{shlex.join(command)}\n{errors[:4000]}"
+            f"{shlex.join(command)}\n{(errors or result.stderr)[:4000]}"
         )
     partial.replace(library)

@@ -23,7 +23,9 @@ def measure() -> Iterator[Figure]:
         raise SetupError("it needs `pip install deepspeed ninja`.")
     times = run_on_ranks("against_deepspeed:rank_main", (), resolve_target("shm", "cpu", 2), timeout=900)[0]
     for index, name in enumerate(("deepspeed.comm's", "DeepSpeed's bare operator's"), 1):
-        ratios = show({cell: [seconds[0], seconds[index]] for cell, seconds in times.items()}, ["shm", "DeepSpeed"])
+        ratios = show(
+            {cell: [seconds[0], seconds[index]] for cell, seconds in times.items()}, ["shm", "DeepSpeed"]
+        )
         worst = max(ratios, key=ratios.__getitem__)
         yield Figure(f"shm's time over {name}, worst cell ({worst})", ratios[worst], at_most=1)
 
@@ -33,9 +35,16 @@ def rank_main(rank: Rank) -> Times:
     import deepspeed
 
     deepspeed.init_distributed("gloo")
-    functions = dist.all_reduce, deepspeed.comm.inference_all_reduce, torch.ops.deepspeed.inference_all_reduce_
+    functions = (
+        dist.all_reduce,
+        deepspeed.comm.inference_all_reduce,
+        torch.ops.deepspeed.inference_all_reduce_,
+    )
     for function in functions:
         function(ones := torch.ones(1000))
         assert ones.unique().tolist() == [2]
-    sides = [lambda output, input, function=function: {"all_reduce": partial(function, input)} for function in functions]
+    sides = [
+        lambda output, input, function=function: {"all_reduce": partial(function, input)}
+        for function in functions
+    ]
     return time_in_turns(SIZES, sides, dist.barrier)

@@ -10,6 +10,9 @@ from datetime import timedelta
 
 import cloudpickle
 
+#: For ``env``. The tests otherwise take the compiled path, unless their own environment says this.
+IN_PYTHON = {"ACCEL_PLUGINS_COMPILED": "0"}
+COMPILED = {"ACCEL_PLUGINS_COMPILED": "1"}
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch.distributed", "pytest", "cloudpickle"])
 

@@ -66,6 +66,8 @@ void bind_jobs(py::module_& module) {
       .def_readonly("outputs", &Job::outputs)
       .def_readonly("has_lost_output", &Job::has_lost_output)
       .def("entries", [](Job& job) { return std::vector(job.entries.begin(), job.entries.end()); })
+      .def("release", &Job::release)
+      .def("forget_outputs", [](Job& job) { std::exchange(job.outputs, {}); })
       .def("is_done", &Job::is_done)
       .def("headers", [](Job& job) { return py::bytes(job.headers); })
       .def("set_error", [](Job& job, py::object error) { job.error.set(error); })

@@ -115,13 +115,18 @@ struct Job {
 
   void agree() { std::get<Compare>(program().steps[step++]).agreed = headers; }
 
-  // Lets go of the inputs, and of every storage. Returns how the job has ended.
+  // Lets go of the inputs, and of every storage.
+  void release() {
+    for (auto& each : memory) each.release();
+    scratch_.clear();
+  }
+
+  // Returns how the job has ended.
   State conclude() {
     for (size_t slot = 0; slot < memory.size(); ++slot) {
-      has_lost_output |= memory[slot].has_moved() && writes(slot);
-      memory[slot].release();
+      has_lost_output |= writes(slot) && !error.object() && !memory[slot].deliver();
     }
-    scratch_.clear();
+    release();
     if (has_lost_output || error.object()) return kUnsuccessful;
     double time = now();
     for (auto& entry : entries) entry->finished = time;

@@ -5,6 +5,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <pthread.h>
 
+#include <cstring>
 #include <mutex>
 #include <unordered_map>
 
@@ -25,7 +26,14 @@ class Pins {
   static void pin(const c10::Storage& storage) {
     (void)storage.mutable_data_ptr().compare_exchange_deleter(torchs_deleter(), &free);
     std::lock_guard lock(table().mutex);
-    ++table().uses[storage.data()].count;
+    Use& use = table().uses[storage.data()];
+    ++use.count, use.storage = storage.unsafeGetStorageImpl();
+  }
+
+  // Returns what its storage was given when pinned memory was taken from it.
+  static const void* successor(const void* memory) {
+    std::lock_guard lock(table().mutex);
+    return table().uses.at(memory).successor;
   }
 
   static void unpin(void* memory) {
@@ -42,6 +50,8 @@ class Pins {
   struct Use {
     int count = 0;
     bool is_freed = false;
+    const c10::StorageImpl* storage = nullptr;
+    const void* successor = nullptr;
   };
 
   struct Table {
@@ -63,7 +73,7 @@ class Pins {
   static void free(void* memory) {
     std::unique_lock lock(table().mutex);
     if (auto found = table().uses.find(memory); found != table().uses.end()) {
-      found->second.is_freed = true;
+      found->second.is_freed = true, found->second.successor = found->second.storage->data();
       return;
     }
     lock.unlock();
@@ -86,7 +96,7 @@ class Memory {
   Memory(const Tensor& tensor, bool outlasts_call)
       : tensor(tensor), data(static_cast<char*>(tensor.data_ptr())), nbytes(tensor.nbytes()) {
     if (outlasts_call && nbytes) {
-      storage_ = tensor.storage();
+      storage_ = tensor.storage(), storage_nbytes_ = storage_.nbytes();
       Pins::pin(storage_);
       pinned_.reset(storage_.mutable_data());
     }
@@ -96,7 +106,17 @@ class Memory {
     return data < other.data + other.nbytes && other.data < data + nbytes;
   }
 
-  bool has_moved() const { return pinned_ && storage_.data() != pinned_.get(); }
+  // Returns whether what was written is in the tensor. torch moves even a storage that is resized to its own
+  // size.
+  bool deliver() const {
+    if (!pinned_ || storage_.data() == pinned_.get()) return true;
+    py::gil_scoped_acquire gil;  // so that Python doesn't resize it again meanwhile
+    if (storage_.nbytes() != storage_nbytes_ || storage_.data() != Pins::successor(pinned_.get()))
+      return false;
+    std::memcpy(static_cast<char*>(storage_.mutable_data()) + (data - static_cast<char*>(pinned_.get())),
+                data, nbytes);
+    return true;
+  }
 
   void release() {
     pinned_.reset();
@@ -110,6 +130,7 @@ class Memory {
 
  private:
   c10::Storage storage_;
+  size_t storage_nbytes_ = 0;
   std::unique_ptr<void, void (*)(void*)> pinned_{nullptr, &Pins::unpin};
 };
 

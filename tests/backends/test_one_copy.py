@@ -17,7 +17,7 @@ from accel_plugins import Message
 from accel_shm import libc
 from accel_shm.communicator import ShmCommunicator
 from bare_communicators import check_for, connect, finish, meet
-from ranks import run_ranks
+from ranks import COMPILED, IN_PYTHON, run_ranks
 from toy_backends import init, store
 
 COUNT = 270_001
@@ -113,10 +113,25 @@ def test_both_ways_give_the_same_bits(size, way, request):
             reads.clear()
         return have_read
 
-    env = {"ACCEL_PLUGINS_SHM_ONE_COPY": "0" if way == "variable" else "1"}
+    env = {"ACCEL_PLUGINS_SHM_ONE_COPY": "0" if way == "variable" else "1", **IN_PYTHON}
     *collectives, messages = zip(*run_ranks(main, size, env=env), strict=True)
     assert {any(ranks) for ranks in collectives} == {way == "one copy"}
     assert all(messages) if way == "one copy" else not messages[1]
+
+
+@pytest.mark.parametrize(
+    "size, settings", [(2, "11"), (2, "00"), (3, "111"), (3, "101"), (2, "--"), (5, "-----")]
+)
+def test_compiled_code_gives_those_bits_too(size, settings):
+    """Each rank has its own setting. With none, the first calls try both ways in turn."""
+
+    def main(rank, size):
+        os.environ["ACCEL_PLUGINS_SHM_ONE_COPY"] = settings[rank].strip("-")
+        init("shm", rank, size)
+        for _ in range(4 if settings == "--" else 1):
+            assert list(every_large_call(rank, size)) == [True] * 12
+
+    run_ranks(main, size, env=COMPILED)
 
 
 def test_a_tensor_that_the_kernel_cannot_lend_goes_through_the_buffers(permission):
@@ -135,7 +150,7 @@ def test_a_tensor_that_the_kernel_cannot_lend_goes_through_the_buffers(permissio
         exchange(rank, size, tensor, received := torch.empty(len(tensor)))
         assert received.unique().tolist() == [2]
 
-    run_ranks(main, 2, "shm")
+    run_ranks(main, 2, "shm", env={"ACCEL_PLUGINS_SHM_ONE_COPY": "1"})
 
 
 @pytest.mark.parametrize("call", ["broadcast", "message"])
@@ -199,4 +214,29 @@ def test_what_was_read_from_a_rank_that_gave_up_meanwhile_is_never_taken(permiss
                 start(communicator, 1, tensor)
             assert how == "killed" or tensor[-1] == -1
 
-    run_ranks(main, 2, may_die=[0])
+    run_ranks(main, 2, may_die=[0], env=IN_PYTHON)
+
+
+@pytest.mark.parametrize("call", ["broadcast", "message"])
+def test_compiled_code_never_takes_what_it_read_from_a_rank_that_has_given_up(permission, call):
+    def main(rank, size):
+        def start():
+            if call == "broadcast":
+                return communicator.broadcast(tensor, 0)
+            messages = [Message(tensor, 1 - rank)]
+            return finish(communicator.transfer(*([], messages) if rank else (messages, [])))
+
+        communicator, tensor = connect(ShmCommunicator, rank, size), torch.ones(COUNT)
+        meet("connected", rank, range(size))
+        if rank == 1:
+            store().wait(["spoilt"])
+        threading.Timer(1, communicator.abort).start()
+        with pytest.raises(ConnectionAbortedError):
+            start()
+        if rank == 0:
+            tensor.fill_(-1)
+            store().set("spoilt", "")
+        meet("ended", rank, range(size))
+        assert tensor[-1] == -1
+
+    run_ranks(main, 2, env={"ACCEL_PLUGINS_SHM_ONE_COPY": "1", **COMPILED})

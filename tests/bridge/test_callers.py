@@ -55,12 +55,16 @@ def test_a_callback_may_wait_for_later_operations_and_start_more_on_its_own_grou
 def test_a_collective_in_a_signal_handler_is_refused_and_the_interrupted_one_goes_on():
     def main(rank, size):
         def handler(number, frame):
-            if frame.f_code.co_filename.endswith("libc.py"):
+            places.append((frame.f_code, frame.f_lasti))
+            # In the call, and not on its way there. Twice at one place is inside C++.
+            if frame.f_code.co_filename.endswith("libc.py") or places[-2:] == places[-1:] * 2:
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 with pytest.raises(RuntimeError, match="as by a signal handler"):
                     dist.barrier()
                 store().set("queued", "")
 
+        places = []
+        dist.all_reduce(torch.ones(1))
         if rank == 0:
             signal.signal(signal.SIGALRM, handler)
             signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)

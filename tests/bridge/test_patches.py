@@ -15,7 +15,7 @@ import accel_plugins
 from accel_plugins import torch_internals
 from accel_plugins.bridge import patches
 from accel_plugins.bridge.release import bridge_name
-from ranks import run_ranks
+from ranks import IN_PYTHON, run_ranks
 from toy_backends import init, toy
 
 FAULTS = {}
@@ -96,7 +96,7 @@ def test_torch_still_has_the_fault(patch):
         init("shm", rank, size)
         return FAULTS[patch]()
 
-    assert run_ranks(main, 1) == [True]
+    assert run_ranks(main, 1, env=IN_PYTHON) == [True]
 
 
 def test_every_patch_has_its_fault_shown():

@@ -24,7 +24,8 @@ from accel_plugins import (
     validation,
 )
 from collective_checks import check_collectives
-from ranks import run_ranks
+from python_frames import engine_frames, everyday_calls
+from ranks import COMPILED, run_ranks
 from sim_ranks import run_on_sim
 
 REDUCED = ("int32", "int64", "float32", "float64", "bfloat16")
@@ -86,6 +87,26 @@ def run(function, library, size=3, hooks=(), group_timeout=60, may_die=(), **fie
 )
 def test_every_collective_is_right_whatever_the_library_lacks(library, fields):
     run(check_collectives, library, **fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "hooks"),
+    [
+        ({}, {}),
+        (NONBLOCKING, {}),
+        ({"lacks": ("CommAbort", "AlltoAll")}, {}),
+        ({}, {"stream": lambda self: None}),
+    ],
+    ids=["blocking", "like nccl", "no abort and a derived call", "a hook"],
+)
+def test_planned_calls_run_in_cpp_unless_a_hook_is_overridden(library, fields, hooks):
+    def job(rank, size):
+        everyday_calls(rank, size), everyday_calls(rank, size)
+        with engine_frames() as frames:
+            everyday_calls(rank, size)
+        assert ("call" in frames) == bool(hooks), frames
+
+    run_ranks(job, 3, "tabled", plugins=[make_plugin(library, hooks, **fields)], env=COMPILED)
 
 
 def test_the_declaration_follows_the_table_and_the_library(library):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from accel_plugins import Mailbox
 from accel_plugins.engine.dispatch import collectives, messages
-from ranks import run_ranks
+from ranks import IN_PYTHON, run_ranks
 from toy_backends import store
 
 
@@ -72,4 +72,4 @@ def test_at_the_limit_a_collective_waits_for_room_and_a_message_is_refused():
         assert works[0].is_completed()
         return [work.wait() for work in works], dist.recv(torch.ones(1), 1)
 
-    run_ranks(main, 2, "shm")
+    run_ranks(main, 2, "shm", env=IN_PYTHON)  # a lane passes calls on to Python long before the real limit

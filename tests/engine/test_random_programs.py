@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sim_ranks import on_every_backend, run_on
+from ranks import COMPILED, IN_PYTHON
+from sim_ranks import run_on
 
 SIZE, STEPS = 3, 25
 
@@ -82,9 +83,13 @@ class Program:
                 waitable.wait(), check()
 
 
-@on_every_backend
+@pytest.mark.parametrize(
+    ("backend", "env"),
+    [("shm", COMPILED), ("shm", IN_PYTHON), ("relay", {}), ("simccl", {})],
+    ids=["shm-compiled", "shm-python", "relay", "simccl"],
+)
 @pytest.mark.parametrize("may_race", [False, True])
-def test_every_program_ends_in_right_values_or_a_clear_error(backend, may_race):
+def test_every_program_ends_in_right_values_or_a_clear_error(backend, env, may_race):
     """With ``may_race``, callbacks and the program use one group, in an order that timing decides."""
     # Like NCCL's, two communicators of simccl need one order of launches, which two threads don't have.
     threads = 1 if backend == "simccl" else 2
@@ -110,7 +115,7 @@ def test_every_program_ends_in_right_values_or_a_clear_error(backend, may_race):
             checked += sum(program.checked for program in programs)
         return errors, checked
 
-    for errors, checked in run_on(backend, main, SIZE):
+    for errors, checked in run_on(backend, main, SIZE, env=env):
         assert checked >= (1 if errors else 3 * threads * STEPS)
         assert not errors or (may_race and backend != "simccl")
         assert all("order depends on timing" in error for error in errors), errors

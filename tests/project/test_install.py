@@ -50,7 +50,12 @@ def environment(tmp_path):
 def test_the_wheel_holds_what_is_needed_at_run_time_and_no_stray_package(sources):
     names = zipfile.ZipFile(sources["wheel"]).namelist()
     assert all(name.startswith("accel_") for name in names)
-    assert {"accel_plugins/py.typed", "accel_plugins/bridge/cpp_backend.cpp"} <= set(names)
+    assert {
+        "accel_plugins/py.typed",
+        "accel_plugins/csrc/lane.h",
+        "accel_plugins/include/accel_plugins.h",
+        "accel_shm/csrc/shm.cpp",
+    } <= set(names)
     templates = {path.relative_to(ROOT) for path in (ROOT / "templates").rglob("*") if path.is_file()}
     assert {f"accel_plugins/{path}" for path in templates} <= set(names)
 

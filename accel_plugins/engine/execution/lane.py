@@ -134,7 +134,7 @@ class Lane:
         self._worker.stop(timeout if is_free else 0)
         self._history.stop_sharing()
         assert self._transport is not None
-        self._transport.in_use = native.clear()
+        self._transport.after_close = [job.release for job in native.clear()]
         self.native = None
         if is_free:
             self._transport = self._judge = None
@@ -173,6 +173,8 @@ class Lane:
         operation.has_lost_output = job.has_lost_output
         if not (has_succeeded or error or job.has_lost_output):
             error = self.health.error(operation.records[0])
+        if not has_succeeded:
+            job.forget_outputs()
         operation.finish(error)
 
     def fail(self, job: Any, problem: str) -> None:

@@ -48,8 +48,8 @@ class Transport:
         self._checking = threading.Lock()
         self._is_closing = False
         self._aborting: threading.Thread | None = None
-        #: Whatever holds the memory of compiled calls that never ended, until the Communicator is closed.
-        self.in_use: object = None
+        #: Lets go of the memory of compiled calls that never ended.
+        self.after_close: Epilogue = []
 
     @functools.cached_property
     def compiled_calls(self) -> CompiledCalls | None:
@@ -158,7 +158,8 @@ class Transport:
         finally:
             self._pool.clear()
             self.communicator.close()
-            self.in_use = self.compiled_calls = None
+            run_all(self.after_close)
+            self.after_close, self.compiled_calls = [], None
             del self._store
 
     def _on_device(self, method: Callable[[], None]) -> None:

@@ -240,9 +240,12 @@ class Messages {
         end.lent.push_back(std::move(end.parcels.front()));
         end.parcels.pop_front();
       } else {
-        int spare = rest > std::min(room, kMostInRing) ? end.spares.take(group_.rank) : -1;
+        bool wants_spare = rest > std::min(room, kMostInRing), is_large = total > most_copied_;
+        // A peer that is sending too is about to use the spares that it has read.
+        bool is_crossing = is_large && !peer.in.parcels.empty() && !peer.in.parcels.front()->lent;
+        int spare = wants_spare ? end.spares.take(group_.rank, is_crossing) : -1;
         // Shared spares come back as soon as room in the ring would, and are quicker to write.
-        if (spare < 0 && end.spares.are_shared() && total > most_copied_) break;
+        if (wants_spare && spare < 0 && is_large && end.spares.are_shared()) break;
         if (spare >= 0) record->where = spare, record->nbytes = std::min(rest, end.spares.nbytes);
         char* target = spare < 0 ? reinterpret_cast<char*>(record + 1) : end.spares.data(spare);
         record->seconds = timed(total, [&] { copy(target, parcel.data + parcel.moved, record->nbytes); });

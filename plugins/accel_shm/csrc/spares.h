@@ -17,15 +17,16 @@ class Spares {
         bytes_(carver.take<char>(count * nbytes)) {}
 
   // Returns a buffer's number, or -1. The best is one that this rank has just read: its cache has the lines.
-  int take(int rank) {
+  int take(int rank, bool leaves_peers) {
     int held = 0, best = -1, free = 0;
     for (int index = 0; index < count_; ++index) {
       int state = states_[index].value;
       held += state == holding(rank);
+      if (leaves_peers && are_shared() && state < 0 && state != -holding(rank)) continue;
       if (state <= 0 && (best < 0 || state == -holding(rank))) best = index, free = state;
     }
     if (held >= kEach || best < 0) return -1;
-    return states_[best].value.compare_exchange_strong(free, holding(rank)) ? best : take(rank);
+    return states_[best].value.compare_exchange_strong(free, holding(rank)) ? best : take(rank, leaves_peers);
   }
 
   void give_back(int index, int reader) { states_[index].value = -holding(reader); }

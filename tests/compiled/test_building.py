@@ -1,0 +1,81 @@
+"""When the compiled path is built and used, and what ``doctor`` says of it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from accel_plugins import SetupError, compiler, get_communicator
+from accel_plugins.bridge.release import bridge_name
+from accel_plugins.registry import registry
+from ranks import run_ranks
+from toy_backends import init
+
+
+@pytest.fixture
+def cache(tmp_path):
+    """Return the variables of a cache that lacks only shm's library, and of a stand-in for the compiler."""
+    own, *others = compiler.builds_for(registry.find("shm"))
+    tables = compiler.builds_for(registry.find("oneccl"))[:1]
+    bridges = [compiler.CPP_BRIDGE] if bridge_name() == "C++" else []
+    (folder := tmp_path / "cache").mkdir()
+    for library in (each.make() for each in (*others, *tables, *bridges)):
+        (folder / library.name).symlink_to(library)
+    (stand_in := tmp_path / "compiler").write_text(
+        f'#!/bin/sh\necho run >> {tmp_path}/runs; sleep 1; for last; do :; done; cp {own.make()} "$last"\n'
+    )
+    stand_in.chmod(0o755)
+    return {"ACCEL_PLUGINS_CACHE": str(folder), "CXX": str(stand_in), "ACCEL_PLUGINS_COMPILED": ""}
+
+
+def command(env, *arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "accel_plugins", *arguments],
+        env={**os.environ, **env},
+        capture_output=True,
+        text=True,
+        check=False,
+        timeout=200,
+    )
+
+
+def is_compiled(rank, size):
+    dist.all_reduce(total := torch.ones(1))
+    assert total.item() == size
+    return get_communicator().compiled_calls() is not None
+
+
+def test_it_is_used_once_build_has_run_and_doctor_says_so(cache, tmp_path):
+    def doctor():
+        shown = command(cache, "doctor", "--json", tmp_path / "doctor.json").stdout
+        plugins = json.loads((tmp_path / "doctor.json").read_text())["plugins"]
+        return shown, next(each["path"]["compiled"] for each in plugins if each["name"] == "shm")
+
+    assert run_ranks(is_compiled, 2, "shm", env=cache) == [False] * 2
+    shown, is_in_use = doctor()
+    assert not is_in_use and "shm on cpu takes the Python path: `accel-plugins build`" in shown
+    refused = command({**cache, "CXX": "no-such-compiler"}, "build")
+    assert refused.returncode == 2 and "'no-such-compiler' was not found" in refused.stderr
+    assert "Compiling shm.cpp" in command(cache, "build").stdout
+    assert run_ranks(is_compiled, 2, "shm", env={**cache, "CXX": "no-such-compiler"}) == [True] * 2
+    shown, is_in_use = doctor()
+    assert is_in_use and "shm on cpu takes the compiled path" in shown
+    assert run_ranks(is_compiled, 2, "shm", env={**cache, "ACCEL_PLUGINS_COMPILED": "0"}) == [False] * 2
+
+
+def test_ranks_that_demand_it_compile_it_once(cache, tmp_path):
+    assert run_ranks(is_compiled, 4, "shm", env={**cache, "ACCEL_PLUGINS_COMPILED": "1"}) == [True] * 4
+    assert (tmp_path / "runs").read_text() == "run\n"
+
+
+@pytest.mark.parametrize(("setting", "words"), [("1", "or unset ACCEL_PLUGINS_COMPILED"), ("auto", "0 or 1")])
+def test_a_setting_that_cannot_be_met_is_refused(cache, setting, words):
+    def main(rank, size):
+        with pytest.raises(SetupError, match=words):
+            init("shm", rank, size)
+
+    run_ranks(main, 1, env={**cache, "ACCEL_PLUGINS_COMPILED": setting, "CXX": "no-such-compiler"})
