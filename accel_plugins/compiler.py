@@ -19,6 +19,7 @@ from pathlib import Path
 from types import ModuleType
 
 from accel_plugins.errors import SetupError
+from accel_plugins.plugin import BasePlugin
 
 #: The SDK's own sources, and the header for those of plugins.
 SOURCES, INCLUDE = Path(__file__).with_name("csrc"), Path(__file__).with_name("include")
@@ -81,7 +82,12 @@ class Build:
             self.is_tuned,
         ]
         files = [self.source, *sorted(self.source.parent.glob("*.h")), *INCLUDE.glob("*.h")]
-        text = b"".join(path.read_bytes() for path in files)
+        try:
+            text = b"".join(path.read_bytes() for path in files)
+        except OSError as error:
+            raise SetupError(
+                f"a source to compile can't be read: {error}. Install it with its package."
+            ) from error
         digest = hashlib.sha256(text + repr(identity).encode()).hexdigest()[:16]
         return cache_folder() / f"{self.source.stem}-{digest}.so"
 
@@ -149,9 +155,10 @@ CPP_BRIDGE = Build(SOURCES / "cpp_backend.cpp", python_module=True)
 COMPILED_PATH = Build(SOURCES / "compiled_path.cpp", python_module=True)
 
 
-def builds_for(plugin: object) -> list[Build]:
+def builds_for(plugin: BasePlugin) -> list[Build]:
     """Return all that a plugin's compiled path needs, which is nothing if it has none."""
-    own = [Build(Path(source), is_tuned=True) for source in getattr(plugin, "compiled_sources", ())]
+    sources = getattr(plugin, "compiled_sources", ()) if plugin.device_type == "cpu" else ()
+    own = [Build(Path(source), is_tuned=True) for source in sources]
     return [*own, COMPILED_PATH] if own else []
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import inspect
+import os
 import pkgutil
 import re
 import weakref
@@ -103,6 +104,8 @@ def _member_problems(plugin: type[BasePlugin]) -> Iterator[str]:
             yield f"`{member}` is a string. Write a list: [{value!r}]."
         if not (isinstance(value, Collection) and all(isinstance(name, str) for name in value)):
             yield f"`{member}` is {value!r}. Set it to a list of names."
+    if isinstance(source := getattr(plugin, "compiled_sources", ()), str | os.PathLike):
+        yield f"`compiled_sources` is one path. Write a list: [{source!r}]."
     if any("." in module for module in plugin.requires):
         yield "`requires` names a submodule, which can't be found without an import. Name its top package."
     if not isinstance(plugin.priority, int):

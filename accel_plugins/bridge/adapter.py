@@ -65,13 +65,17 @@ class Adapter:
                 return group
         return next((group for group in self.groups if group.plugin.any_device), self.groups[0])
 
-    def find_program(self, name: str, outputs: Tensors, inputs: Tensors, op: int, rank: int, tag: int) -> Any:
-        """The front asks this. ``rank`` is a root or a peer, and it and ``op`` are -1 for none."""
+    def find_program(
+        self, name: str, outputs: Tensors, inputs: Tensors, op: int | None, rank: Any, tag: int
+    ) -> Any:
+        """The front asks this. ``rank`` is the root or the peer, if the call has one."""
         group = self.groups[0] if len(self.groups) == 1 else self.group_for(outputs or inputs)
         make_work = functools.partial(_work_for, group)
         if name not in ("send", "recv"):
-            reduction, root = _REDUCTIONS.get(op), None if rank == -1 else rank
-            return group.collectives.find_program(name, outputs, inputs, reduction, root, make_work)
+            if op is not None and op not in _REDUCTIONS:
+                return False
+            reduction = None if op is None else _REDUCTIONS[op]
+            return group.collectives.find_program(name, outputs, inputs, reduction, rank, make_work)
         if self._finds_batches or not isinstance(group.messages, MessageChannel):
             return False
         return group.messages.find_program(name, outputs[0], rank, tag, make_work)

@@ -11,10 +11,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from accel_plugins.ccl.compiled import SOURCE, CompiledTable
+from accel_plugins.ccl.compiled import SOURCE, CompiledTable, can_compile
 from accel_plugins.ccl.library import NonblockingConfig
 from accel_plugins.ccl.table import CclTable
-from accel_plugins.communicator import Communicator, CompiledCalls, GroupInfo, Message, is_compiled
+from accel_plugins.communicator import Communicator, CompiledCalls, GroupInfo, Message
 from accel_plugins.compiler import compiled_library
 
 if TYPE_CHECKING:
@@ -26,8 +26,6 @@ _ENTRY_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 0.001
 _ALWAYS = contextlib.nullcontext(True)
 _ON_HOST = 1  # ncclScalarHostImmediate
-#: Every call goes through these, so C++ can't make the calls of a class that overrides one.
-_PER_CALL_HOOKS = ("stream", "synchronize", "acquire", "release", "call")
 
 
 class CclCommunicator(Communicator):
@@ -148,7 +146,7 @@ class CclCommunicator(Communicator):
             self._move("AlltoAll", input, output, input.numel() // parts)
 
     def compiled_calls(self) -> CompiledCalls | None:
-        if self._comm is None or not all(is_compiled(type(self), hook) for hook in _PER_CALL_HOOKS):
+        if self._comm is None or not can_compile(type(self)):
             return None
         if self._compiled is None and (path := compiled_library(SOURCE)):
             size, check = self.group.size, self._check_compiled

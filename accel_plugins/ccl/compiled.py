@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from accel_plugins.ccl.table import CALL_OF_METHOD, CclTable
+from accel_plugins.communicator import is_compiled
 
 if TYPE_CHECKING:
     import torch
@@ -35,8 +36,21 @@ _CALLS = (
 _ARGUMENTS = ("input", "output", "count", "dtype", "op", "root", "peer", "comm", "stream", "result_out")
 _CLOSED = 2
 _TABLE, _FUNCTION = struct.Struct("Pqqqq"), struct.Struct("P8s")
-#: No C ``int`` is this. A table's enum values must be below the second, to fit in a code.
-_NEVER, _ENUM_LIMIT = 1 << 40, 1 << 28
+#: A result that no C ``int`` equals.
+_NEVER = 1 << 40
+#: An enum value fits in a code if it is below this.
+_ENUM_LIMIT = 1 << 28
+
+
+def can_compile(communicator: Any) -> bool:
+    """Say whether a class's calls need neither a stream's order nor a hook that it has overridden."""
+    table, hooks = communicator.table, ("stream", "synchronize", "acquire", "release", "call")
+    is_ordered = table.stream_ordered or table.ordered_launches
+    return (
+        not is_ordered
+        and hasattr(communicator, "compiled_calls")
+        and all(is_compiled(communicator, hook) for hook in hooks)
+    )
 
 
 @functools.cache

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from accel_plugins.capabilities import Capabilities, Support
-from accel_plugins.ccl.compiled import SOURCE
+from accel_plugins.ccl.compiled import SOURCE, can_compile
 from accel_plugins.ccl.table import CALL_OF_METHOD, CclTable
 from accel_plugins.errors import PluginError, SetupError
 from accel_plugins.plugin import Plugin, Probe
@@ -19,7 +21,9 @@ class CclPlugin(Plugin):
     To declare more, override the property: ``dataclasses.replace(super().capabilities, ...)``.
     """
 
-    compiled_sources = (SOURCE,)
+    @property
+    def compiled_sources(self) -> Sequence[Path]:  # type: ignore[override]
+        return [SOURCE] if can_compile(self._communicator()) else []
 
     @property
     def capabilities(self) -> Capabilities:  # type: ignore[override]
@@ -58,11 +62,14 @@ class CclPlugin(Plugin):
         )
 
     def _table(self) -> CclTable:
+        return self._communicator().table
+
+    def _communicator(self) -> Any:
         communicator = self.communicator
         found = pkgutil.resolve_name(communicator) if isinstance(communicator, str) else communicator
         if not hasattr(found, "table"):
             raise PluginError(self.name, "`communicator` has no `table`. Use a CclCommunicator that sets it.")
-        return found.table
+        return found
 
 
 def _reductions(table: CclTable) -> tuple[Support, ...]:

@@ -222,6 +222,7 @@ class Session:
             words = ["mpiexec", "-n", str(target.world_size), *words, "--in-process"]
         else:
             words += ["--world-size", str(target.world_size)]
+        words += ["--islands", ",".join(map(str, target.islands))] if target.islands else []
         words += ["--share-devices"] * target.share_devices + ["--huge"] * plan.huge
         words += [word for module in target.imports for word in ("--import", module)]
         words += ["--cases", listed.module] * (listed.module in plan.modules)

@@ -12,7 +12,7 @@
 
 namespace {
 
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
+using ReleasingGil = py::call_guard<py::gil_scoped_release>;
 
 Place to_place(py::handle place) {
   auto [slot, offset] = place.cast<std::pair<int, size_t>>();
@@ -40,17 +40,17 @@ Step to_step(const py::tuple& step) {
 
 void bind_jobs(py::module_& module) {
   py::class_<Program, std::shared_ptr<Program>>(module, "Program")
-      .def(
-          py::init([](std::shared_ptr<Lane> lane, py::object plan, py::list steps, size_t slots,
-                      std::vector<int> writes, std::vector<std::pair<int, int>> apart, py::object make_work) {
-            auto program = std::make_shared<Program>();
-            program->lane = std::move(lane);
-            program->plan.set(plan);
-            program->make_work.set(make_work);
-            for (py::handle step : steps) program->steps.push_back(to_step(step.cast<py::tuple>()));
-            std::tie(program->slots, program->writes, program->apart) = std::tie(slots, writes, apart);
-            return program;
-          }));
+      .def(py::init([](std::shared_ptr<Lane> lane, py::object plan, py::list steps, size_t slots,
+                       std::vector<int> writes, std::vector<std::pair<int, int>> apart, bool copies_input,
+                       py::object make_work) {
+        auto program = std::make_shared<Program>();
+        program->lane = std::move(lane);
+        program->plan.set(plan), program->copies_input = copies_input;
+        program->make_work.set(make_work);
+        for (py::handle step : steps) program->steps.push_back(to_step(step.cast<py::tuple>()));
+        std::tie(program->slots, program->writes, program->apart) = std::tie(slots, writes, apart);
+        return program;
+      }));
 
   py::class_<Entry, std::shared_ptr<Entry>>(module, "Entry")
       .def("read",
@@ -107,9 +107,9 @@ void bind_lane(py::module_& module) {
       .def("unfinished", &Lane::unfinished)
       .def("let_go", &Lane::let_go)
       .def("hold", &Lane::hold)
-      .def("help", &Lane::help, WithoutGil())
-      .def("serve", &Lane::serve, WithoutGil())
-      .def("wait_until_quiet", &Lane::wait_until_quiet, WithoutGil());
+      .def("help", &Lane::help, ReleasingGil())
+      .def("serve", &Lane::serve, ReleasingGil())
+      .def("wait_until_quiet", &Lane::wait_until_quiet, ReleasingGil());
 
   module.def("start_stamps", [](uint64_t last) { stamps = last; });
   module.def("next_stamp", [] { return ++stamps; });
@@ -120,19 +120,17 @@ void bind_front(py::module_& module) {
       .def(py::init<py::object, WorkPtr, py::dict>())
       .def("take_batch", &Front::take_batch);
 
-  // torch's own bindings would turn the last two answers into plainer objects.
-  py::class_<CompiledWork, Work, c10::intrusive_ptr<CompiledWork>>(module, "CompiledWork")
-      .def("move_to_python", &CompiledWork::move_to_python)
-      .def(
-          "wait",
-          [](CompiledWork& work, py::object timeout) {
-            if (!timeout.is_none()) return work.in_python().attr("wait")(timeout).cast<bool>();
-            py::gil_scoped_release release;
-            return work.wait(kNoTimeout);
-          },
-          py::arg("timeout") = py::none())
-      .def("exception", [](CompiledWork& work) { return work.in_python().attr("exception")(); })
-      .def("get_future", [](CompiledWork& work) { return work.in_python().attr("get_ordered_future")(); });
+  py::class_<CompiledWork, Work, c10::intrusive_ptr<CompiledWork>> work(module, "CompiledWork");
+  work.def("move_to_python", &CompiledWork::move_to_python);
+  auto wait = [](CompiledWork& work, py::object timeout) {
+    return timeout.is_none() ? work.wait(kNoTimeout) : work.in_python().attr("wait")(timeout).cast<bool>();
+  };
+  work.def("wait", wait, py::arg("timeout") = py::none());
+  // torch's own bindings of these warn, or turn an exception or a future into a plainer object.
+  work.def("get_future", [](CompiledWork& work) { return work.in_python().attr("get_ordered_future")(); });
+  for (const char* name : {"exception", "is_success", "result", "source_rank", "synchronize"}) {
+    work.def(name, [name](CompiledWork& work) { return work.in_python().attr(name)(); });
+  }
 
 #if TORCH_VERSION_MINOR >= 14
   // In place of Backend.__init__. A class of our own would keep torch from finding a Python subclass's

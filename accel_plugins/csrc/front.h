@@ -15,7 +15,7 @@ struct Request {
   const char* name;
   TensorRefs outputs, inputs;
   const ReduceOp* op = nullptr;
-  int64_t root = -1;  // or the peer
+  std::optional<int64_t> root;  // or the peer
   int64_t tag = 0;
 };
 
@@ -38,7 +38,7 @@ class Front {
     for (auto [output, input] : program->apart) {
       if (job->memory[output].overlaps(job->memory[input])) return nullptr;
     }
-    if (options.asyncOp) job->outputs = copies(request.outputs);
+    for (auto* tensor : options.asyncOp ? request.outputs : TensorRefs()) job->add_output(*tensor);
     job->add(program);
     if (!program->lane->submit(job, options.asyncOp, options.timeout.count() / 1000.0)) return nullptr;
     return options.asyncOp ? work_for(job) : finished_;
@@ -121,9 +121,9 @@ class Front {
   }
 
   std::shared_ptr<Program> find(const Request& request, bool outlasts_call) {
-    int64_t op = request.op ? request.op->op_ : -1;
-    if (op == ReduceOp::PREMUL_SUM) return nullptr;
-    Key key{(int64_t)request.name, op, request.root, request.tag != 0, (int64_t)request.outputs.size()};
+    auto op = request.op ? std::optional<int64_t>(request.op->op_) : std::nullopt;
+    Key key{(int64_t)request.name, op.value_or(0), request.root.value_or(0), request.tag != 0,
+            (int64_t)request.outputs.size()};
     for (auto* side : {&request.outputs, &request.inputs}) {
       for (auto* tensor : *side) {
         if (!tensor->defined() || !Memory::is_plain(*tensor, outlasts_call)) return nullptr;
@@ -147,7 +147,7 @@ class Front {
   }
 
   // Python has no answer until it has made the call once, and null for a route that only it can run.
-  std::optional<std::shared_ptr<Program>> ask(const Request& request, int64_t op) {
+  std::optional<std::shared_ptr<Program>> ask(const Request& request, std::optional<int64_t> op) {
     py::gil_scoped_acquire gil;
     py::object answer = adapter_->object().attr("find_program")(
         request.name, copies(request.outputs), copies(request.inputs), op, request.root, request.tag);
@@ -162,10 +162,12 @@ class Front {
       auto& planned = std::get<Exchange>(each.program->steps[0])[0];
       if (!Memory::is_plain(each.tensor, true) || each.tensor.numel() != planned.count) return nullptr;
       if (each.program->lane != messages[0].program->lane) return nullptr;
-      void* data = job->memory.emplace_back(each.tensor, true).data;
+      Memory& memory = job->memory.emplace_back(each.tensor, !each.program->copies_input);
+      if (each.program->copies_input) memory.take_copy();
+      void* data = memory.data;
       job->messages.push_back(
           {planned.code, data, planned.count, each.tag, planned.peer, planned.is_receive});
-      if (planned.is_receive) job->outputs.push_back(each.tensor);
+      if (planned.is_receive) job->add_output(each.tensor);
       job->add(each.program, each.tag);
     }
     if (!job->program().lane->submit(job, true, 0)) return nullptr;

@@ -70,6 +70,7 @@ struct Program {
   std::vector<int> writes;
   std::vector<std::pair<int, int>> apart;
   size_t slots;
+  bool copies_input;
 };
 
 // What the flight recorder keeps.
@@ -87,7 +88,23 @@ struct Job {
   enum State { kSucceeded = 1, kUnsuccessful = 2, kDone = 3, kAdopted = 4 };
 
   void add(std::shared_ptr<Program> program, int64_t tag = 0) {
-    entries.push_back(std::make_shared<Entry>(std::move(program), tag));
+    Entry& entry = *entries.emplace_back(std::make_shared<Entry>());
+    entry.program = std::move(program), entry.tag = tag;
+  }
+
+  void add_output(const Tensor& tensor) {
+    outputs.push_back(tensor);
+    output_bytes_.push_back(tensor.storage().nbytes());
+  }
+
+  // A tensor's own `resize_` holds no lock, so it may have copied the old values just as the job ended.
+  // Only the first wait asks, since the tensor is the caller's again after that.
+  bool has_grown_output() {
+    if (was_awaited_.exchange(true)) return false;
+    for (size_t index = 0; index < outputs.size(); ++index) {
+      has_lost_output |= outputs[index].storage().nbytes() > output_bytes_[index];
+    }
+    return has_lost_output;
   }
 
   Program& program() const { return *entries[0]->program; }
@@ -204,6 +221,8 @@ struct Job {
 
   std::vector<c10::DataPtr> scratch_;
   uint64_t ticket_ = 0;
+  c10::SmallVector<size_t, 2> output_bytes_;
+  std::atomic<bool> was_awaited_ = false;
 };
 
 }  // namespace

@@ -19,7 +19,8 @@ std::atomic<uint64_t> stamps;
 // A forked child leaves its parent's lanes alone, whose locks may be held for ever.
 std::atomic<int> forks;
 
-// A Python dict whose size is read without the GIL. A thread sees its own changes, and needs no other's.
+// A Python dict whose size is read without the GIL. A thread sees its own changes at once, and its calls have
+// no order with those of another thread.
 class Watched {
  public:
   explicit Watched(py::dict dict) : dict_(std::move(dict)) {}
@@ -27,6 +28,14 @@ class Watched {
 
  private:
   Target dict_;
+};
+
+// Some callers hold the GIL, such as torch's binding of `synchronize`. The server and the watchdog need it.
+struct WithoutGil {
+  WithoutGil() {
+    if (PyGILState_Check()) release.emplace();
+  }
+  std::optional<py::gil_scoped_release> release;
 };
 
 // Nothing that may take the GIL happens under `mutex_`: not even dropping a job or an entry.
@@ -55,6 +64,7 @@ class Lane {
   // Takes the job, or returns false with nothing done. A blocking call has ended when this returns.
   bool submit(const JobPtr& job, bool is_async, double call_timeout) {
     if (has_stopped() || is_observed() || inside_ == this) return false;
+    WithoutGil released;
     job->is_on_caller = !is_async && settings_.can_abort;
     bool starts_here = job->is_on_caller || settings_.is_concurrent;
     c10::SmallVector<std::shared_ptr<Entry>, 2> forgotten;
@@ -93,13 +103,14 @@ class Lane {
   // Returns whether the job has succeeded. If not, Python's `wait` has the last word.
   bool wait(const JobPtr& job, bool is_blocking_call = false) {
     if (is_observed() || inside_ == this) return false;
+    WithoutGil released;
     for (bool helps = is_helpable(); !job->is_done() && !has_stopped(); helps &= settings_.is_concurrent) {
       if (!(helps && help(job, kSliceSeconds))) sleep_until_done(*job);
       if (job->is_done()) break;
       hurry(*job);
       on_signal(false, [&](py::handle) { owner_.call<void>("note_interruption", job, is_blocking_call); });
     }
-    return job->state & Job::kSucceeded;
+    return job->state & Job::kSucceeded && !job->has_grown_output();
   }
 
   // Advances the job, and those before it, on this thread. Returns false if that is up to another.
@@ -247,8 +258,10 @@ class Lane {
   std::atomic<double> timeout;
 
  private:
-  // A thread looks for a signal this often. A server naps for the other time after its last job.
-  static constexpr double kSliceSeconds = 0.05, kIdleSeconds = 0.1, kYieldSeconds = 50e-6, kOnlyStart = -1;
+  static constexpr double kSliceSeconds = 0.05;   // between two looks for a signal
+  static constexpr double kIdleSeconds = 0.1;     // for which the server stays after the last job
+  static constexpr double kYieldSeconds = 50e-6;  // before a waiting thread sleeps
+  static constexpr double kOnlyStart = -1;        // as a patience: don't wait at all
   static constexpr size_t kMostJobs = 4096, kPollsPerSlice = 16, kLargeBytes = 4 << 20;
 
   // A caller could not be got out of a call that blocks, by Ctrl-C or by a timeout.
@@ -334,7 +347,7 @@ class Lane {
     py::gil_scoped_acquire gil;
     py::object executor = owner_.object().attr("executor");
     auto* outer = std::exchange(inside_, is_inside ? this : inside_);
-    // From here, since a handler would run as soon as any Python did.
+    // C++ sets this, since calling a Python function to set it would run the handler first.
     if (is_inside) executor.attr("thread_inside") = PyThread_get_thread_ident();
     std::optional<py::error_already_set> error;
     if (PyErr_CheckSignals()) error.emplace();
@@ -387,7 +400,8 @@ class Lane {
         job->agree();
         return false;
       }
-    } catch (py::error_already_set& error) {  // a signal's, since Python keeps any other for the waiter
+    } catch (py::error_already_set& error) {
+      // It is a signal handler's exception: Python keeps any other in the job.
       stop();
       owner_.call<void>("abandon", job, error.value());
       throw;

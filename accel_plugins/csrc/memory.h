@@ -6,6 +6,7 @@
 #include <pthread.h>
 
 #include <cstring>
+#include <memory>
 #include <mutex>
 #include <unordered_map>
 
@@ -14,7 +15,7 @@
 namespace {
 
 // Puts off the freeing of memory that is in use, as when FSDP resizes a storage in the middle of a call.
-// A storage that was pinned once keeps `Pins::free` as its deleter, so nothing is undone behind its owner's
+// A storage keeps `Pins::free` as its deleter afterwards, since another thread could not safely put torch's
 // back.
 class Pins {
  public:
@@ -30,7 +31,7 @@ class Pins {
     ++use.count, use.storage = storage.unsafeGetStorageImpl();
   }
 
-  // Returns what its storage was given when pinned memory was taken from it.
+  // Returns the address of the new memory that a storage was given in place of this.
   static const void* successor(const void* memory) {
     std::lock_guard lock(table().mutex);
     return table().uses.at(memory).successor;
@@ -106,11 +107,23 @@ class Memory {
     return data < other.data + other.nbytes && other.data < data + nbytes;
   }
 
+  // From now on the job reads a copy, so the caller may change the tensor.
+  void take_copy() {
+    copy_.reset(new char[nbytes]);
+    data = static_cast<char*>(std::memcpy(copy_.get(), data, nbytes));
+  }
+
   // Returns whether what was written is in the tensor. torch moves even a storage that is resized to its own
   // size.
   bool deliver() const {
-    if (!pinned_ || storage_.data() == pinned_.get()) return true;
-    py::gil_scoped_acquire gil;  // so that Python doesn't resize it again meanwhile
+    if (!pinned_) return true;
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (!is_known_to_python(*storage_.unsafeGetStorageImpl()) && storage_.data() == pinned_.get())
+      return true;
+    // Python's `resize_` may be copying the old values right now. It holds the GIL until it has moved the
+    // storage.
+    py::gil_scoped_acquire gil;
+    if (storage_.data() == pinned_.get()) return true;
     if (storage_.nbytes() != storage_nbytes_ || storage_.data() != Pins::successor(pinned_.get()))
       return false;
     std::memcpy(static_cast<char*>(storage_.mutable_data()) + (data - static_cast<char*>(pinned_.get())),
@@ -119,7 +132,7 @@ class Memory {
   }
 
   void release() {
-    pinned_.reset();
+    pinned_.reset(), copy_.reset();
     storage_ = {};
     tensor.reset();
   }
@@ -129,6 +142,15 @@ class Memory {
   size_t nbytes;
 
  private:
+  static bool is_known_to_python(const auto& storage) {
+    if constexpr (requires { storage.pyobj_slot()->load_pyobj(); }) {
+      return storage.pyobj_slot()->load_pyobj();
+    } else {
+      return storage.pyobj_slot()->_unchecked_untagged_pyobj();
+    }
+  }
+
+  std::unique_ptr<char[]> copy_;
   c10::Storage storage_;
   size_t storage_nbytes_ = 0;
   std::unique_ptr<void, void (*)(void*)> pinned_{nullptr, &Pins::unpin};

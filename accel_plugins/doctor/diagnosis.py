@@ -78,6 +78,7 @@ def _survey(backend: str | None, device: str | None, imports: Sequence[str], tim
     from accel_plugins.autoload import register_backends
     from accel_plugins.bridge.release import bridge_name
 
+    compiler.compiled_path_setting()  # refuses a wrong value
     register_backends()
     import_modules(imports)
     plugins = sorted(registry.plugins(), key=lambda plugin: (plugin.device_type, plugin.name))
@@ -87,7 +88,7 @@ def _survey(backend: str | None, device: str | None, imports: Sequence[str], tim
         try:
             probes[plugin], details = call.result()
         except CallFailed as failure:
-            probes[plugin], details = failed_probe(str(failure)), {"versions": {}, "flags": {}}
+            probes[plugin], details = failed_probe(str(failure)), {"versions": {}, "flags": {}, "path": None}
         entries.append(_entry(plugin, probes[plugin]) | details)
     note = untested_note(torch.__version__)
     return {
@@ -114,13 +115,14 @@ def _survey(backend: str | None, device: str | None, imports: Sequence[str], tim
 
 def _examine(plugin: BasePlugin) -> tuple[Probe, Report]:
     probe = probe_here(plugin)
-    details: Report = {"versions": {}, "flags": {}}
+    details: Report = {"versions": {}, "flags": {}, "path": None}
     try:
         details["flags"] = {
             name: value for name, value in vars(plugin.capabilities).items() if isinstance(value, bool)
         }
         if probe and isinstance(plugin, Plugin):
             communicator_class(plugin)
+            details["path"] = _path(plugin)
     except Exception as error:
         problem = error.problem if isinstance(error, PluginError) else f"`capabilities` raised {error!r}"
         probe = Probe(0, "probe failed", problem)
@@ -140,20 +142,17 @@ def _entry(plugin: BasePlugin, probe: Probe) -> Report:
         "priority": plugin.priority,
         "evidence": plugin.evidence,
         "environment": {name: os.environ[name] for name in plugin.environment if name in os.environ},
-        "path": _path(plugin),
         **dataclasses.asdict(probe),
     }
 
 
-def _path(plugin: BasePlugin) -> Report | None:
+def _path(plugin: Plugin) -> Report:
     """Say whether a backend's planned calls run in C++ or in Python, and why."""
-    if not isinstance(plugin, Plugin):
-        return None
     builds, setting = compiler.builds_for(plugin), compiler.compiled_path_setting()
-    if not builds:
-        return {"compiled": False, "reason": "the plugin has no compiled calls"}
     if plugin.device_type != "cpu":
         return {"compiled": False, "reason": "the compiled path takes only CPU tensors"}
+    if not builds:
+        return {"compiled": False, "reason": "its Communicator's calls need Python"}
     if setting is False:
         return {"compiled": False, "reason": f"{compiler.VARIABLE} forbids the compiled path"}
     if all(each.library.exists() for each in builds):

@@ -32,7 +32,7 @@ def show(report: Report) -> None:
     console.print(_plugin_table(report))
     say("Default backends: " + ", ".join(map(":".join, report["default_backends"].items())))
     for plugin in report["plugins"]:
-        if plugin["devices"] > 0 and (path := plugin["path"]):
+        if path := plugin["path"]:
             kind = "compiled" if path["compiled"] else "Python"
             say(f"{plugin['name']} on {plugin['device_type']} takes the {kind} path: {path['reason']}.")
 

@@ -26,12 +26,13 @@ typedef struct {
   void* data;
   uint64_t count;
   int64_t tag;
-  int64_t peer;
+  int64_t peer; /* never -1: a receive from any source is left to Python */
   int64_t is_receive;
 } accel_message;
 
 /* The first two start a call. If that is pending, they set the ticket, and `wait` is called with it until it
- * has ended or failed. Only with `independent_p2p` are there several at once, from any threads.
+ * has ended or failed. Their arguments last only until they return. Only with `independent_p2p` are there
+ * several at once, from any threads.
  */
 typedef struct accel_calls {
   int64_t (*collective)(struct accel_calls* self, const accel_collective* call, uint64_t* ticket);

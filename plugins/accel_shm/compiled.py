@@ -95,8 +95,10 @@ class Compiled:
         pids = (c_int64 * size)(*segment.pids)
         ways = memory.is_allowed, segment.spin, not memory.is_demanded, slot_bytes, has_spares
         self.address: int = self._library.open(*segment.body, segment.rank, size, pids, *ways)
+        if not self.address:
+            raise MemoryError(f"shm's compiled calls have no room for a group of {size} ranks")
         weakref.finalize(self, self._library.free, self.address).atexit = False
-        #: By ticket. C++ may write to their tensors whenever any transfer is waited for.
+        #: The transfers that have not ended. Any wait may write to their tensors.
         self._pending: dict[int, object] = {}
         self._ticket = ctypes.byref(c_uint64())
 

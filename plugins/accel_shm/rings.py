@@ -31,6 +31,8 @@ _ADDRESS = struct.Struct("Q")
 _HEADER = struct.Struct("qqq32s")
 _DATA_OFFSET = _SPARE.size + _HEADER.size
 _SPARE_BYTES = 128 << 10
+#: C++ lays the same memory out with more headers, and must have room for as much data.
+_RECORD_BYTES = 1024
 _NOWHERE = torch.empty(0, device="cpu")
 
 
@@ -67,6 +69,7 @@ class Ring:
     def __init__(self, layout: Layout, cell_bytes: int) -> None:
         self._offsets = [layout.semaphore(value) for value in (_CELLS, 0, 0, 0)]
         self.cells = deque(layout.reserve(_DATA_OFFSET + cell_bytes) for _ in range(_CELLS))
+        layout.reserve(_RECORD_BYTES)
         self.parcels: deque[Parcel] = deque()
         #: Lent messages that wait for the other end's word, oldest first.
         self.lent: deque[Parcel] = deque()
@@ -97,6 +100,7 @@ class Rings:
         self._cell_bytes = max(budget // max(size - 1, 1) // _CELLS // 64 * 64, 1024)
         #: A send that fits in the ring ends without its receiver, so it is never lent.
         self._most_copied = _CELLS * max(self._cell_bytes, _SPARE_BYTES)
+        layout.reserve(_RECORD_BYTES)
         self._bell_offsets = [layout.semaphore() for _ in range(size)]
         pairs = [(source, target) for source in range(size) for target in range(size) if source != target]
         self._rings = {pair: Ring(layout, self._cell_bytes) for pair in pairs}

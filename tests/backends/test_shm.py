@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from accel_plugins import SetupError
-from ranks import run_ranks
+from ranks import COMPILED, IN_PYTHON, run_ranks
 from toy_backends import init, store
 
 
@@ -58,6 +58,25 @@ def test_a_large_message_that_nobody_receives_yet_does_not_hold_up_the_others():
                 send.wait()
 
     run_ranks(main, 6, "shm")
+
+
+@pytest.mark.parametrize("env", [COMPILED, IN_PYTHON], ids=["compiled", "python"])
+@pytest.mark.parametrize(("size", "nbytes"), [(2, 512 << 10), (3, 256 << 10), (4, 174_720), (5, 256 << 10)])
+def test_a_send_that_fills_its_buffers_ends_without_its_receiver_whatever_went_before(size, nbytes, env):
+    def main(rank, size):
+        for step in range(6):
+            small, large = (torch.full([each], step, dtype=torch.uint8) for each in (12_000, nbytes))
+            messages = [(small, size - 1)] * (size > 2) + [(large, 1)]
+            for tensor, peer in messages if rank == 0 else ():
+                dist.send(tensor, peer)
+            dist.barrier()
+            for tensor, peer in messages:
+                if rank == peer:
+                    dist.recv(received := torch.empty_like(tensor), 0)
+                    assert torch.equal(received, tensor)
+            dist.barrier()
+
+    run_ranks(main, size, "shm", env=env, group_timeout=20)
 
 
 def test_too_little_room_is_an_error_on_every_rank(tmp_path):

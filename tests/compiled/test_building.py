@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from accel_plugins import SetupError, compiler, get_communicator
 from accel_plugins.bridge.release import bridge_name
+from accel_plugins.ccl import compiled as ccl
 from accel_plugins.registry import registry
 from ranks import run_ranks
 from toy_backends import init
@@ -20,7 +21,7 @@ from toy_backends import init
 def cache(tmp_path):
     """Return the variables of a cache that lacks only shm's library, and of a stand-in for the compiler."""
     own, *others = compiler.builds_for(registry.find("shm"))
-    tables = compiler.builds_for(registry.find("oneccl"))[:1]
+    tables = [compiler.Build(ccl.SOURCE, is_tuned=True)]
     bridges = [compiler.CPP_BRIDGE] if bridge_name() == "C++" else []
     (folder := tmp_path / "cache").mkdir()
     for library in (each.make() for each in (*others, *tables, *bridges)):

@@ -159,6 +159,56 @@ def test_a_call_that_nobody_waits_for_times_out_and_its_memory_goes_with_the_gro
     run(main)
 
 
+@pytest.mark.parametrize("growth", [0, 4])
+def test_a_storage_that_is_being_resized_as_its_call_ends_gets_the_result_or_an_error(growth):
+    """torch copies the old values and then moves the storage, which for this one takes milliseconds."""
+
+    def main(rank, size):
+        for _ in range(10):
+            whole = torch.ones(1 << 23)
+            dist.barrier()
+            work = dist.all_reduce(view := whole[:4], async_op=True)
+            if rank == 0:
+                whole.resize_(len(whole) + growth) if growth else whole.untyped_storage().resize_(
+                    whole.nbytes
+                )
+            with contextlib.suppress(*[dist.DistBackendError] if growth and rank == 0 else []):
+                assert work.wait() and view.tolist() == [2] * 4
+
+    run(main)
+
+
+def test_a_caller_that_holds_the_gil_can_wait_for_a_late_peer():
+    def main(rank, size):
+        everyday_calls(rank, size)
+        time.sleep(0.3 * (1 + rank))
+        dist.Work.synchronize(dist.all_reduce(total := torch.ones(1), async_op=True))
+        assert total.item() == 2
+
+    run(main, timeout=60)
+
+
+def test_a_wrong_root_or_op_is_refused():
+    def main(rank, size):
+        everyday_calls(rank, size)
+        with pytest.raises(ValueError, match=r"the root .* is -1"):
+            dist.group.WORLD.broadcast(torch.ones(1), -1)
+        with pytest.raises(ValueError, match="`op` is"):
+            dist.all_reduce(torch.ones(2), dist.ReduceOp(dist.ReduceOp.RedOpType(9)))
+
+    run(main)
+
+
+def test_small_sends_start_from_copies_as_in_python():
+    def main(rank, size):
+        everyday_calls(rank, size)
+        tensors = [torch.full([4096], float(rank)) for _ in range(100)]
+        ops = [dist.P2POp(op, tensor, 1 - rank) for op in (dist.isend, dist.irecv) for tensor in tensors]
+        assert dist.batch_isend_irecv(ops)[0].wait() and torch.cat(tensors).unique().tolist() == [1 - rank]
+
+    run(main)
+
+
 def test_a_group_is_freed_with_all_that_it_compiled():
     def main(rank, size):
         group = dist.new_group()

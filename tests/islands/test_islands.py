@@ -121,6 +121,17 @@ def test_tags_any_source_mismatches_and_timeouts_hold_across_islands():
     run_on_islands("aab", main)
 
 
+def test_a_tag_that_the_vendor_lacks_is_refused_for_every_peer():
+    def main(rank, size):
+        for peer in {0, 1, 2} - {rank}:
+            with pytest.raises(ValueError, match="tags are not supported"):
+                dist.isend(torch.ones(1), peer, tag=7)
+
+    run_on_islands(
+        "aab", main, "toy", plugins=[toy(TransferOnly, ops={"transfer": Support()}, multi_host=False)]
+    )
+
+
 def test_every_survivor_is_told_of_a_death_in_another_island():
     def main(rank, size):
         dist.barrier()

@@ -46,6 +46,7 @@ def reducing(**fields):
         (declaring(ops={"transfer": Support(dtypes=["torch.float32"])}), "Did you mean 'float32'"),
         (declaring(ops={"transfer": Support(multiple_of=512, max_bytes=100)}), "max_bytes` is 100"),
         ({"between_islands": Plugin}, "`between_islands` is .* a backend's name"),
+        ({"compiled_sources": "calls.cpp"}, "`compiled_sources` is one path"),
         ({"requires": None}, "`requires` is None. Set it to a list"),
         ({"communicator": type("Typo", (Mover,), {"allreduce": print})}, "Rename it to `all_reduce`"),
         (declaring(ops={"transfer": Support(dtypes=None)}), "dtypes` is None"),

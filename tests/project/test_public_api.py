@@ -1,5 +1,6 @@
 """Pins what users may rely on. A line may be added to public_api.txt, and never removed or changed."""
 
+import ast
 import dataclasses
 import inspect
 from pathlib import Path
@@ -36,7 +37,25 @@ def describe(name, value):
                 yield from describe(f"{name}.{member}", attribute if inspect.isfunction(attribute) else None)
 
 
+def adapter(module, name):
+    """Read from the source, since its framework need not be installed."""
+    path = Path(accel_plugins.__file__).parent / "frameworks" / module.replace(".", "/")
+    source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
+    (found,) = (node for node in ast.parse(source).body if getattr(node, "name", "") == name)
+    yield (name := f"accel_plugins.frameworks.{module}.{name}")
+    for method in found.body:
+        if isinstance(method, ast.FunctionDef) and (method.name == "__init__" or method.name[0] != "_"):
+            yield f"{name}.{method.name}"
+            yield from (
+                f"{name}.{method.name}(#{place} {each.arg})" for place, each in enumerate(method.args.args)
+            )
+            yield from (f"{name}.{method.name}({each.arg})" for each in method.args.kwonlyargs)
+
+
 def public_api():
+    yield from adapter("torchft", "ProcessGroup")
+    yield from adapter("vllm", "PlatformMixin")
+    yield from adapter("vllm.communicator", "DeviceCommunicator")
     for module in (accel_plugins, accel_plugins.cost):
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))

@@ -133,8 +133,8 @@ extern "C" {
 
 Ccl* ccl_open(const Table* table) { return new Ccl{{collective, transfer, wait}, *table}; }
 
-// Refuses any further call. Waits for the one inside to leave: a blocking one, only until it has surely
-// entered.
+// Refuses any further call, and waits for the current one to return. One that blocks never would, so it only
+// gets the time to reach the library, where the abort that follows can end it.
 void ccl_close(Ccl* ccl, double entry_seconds) {
   ccl->is_closed = true;
   if (ccl->inside.try_lock_for(Seconds(ccl->table.is_nonblocking ? 1e6 : entry_seconds)))

@@ -24,8 +24,13 @@ def build(imports: tuple[str, ...]) -> None:
 
     register_backends()
     import_modules(imports)
-    builds = [each for plugin in registry.plugins() for each in compiler.builds_for(plugin)]
-    for each in dict.fromkeys([compiler.COMPILED_PATH, *builds]):
+    builds = []
+    for plugin in registry.plugins():
+        try:
+            builds += compiler.builds_for(plugin) if plugin.installed() else []
+        except Exception as error:  # one broken plugin must not keep the others slow
+            click.echo(f"Passing over {plugin.name}: {error}", err=True)
+    for each in dict.fromkeys(builds):
         was_built, start = each.library.exists(), time.monotonic()
         if not was_built:
             click.echo(f"Compiling {each.source.name}")

@@ -83,12 +83,15 @@ class MessageChannel(Channel):
         if lane is None or peer in (self._own.rank, -1) or peer not in self._places:
             return False
         try:
-            call = self.describe(name, tensor, peer, tag)
+            call = self._planned(name, tensor, peer, tag)
         except (TypeError, ValueError, DistBackendError):
             return None  # the call itself raises this, or has its batch do so
         place, receives = self._places[peer], name == "recv"
         lowered = lower_message(transports[0], tensor.dtype, tensor.numel(), place, receives)
-        return lane.program(Planned(call, self._route), lowered, make_work) if lowered else False
+        if lowered is None:
+            return False
+        lowered = lowered._replace(copies_input=self._is_copied(call, tensor))
+        return lane.program(Planned(call, self._route), lowered, make_work)
 
     def running(self) -> list[Record]:
         oldest = first(self._loopback.pending)
@@ -107,10 +110,7 @@ class MessageChannel(Channel):
 
     def describe(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Call:
         """Check a ``send`` or a ``recv``. A ``peer`` of ``None`` is any source."""
-        # A program may give every message its own tag, and a backend that takes one takes them all.
-        any_tag = 0 if self._capabilities.tags else tag
-        key = (name, peer, any_tag, tensor.shape, tensor.dtype, tensor.device, tensor.layout)
-        call = self._plans.get(key) or self._plan(key)
+        call = self._planned(name, tensor, peer, tag)
         if tag:
             call = Call(name, call.outputs, call.inputs, peer=call.peer, tag=tag)
         if not is_plain(tensor):
@@ -155,6 +155,18 @@ class MessageChannel(Channel):
             self.fail_pending()
         return operations
 
+    def _planned(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Call:
+        # A program may give every message its own tag, and a backend that takes one takes them all.
+        any_tag = 0 if self._capabilities.tags else tag
+        key = (name, peer, any_tag, tensor.shape, tensor.dtype, tensor.device, tensor.layout)
+        return self._plans.get(key) or self._plan(key)
+
+    def _is_copied(self, call: Call, tensor: Tensor) -> bool:
+        """A send that starts at once may as well start from a copy, which takes less time than a pin."""
+        return (
+            bool(call.inputs) and not self.runs_in_order and tensor.nbytes <= _COPIED_BYTES and tensor.is_cpu
+        )
+
     def _check_start(self, calls: Sequence[tuple[Call, Tensor]]) -> None:
         if self.health.failure is not None:
             raise self.health.error()
@@ -193,8 +205,7 @@ class MessageChannel(Channel):
         needs_delivery = self._check is not None or not tensors[0].is_cpu
         for record, tensor in zip(operation.records, tensors, strict=False):
             call = record.call
-            # A send that starts at once may as well start from a copy, which takes less time than a pin.
-            if call.inputs and not self.runs_in_order and tensor.nbytes <= _COPIED_BYTES and tensor.is_cpu:
+            if self._is_copied(call, tensor):
                 alias = tensor.data.clone()
             else:
                 alias = pinned(tensor, operation, bool(call.outputs))

@@ -24,7 +24,9 @@ class MessageSwitch:
         self.runs_in_order = near.runs_in_order or far.runs_in_order
 
     def describe(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Call:
-        return self._channel(peer).describe(name, tensor, peer, tag)
+        # A tag that the vendor lacks is refused for every peer, so a program doesn't depend on its islands.
+        is_refused = tag and not self._near.declaration.capabilities.tags
+        return (self._near if is_refused else self._channel(peer)).describe(name, tensor, peer, tag)
 
     def start(self, calls: Sequence[tuple[Call, Tensor]], is_batch: bool) -> list[Operation]:
         operations = []

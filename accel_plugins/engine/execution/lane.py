@@ -37,7 +37,7 @@ _loading = threading.Lock()
 
 def compiled_module(plugin: Plugin) -> ModuleType | None:
     """Return the engine's C++, if the plugin is to take the compiled path. This may build it."""
-    libraries = [build.optional() for build in compiler.builds_for(plugin) if plugin.device_type == "cpu"]
+    libraries = [build.optional() for build in compiler.builds_for(plugin)]
     if not (libraries and all(libraries)):
         return None
     with _loading:
@@ -180,7 +180,7 @@ class Lane:
     def fail(self, job: Any, problem: str) -> None:
         assert self._transport is not None and self._transport.compiled_calls is not None
         error = MemoryError(problem) if problem else self._transport.compiled_calls.error(job.status)
-        self.health.fail_with(error, CompiledRecord(job.entries()[0]))
+        job.set_error(unraised(self.health.fail_with(error, CompiledRecord(job.entries()[0]))))
 
     def settle_dispute(self, job: Any) -> bool:
         """The ranks' headers are not the ones that they last agreed on."""

@@ -22,6 +22,7 @@ class Lowered(NamedTuple):
     slots: int = 0
     writes: Sequence[int] = ()
     apart: Sequence[tuple[int, int]] = ()
+    copies_input: bool = False
 
 
 class _NeedsPython(Exception):

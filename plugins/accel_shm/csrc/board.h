@@ -73,7 +73,10 @@ class Board {
       if (arrivals.read() != rounds_) continue;
       if (!hopeful_) hopeful_ = now() + Group::kHopefulSeconds;
       if (group_.wait(arrivals, rounds_, deadline, hopeful_)) continue;
-      if (group_.members[peer].has_left && arrivals.read() == rounds_) throw Failure{kDeparted, peer};
+      for (int rank = 0; rank < group_.size; ++rank) {
+        if (group_.members[rank].has_left && gates_[rank].arrivals.read() == rounds_)
+          throw Failure{kDeparted, rank};
+      }
       return false;
     }
     ++rounds_;

@@ -60,7 +60,8 @@ class Collectives {
   static constexpr size_t kOneRoundBytes = 16 << 10;
   // From this size in all, and this for each peer, one copy may save more than its further meetings cost.
   static constexpr size_t kLargeBytes = 512 << 10, kLeastPartBytes = 64 << 10;
-  // These stay in a core's own cache until they are reduced.
+  // A piece of a slot, and what is read from all peers together, stay in a core's cache until they are
+  // reduced.
   static constexpr size_t kReducedBytes = 128 << 10, kScratchBytes = 256 << 10;
 
   Rounds through_slots() {
@@ -99,8 +100,8 @@ class Collectives {
   Rounds broadcast() {
     // The root never reads a slot, so it may be slow to get the lines back from the others' caches.
     bool weighs = rank_ == root_ && part_bytes_ >= kLargeBytes;
-    Pace& pace = root_paces_[Pace::range(part_bytes_)];
-    bool streams = weighs && pace.next();
+    Pace& pace = streaming_[Pace::range(part_bytes_)];
+    bool streams = weighs && pace.is_next();
     double began = weighs ? now() : 0;
     for (size_t start = 0, length; (length = piece(start, board_.slot_bytes)); start += length) {
       if (rank_ == root_) (streams ? stream : copy)(board_.own_slot(), input_ + start, length);
@@ -182,9 +183,9 @@ class Collectives {
 
   Rounds either_way() {
     const char* mine = input_ ? input_ : output_;
-    Pace& pace = paces_[code_.method][Pace::range(part_bytes_)];
+    Pace& pace = two_copies_[code_.method][Pace::range(part_bytes_)];
     // Rank 0 chooses, by lending or not.
-    bool lends = (rank_ || !group_.weighs_ways || !pace.next()) && group_.can_lend(mine);
+    bool lends = (rank_ || !group_.weighs_ways || !pace.is_next()) && group_.can_lend(mine);
     Note note{group_.members[rank_].is_reader, lends ? mine : nullptr};
     std::memcpy(board_.own_note(), &note, sizeof note);
     co_yield kMeeting;
@@ -200,7 +201,7 @@ class Collectives {
     while (rounds.resume()) co_yield rounds.stop();
     if (all_lend) {
       co_yield kMeeting;  // all reads are over
-      co_yield kMeeting;  // and every rank stood behind its tensor until then
+      co_yield kMeeting;  // and no rank had aborted by then, so no tensor had changed
     }
     pace.note(!all_lend, now() - start, part_bytes_);
   }
@@ -290,8 +291,7 @@ class Collectives {
   const int rank_, size_;
   const size_t row_bytes_;
   bool may_read_ = true;
-  // True is two copies, and for a broadcast's root, streaming.
-  Pace paces_[kReduceScatter + 1][Pace::kRanges], root_paces_[Pace::kRanges];
+  Pace two_copies_[kReduceScatter + 1][Pace::kRanges], streaming_[Pace::kRanges];
 
   // The call that is under way.
   Code code_;

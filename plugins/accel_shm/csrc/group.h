@@ -85,8 +85,9 @@ class Carver {
 
   template <class Part>
   Part* take(size_t count) {
-    return reinterpret_cast<Part*>(
-        std::exchange(next_, next_ + (count * sizeof(Part) + kLine - 1) / kLine * kLine));
+    size_t nbytes = (count * sizeof(Part) + kLine - 1) / kLine * kLine;
+    if (nbytes > left()) throw Failure{kNoMemory};
+    return reinterpret_cast<Part*>(std::exchange(next_, next_ + nbytes));
   }
 
   size_t left() const { return end_ - next_; }

@@ -16,7 +16,8 @@
 
 class Messages {
  public:
-  // Takes the rest of the segment. Many ranks make for small rings, and may have spares of their own.
+  // Takes the rest of the segment. A few ranks share spares in pairs. In a larger group each sender may have
+  // its own.
   Messages(Group& group, Carver& carver, bool has_own_spares)
       : group_(group), bells_(carver.take<Bell>(group.size)) {
     size_t size = group.size, others = size - 1, directions = std::max(size * others, size_t(1));
@@ -79,7 +80,8 @@ class Messages {
       std::unique_lock lock(mutex_);
       raise_if_stopped();
       bool has_moved = latching([&] { return move(); });
-      if (!transfers_.at(ticket)) return transfers_.erase(ticket);
+      // A signal's exception can make Python miss the end, and wait again.
+      if (!transfers_[ticket]) return transfers_.erase(ticket);
       double time = now(), hopeful = has_moved ? hopeful_ = time + Group::kHopefulSeconds : hopeful_;
       if (time >= deadline) return !has_moved && latching([&] { return raise_if_hopeless(); });
       lock.unlock();
@@ -112,7 +114,7 @@ class Messages {
     int64_t* source = nullptr;  // where a receive from any source is told which
     uint64_t serial = 0;        // of a receive
     std::shared_ptr<char[]> aside;
-    char* target = nullptr;  // the receive that it is then copied to
+    char* target = nullptr;  // the buffer of a receive that was posted for an early message
     const char* lent = nullptr;
     size_t moved = 0;
     double seconds = 0;  // that both ranks have spent on a large one
@@ -132,7 +134,7 @@ class Messages {
     int rank;
     End out, in;
     ByTag receives, early;
-    Pace paces[Pace::kRanges];  // true is two copies
+    Pace two_copies[Pace::kRanges];
   };
 
   static std::shared_ptr<Parcel> pop(ByTag& table, int64_t tag) {
@@ -161,7 +163,7 @@ class Messages {
     } catch (const Failure& failure) {
       throw failure_.emplace(failure);
     } catch (const std::bad_alloc&) {
-      throw failure_.emplace(kNoMemory);
+      throw failure_.emplace(Failure{kNoMemory});
     }
   }
 
@@ -191,7 +193,7 @@ class Messages {
     ByTag& table = first_serial(from_anyone_) < first_serial(peer.receives) ? from_anyone_ : peer.receives;
     if (auto receive = pop(table, envelope.tag)) return accept(*receive, peer, envelope), receive;
     // It is in the way of a message that is wanted, so it is put aside.
-    auto parcel = std::make_shared<Parcel>(envelope);
+    auto parcel = std::make_shared<Parcel>(Parcel{envelope});
     parcel->aside.reset(parcel->data = new char[envelope.nbytes()]);
     return peer.early[envelope.tag].emplace_back(parcel);
   }
@@ -232,7 +234,9 @@ class Messages {
     for (; !end.parcels.empty() && pushed < most_copied_; ring_bell(peer)) {
       Parcel& parcel = *end.parcels.front();
       size_t total = parcel.envelope.nbytes(), rest = total - parcel.moved;
-      auto [record, room] = end.ring.room(rest);
+      Record* record;
+      size_t room;
+      std::tie(record, room) = end.ring.room(rest);
       if (!record) break;
       *record = {parcel.envelope, Record::kFollows, std::min(rest, room), parcel.data};
       if (!parcel.moved && should_lend(peer, parcel)) {
@@ -240,7 +244,7 @@ class Messages {
         end.lent.push_back(std::move(end.parcels.front()));
         end.parcels.pop_front();
       } else {
-        bool wants_spare = rest > std::min(room, kMostInRing), is_large = total > most_copied_;
+        bool wants_spare = rest > kMostInRing || !end.ring.fits(rest), is_large = total > most_copied_;
         // A peer that is sending too is about to use the spares that it has read.
         bool is_crossing = is_large && !peer.in.parcels.empty() && !peer.in.parcels.front()->lent;
         int spare = wants_spare ? end.spares.take(group_.rank, is_crossing) : -1;
@@ -265,8 +269,8 @@ class Messages {
            group_.members[peer.rank].is_reader && group_.can_lend(parcel.data);
   }
 
-  // What was read counts only once its sender, told that the read is over, has said that it still stood by
-  // it.
+  // What was read counts only once its sender, told that the read is over, has said that it had not aborted,
+  // so that the tensor was unchanged.
   bool answer(Peer& peer) {
     End &out = peer.out, &in = peer.in;
     bool has_answered = false;
@@ -336,12 +340,12 @@ class Messages {
     return move_piece(), now() - start;
   }
 
-  // Ranks that share a core would also pay for each turn at the ring, which these times don't show.
+  // Ranks that share a core would also pay for a context switch for each piece, which these times don't show.
   void weigh(Peer& peer, const Parcel& parcel) {
     if (!parcel.seconds || !group_.weighs_ways || !group_.has_own_core) return;
     int range = Pace::range(parcel.moved);
-    peer.paces[range].note(!parcel.lent, parcel.seconds, parcel.moved);
-    peer.in.ring.ends->wants_copies[range] = peer.paces[range].next();
+    peer.two_copies[range].note(!parcel.lent, parcel.seconds, parcel.moved);
+    peer.in.ring.ends->wants_copies[range] = peer.two_copies[range].is_next();
   }
 
   bool raise_if_hopeless() {

@@ -1,4 +1,4 @@
-// Vectorised reductions with the bits of `reduce_into`: parts in their order, and a narrow float rounded
+// Vectorised reductions by the rules of `reduce_into`: parts in their order, and a narrow float rounded
 // once.
 
 #pragma once

@@ -16,7 +16,7 @@ struct Envelope {
 
 // One piece of a message.
 struct alignas(64) Record {
-  // Otherwise it is the number of the sender's spare that holds the piece.
+  // Where the piece is. Any other value is the number of a spare.
   enum Where : int64_t { kFollows = -1, kLent = -2 };
 
   Envelope envelope;
@@ -41,12 +41,14 @@ class Ring {
 
   // Returns where the next record goes, or null if the ring is full, and how much may follow it.
   std::pair<Record*, size_t> room(size_t wanted) {
-    auto free = [&] { return capacity_ - (position_ - other_); };
     // The receiver's cache line is fetched only when what is known of it is not enough.
-    if (free() < sizeof(Record) + wanted) other_ = ends->receiver.position.load(std::memory_order_acquire);
+    if (!fits(wanted)) other_ = ends->receiver.position.load(std::memory_order_acquire);
     if (!free()) return {nullptr, 0};
     return {record(), std::min(free(), capacity_ - position_ % capacity_) - sizeof(Record)};
   }
+
+  // A message that wraps round takes two records.
+  bool fits(size_t nbytes) const { return 2 * sizeof(Record) + nbytes <= free(); }
 
   void publish() { ends->sender.position.store(pass(), std::memory_order_release); }
 
@@ -60,6 +62,7 @@ class Ring {
   Ends* const ends;
 
  private:
+  size_t free() const { return capacity_ - (position_ - other_); }
   Record* record() const { return reinterpret_cast<Record*>(bytes_ + position_ % capacity_); }
 
   uint64_t pass() {

@@ -37,7 +37,7 @@ int64_t shm_collective(accel_calls* self, const accel_collective* call, uint64_t
   return to_status([&] { return shm(self).collectives->start(*call), false; });
 }
 
-// The messages of a receive from any source must stay in place until it has ended.
+// From Python a peer may be -1. That array stays in place until the end, and the source is written to it.
 int64_t shm_transfer(accel_calls* self, accel_message* messages, size_t count, uint64_t* ticket) {
   return to_status([&] { return !(*ticket = shm(self).messages->start(messages, count)); });
 }
@@ -50,11 +50,11 @@ int64_t shm_wait(accel_calls* self, uint64_t ticket, double timeout) {
   });
 }
 
-// Without slots there are no collectives.
+// Without slots there are no collectives. Returns null if the memory is too small.
 accel_calls* shm_open_calls(char* memory, size_t nbytes, int rank, int size, const int64_t* pids,
                             bool is_reader, bool has_own_core, bool weighs_ways, size_t slot_bytes,
-                            bool has_own_spares) {
-  auto* made = new Shm{{shm_collective, shm_transfer, shm_wait}};
+                            bool has_own_spares) try {
+  std::unique_ptr<Shm> made(new Shm{{shm_collective, shm_transfer, shm_wait}});
   Carver carver(memory, nbytes);
   Group& group = made->group;
   group.rank = rank, group.size = size, group.has_own_core = has_own_core, group.weighs_ways = weighs_ways;
@@ -63,7 +63,9 @@ accel_calls* shm_open_calls(char* memory, size_t nbytes, int rank, int size, con
   group.members[rank].is_reader = is_reader;
   if (slot_bytes) made->collectives.emplace(group, carver, slot_bytes);
   made->messages.emplace(group, carver, has_own_spares);
-  return made;
+  return made.release();
+} catch (...) {
+  return nullptr;
 }
 
 void shm_abort(accel_calls* self) {
