@@ -240,7 +240,7 @@ def wrap(target: Any) -> Any:
 
         return PythonBackend(target)
     if front := getattr(target, "front", None):
-        return target.groups[0].compiled.make_backend(target, front)
+        return target.groups[0].compiled.FrontedBackend(target, front)
     return cpp_bridge().CppBackend(target)
 
 

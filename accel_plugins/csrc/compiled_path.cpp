@@ -143,10 +143,11 @@ void bind_front(py::module_& module) {
   });
 #else
   bind_cpp_backend(module);
-  module.def("make_backend",
-             [](py::object target, std::shared_ptr<Front> front) -> c10::intrusive_ptr<CppBackend> {
-               return c10::make_intrusive<Fronted<CppBackend>>(std::move(front), target);
-             });
+  using FrontedBackend = Fronted<CppBackend>;
+  py::class_<FrontedBackend, CppBackend, c10::intrusive_ptr<FrontedBackend>>(module, "FrontedBackend")
+      .def(py::init([](py::object target, std::shared_ptr<Front> front) {
+        return c10::make_intrusive<FrontedBackend>(std::move(front), target);
+      }));
 #endif
 }
 
