@@ -104,6 +104,10 @@ def current_stream(device: Device = None) -> torch.Stream:
     return torch.accelerator.current_stream(_index(device))
 
 
+def is_current_stream_capturing() -> bool:
+    return bool(driver.load().sim_is_capturing(current_device()))
+
+
 def default_stream(device: Device = None) -> torch.Stream:
     current = current_stream(device)
     return Stream(stream_id=0, device_index=current.device_index, device_type=current.device_type)

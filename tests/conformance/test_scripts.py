@@ -45,7 +45,11 @@ def test_failures_are_described_by_what_they_share_and_shrunk_to_it(suite, tmp_p
     plan = SuitePlan(modules=("conformance.picky",))
     run = suite("picky", "n5x13 or n40x50", imports=["conformance.picky"], plan=plan, scripts=tmp_path)
     (group,) = failure_groups(run, "wrong")
-    assert group.description == "every all_reduce with float16, strided layout, a subgroup"
+    # Which subgroups the cases of these sizes have depends on the calls that the torch release has.
+    assert group.description in {
+        f"every all_reduce with float16, strided layout, {groups}"
+        for groups in ("a subgroup", "a group without rank 0")
+    }
     (script,) = tmp_path.iterdir()
     assert script.name.startswith("picky_cpu_all_reduce_float16_sum_n2_strided_ranks1")
     assert {case.script for case in group.cases} == {str(script)}

@@ -1,5 +1,7 @@
 """Tensors that could crash a rank or lose a result: freed, resized in flight, or with a lazy bit."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -128,7 +130,8 @@ def test_a_storage_in_flight_can_be_moved_to_shared_memory_and_stays_there():
     def main(rank, size):
         buffer = torch.zeros(2 * COUNT)
         if rank == 1:
-            store().wait(["sent"])
+            # On older releases the move waits for the send.
+            store().wait(["sent"]) if hasattr(torch.UntypedStorage, "_swap_data_ptr_") else time.sleep(0.5)
             dist.recv(buffer[:COUNT], 0), dist.recv(buffer[COUNT:], 0)
             return buffer[::COUNT].tolist()
         works = [dist.isend(buffer[:COUNT], 1)]

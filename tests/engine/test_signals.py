@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ranks import run_ranks
+from ranks import IN_PYTHON, run_ranks
 from sim_ranks import run_on
 from toy_backends import TransferOnly, store, toy
 
@@ -134,7 +134,9 @@ def test_after_ctrl_c_at_every_moment_the_group_works_or_says_why_and_can_be_des
             if moment % 2 or call == "message" or group._get_backend(torch.device(device)).get_error().value:
                 group = dist.destroy_process_group(group)
 
-    assert run_on(backend, main, 1)[0] > (5 if (backend, call) == ("shm", "blocking") else 15)
+    assert (
+        run_on(backend, main, 1, env=IN_PYTHON if call == "blocking" else {})[0] > 15
+    )  # C++ has no such moments
 
 
 @everywhere

@@ -16,6 +16,8 @@ from accel_plugins import torch_internals
 
 _borrow = torch_internals.find("_C._construct_storage_from_data_pointer")
 _swap = torch_internals.find("UntypedStorage._swap_data_ptr_")
+#: The methods that move a storage to shared memory, and free what it had.
+_MOVES = ("_share_fd_cpu_", "_share_filename_cpu_")
 _lock = threading.RLock()
 
 
@@ -46,14 +48,16 @@ class Pin:
             self.memory = _borrow(storage.data_ptr(), storage.device, storage.nbytes())
             # In this order. The first storage's size is 0 for an instant, which another thread could see.
             _swap(self.memory, storage)
+        elif is_cpu:
+            for name in _MOVES:
+                setattr(storage, name, functools.partial(self._after_users, getattr(storage, name)))
         self.storage.resize_ = self
 
     def __call__(self, nbytes: int) -> UntypedStorage:
         if nbytes == self.storage.nbytes():
             return self.storage
-        for user in list(self.users) if self.memory is None else ():
-            with contextlib.suppress(RuntimeError):  # its own wait reports that
-                user.wait()
+        if self.memory is None:
+            self._after_users(lambda: None)
         with _lock:
             if self.memory is None or not self.users:
                 return UntypedStorage.resize_(self.storage, nbytes)
@@ -68,7 +72,8 @@ class Pin:
             self.detach_if_moved()
             if self.users.pop(user, None) is None or self.users:
                 return
-            del self.storage.resize_
+            for name in ("resize_", *_MOVES):
+                vars(self.storage).pop(name, None)
             if self.memory is not None:
                 _swap(self.memory, self.storage)
                 self.memory.owner = self.storage  # a call that was abandoned may still be using it
@@ -79,6 +84,12 @@ class Pin:
             return False
         self._detach()
         return True
+
+    def _after_users(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        for user in list(self.users):
+            with contextlib.suppress(RuntimeError):  # its own wait reports that
+                user.wait()
+        return method(*arguments)
 
     def _detach(self) -> None:
         """The storage has other memory now. The operations' own tensors keep the old one alive."""

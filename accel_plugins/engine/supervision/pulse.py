@@ -10,7 +10,6 @@ import contextlib
 import json
 import math
 import os
-import select
 import socket
 import threading
 import time
@@ -208,16 +207,12 @@ def _host() -> str:
 
 
 def _has_exited(pid: int) -> bool:
-    """Unlike a signal, this also tells of a process that its parent has not yet waited for."""
     try:
-        descriptor = os.pidfd_open(pid)
-    except (OSError, AttributeError) as error:  # an older kernel can't tell
+        os.kill(pid, 0)
+        # A process that its parent has not yet waited for still takes signals.
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"Z"
+    except OSError as error:
         return isinstance(error, ProcessLookupError)
-    try:
-        (poller := select.poll()).register(descriptor, select.POLLIN)
-        return bool(poller.poll(0))
-    finally:
-        os.close(descriptor)
 
 
 def _sockets() -> set[int]:

@@ -145,6 +145,10 @@ extern "C" const char* sim_launch(int device, int64_t number) {
 
 extern "C" void sim_fail(const char* message) { host_function_failure = message; }
 
+extern "C" int sim_is_capturing(int device) {
+  return is_capturing(current_stream({kSim, static_cast<c10::DeviceIndex>(device)}));
+}
+
 extern "C" int sim_exchange_capture_mode(int mode) {
   return static_cast<int>(std::exchange(thread_mode, static_cast<CaptureMode>(mode)));
 }
