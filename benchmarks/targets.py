@@ -3,11 +3,13 @@
     python benchmarks/targets.py              # everything
     python benchmarks/targets.py gloo derived # some rows
 
-Every figure is a ratio taken in one run. The exit status is 1 if a target is missed.
+Every figure is a ratio taken in one run. The exit status is 1 if a target is missed. They are for the
+compiled path; ACCEL_PLUGINS_COMPILED=0 measures the other.
 """
 
 from __future__ import annotations
 
+import os
 import pkgutil
 import sys
 
@@ -40,6 +42,7 @@ ROWS = {
 @click.command(help=__doc__)
 @click.argument("rows", nargs=-1, type=click.Choice(list(ROWS)))
 def main(rows: tuple[str, ...]) -> None:
+    os.environ.setdefault("ACCEL_PLUGINS_COMPILED", "1")
     figures = []
     for row in rows or ROWS:
         print(f"\n== {row}", flush=True)

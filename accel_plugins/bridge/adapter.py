@@ -198,7 +198,9 @@ class Adapter:
     def _end_time_estimate(self) -> float:
         """Return microseconds, as NCCL does."""
         if not isinstance(estimate := self._open.pop(threading.get_ident(), None), Estimate):
-            raise RuntimeError("no time estimate has been started on this thread")
+            raise RuntimeError(
+                f"{self.groups[0].health.label}: no time estimate has been started on this thread"
+            )
         return estimate.seconds * 1e6
 
     def _start_batch(self, listed: Sequence[object] | None = None) -> Batch:

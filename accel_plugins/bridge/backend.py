@@ -38,7 +38,7 @@ class EngineBackend(Adapter):
 
     #: The patch that makes ``shrink_group`` right sets this.
     supports_shrinking = False
-    supports_reconfigure = True
+    supports_reconfigure = supports_abort_hooks = True
 
     def __init__(
         self, groups: list[Group], patience: float = float("inf"), info: GroupInfo | None = None

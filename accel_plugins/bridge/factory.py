@@ -14,6 +14,7 @@ from accel_plugins.bridge import callers, patches
 from accel_plugins.bridge.backend import EngineBackend, cpp_bridge, engine_backend, unwrap
 from accel_plugins.bridge.device import choose_device, require_usable
 from accel_plugins.bridge.membership import UNCONNECTED
+from accel_plugins.bridge.patches.recorder import note_self_recording
 from accel_plugins.bridge.release import bridge_name
 from accel_plugins.communicator import Communicator, GroupInfo
 from accel_plugins.engine.execution.lane import compiled_module
@@ -36,6 +37,7 @@ def prepare_bridge(plugin: Plugin) -> None:
     patches.apply("works:see_through_holders")
     patches.apply("lazy_bits:pass_to_engine")
     patches.apply("recorder:add_to_dumps")
+    note_self_recording(plugin.name)
     patches.apply("reconfiguring:let_rank_and_size_change")
     patches.apply("timeouts:reach_our_backends")
     with contextlib.suppress(SetupError):  # torch then says that the backend can't shrink

@@ -94,8 +94,9 @@ class Lane {
       return true;
     }
     if (starts_here) advance(job, kOnlyStart);
-    // Waking the server takes longer than a small call, which its caller is likely to wait for and run.
-    if (!is_helpable() || is_large(*job)) hurry(*job);
+    // Otherwise the server's next look is soon enough. The caller may well wait first, and run the job
+    // itself.
+    if (!is_helpable()) hurry(*job);
     if (!is_async && !wait(job, true)) wait_in_python(job);
     return true;
   }
@@ -262,15 +263,10 @@ class Lane {
   static constexpr double kIdleSeconds = 0.1;     // for which the server stays after the last job
   static constexpr double kYieldSeconds = 50e-6;  // before a waiting thread sleeps
   static constexpr double kOnlyStart = -1;        // as a patience: don't wait at all
-  static constexpr size_t kMostJobs = 4096, kPollsPerSlice = 16, kLargeBytes = 4 << 20;
+  static constexpr size_t kMostJobs = 4096, kPollsPerSlice = 16;
 
   // A caller could not be got out of a call that blocks, by Ctrl-C or by a timeout.
   bool is_helpable() const { return settings_.can_abort && !settings_.may_block; }
-
-  static bool is_large(const Job& job) {
-    return std::any_of(job.memory.begin(), job.memory.end(),
-                       [](auto& each) { return each.nbytes >= kLargeBytes; });
-  }
 
   template <class Condition>
   static bool yield_until(Condition condition) {

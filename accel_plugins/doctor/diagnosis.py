@@ -20,7 +20,7 @@ from accel_plugins.registry import blocked_names, registry
 from accel_plugins.validation import communicator_class
 
 #: The oldest and the newest torch release that the tests have run on.
-TESTED_TORCH = ("2.8", "2.15")
+TESTED_TORCH = ("2.8", "2.16")
 _IMPORT_SECONDS = 120
 
 Report = dict[str, Any]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 from collections.abc import Mapping
 
 from accel_plugins import Capabilities, CclPlugin, NativePlugin, Probe, Support
@@ -30,6 +31,18 @@ _ENVIRONMENT = (
 _SHARING = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": "4"}
 _PRIORITY = -20
 _THREAD_LOCAL_CAPTURE = 1
+_NATIVE = Capabilities(
+    ops={
+        **dict.fromkeys(("transfer", "broadcast", "all_gather", "gather", "scatter"), _MOVED),
+        **dict.fromkeys(("all_to_all", "all_to_all_v", "barrier"), _MOVED),
+        **dict.fromkeys(("all_reduce", "reduce", "reduce_scatter"), _REDUCED),
+    },
+    refuses=("strided", "coalesced_list_all_gather"),
+    supports_coalescing=True,
+    supports_splitting=True,
+    abort=True,
+    stream_ordered=True,
+)
 
 
 class Nccl(NativePlugin):
@@ -40,18 +53,13 @@ class Nccl(NativePlugin):
     priority = _PRIORITY
     environment = _ENVIRONMENT
     sharing_environment = _SHARING
-    capabilities = Capabilities(
-        ops={
-            **dict.fromkeys(("transfer", "broadcast", "all_gather", "gather", "scatter"), _MOVED),
-            **dict.fromkeys(("all_to_all", "all_to_all_v", "barrier"), _MOVED),
-            **dict.fromkeys(("all_reduce", "reduce", "reduce_scatter"), _REDUCED),
-        },
-        refuses=("strided", "coalesced_list_all_gather"),
-        supports_coalescing=True,
-        supports_splitting=True,
-        abort=True,
-        stream_ordered=True,
-    )
+
+    @property
+    def capabilities(self) -> Capabilities:  # type: ignore[override]
+        from torch.torch_version import __version__
+
+        # From 2.16 the name stands for torch's second implementation, which has the coalesced form.
+        return _NATIVE if __version__ < "2.16" else dataclasses.replace(_NATIVE, refuses=("strided",))
 
     def probe(self) -> Probe:
         import torch

@@ -45,6 +45,7 @@ def _arguments():
         **dict.fromkeys(
             ["all_gather_single_coalesced", "reduce_scatter_single_coalesced"], ([one()], [one()])
         ),
+        **dict.fromkeys(["_start_time_estimate", "_end_time_estimate"], ()),
         "alltoall": ([one()], [one()]),
         "allreduce_sparse": ([one().to_sparse()],),
         "send": ([one()], 0, 0),
@@ -93,6 +94,7 @@ def test_every_member_works_or_refuses_clearly():
 
     assert run_ranks(main, 1, "shm")[0] <= {
         *("shrink", "reconfigure"),  # their arguments here leave no rank
+        *("_start_time_estimate", "_end_time_estimate"),  # there is no cost model
         "new_window",
         *("mem_allocator", "allocate_tensor", "_register_on_completion_hook", "_enable_collectives_timing"),
         *("_add_ephemeral_timeout", "recv_anysource"),

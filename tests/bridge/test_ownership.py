@@ -54,6 +54,9 @@ def test_another_backend_that_uses_one_of_our_groups_keeps_its_own_work():
         inner, kept = dist.new_group(), []
 
         class Outer(c10d.Backend):
+            def getBackendName(self):
+                return "outer"
+
             def allreduce(self, tensors, options):
                 kept.append(inner.allreduce([torch.ones(1)]))
                 kept.append(inner._get_backend(torch.device("cpu")).allreduce([torch.ones(1)]))

@@ -14,6 +14,7 @@ from torch.distributed import P2POp, distributed_c10d
 import accel_plugins
 from accel_plugins import torch_internals
 from accel_plugins.bridge import patches
+from accel_plugins.bridge.futures import OrderedFuture
 from accel_plugins.bridge.release import bridge_name
 from ranks import IN_PYTHON, run_ranks
 from toy_backends import init, toy
@@ -28,7 +29,7 @@ def fault_of(patch):
 @fault_of("works:see_through_holders")
 def _():
     work = dist.all_reduce(torch.ones(1), async_op=True)
-    return work.wait() and not work.is_completed()
+    return work.wait() and not isinstance(work.get_future(), OrderedFuture)
 
 
 @fault_of("group_methods:forward_gather_single")
@@ -85,10 +86,12 @@ def _():
 
 @pytest.mark.parametrize("patch", FAULTS)
 def test_torch_still_has_the_fault(patch):
-    if patches.PATCHES[patch].bridge not in (None, bridge_name()):
+    if not patches.PATCHES[patch].is_needed:
         pytest.skip("this release needs no such patch")
     if patch == "default_backend:set_for_vendors" and bridge_name() == "Python":
         pytest.skip("only torch-npu's copy of torch has this fault here; see test_beside_vendors.py")
+    if patch == "group_methods:guard_split_group" and torch.__version__ >= "2.16":
+        pytest.skip("only the copying of options is left here; see test_backend_surface.py")
 
     def main(rank, size):
         apply = patches.apply

@@ -18,7 +18,7 @@ def test_the_installed_nccl_backend_refuses_the_list_all_gather_as_declared():
         pytest.skip("this torch was built without NCCL")
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as code:
         refuses = code.find(b"ProcessGroupNCCL does not support allgather_coalesced") >= 0
-    assert refuses == ("coalesced_list_all_gather" in Nccl.capabilities.refuses)
+    assert refuses == ("coalesced_list_all_gather" in Nccl().capabilities.refuses)
 
 
 @pytest.mark.parametrize("plugin", [Xccl, Ccl, Gaudi, Ascend])

@@ -17,20 +17,35 @@ from accel_plugins.errors import SetupError
 
 
 class Patch(NamedTuple):
-    """:param bridge: The bridge whose releases have the fault, or ``None`` for all."""
+    """A fault of torch's, and where it is.
+
+    :param bridge: The bridge whose releases have the fault, or ``None`` for all.
+    :param mended_in: The first release that is known not to have it.
+    """
 
     bridge: str | None
     fault: str
+    mended_in: str | None = None
+
+    @property
+    def is_needed(self) -> bool:
+        return self.bridge in (None, bridge_name()) and not (
+            self.mended_in and torch.__version__ >= self.mended_in
+        )
 
 
 #: By the module and the function that make them.
 PATCHES = {
     "works:see_through_holders": Patch(
-        "Python", "A Python backend's Work comes back in a holder that forwards only wait and get_future."
+        "Python",
+        "A Python backend's Work comes back in a holder that forwards few methods, and hides its future.",
     ),
-    "group_methods:forward_gather_single": Patch("Python", "gather_single doesn't reach a Python backend."),
+    "group_methods:forward_gather_single": Patch(
+        "Python", "gather_single doesn't reach a Python backend.", "2.16"
+    ),
     "group_methods:guard_split_group": Patch(
-        "Python", "split_group crashes on a rank that a Python backend leaves out, and copies its options."
+        "Python",
+        "split_group copies a Python backend's options, and before 2.16 crashes on a rank that is left out.",
     ),
     "lazy_bits:pass_to_engine": Patch(
         None,
@@ -79,7 +94,7 @@ def apply(name: str) -> None:
 
 @functools.cache
 def _apply_once(name: str) -> None:
-    if PATCHES[name].bridge in (None, bridge_name()):
+    if PATCHES[name].is_needed:
         try:
             pkgutil.resolve_name(f"{__name__}.{name}")()
         except (AttributeError, KeyError) as error:

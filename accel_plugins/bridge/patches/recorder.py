@@ -8,6 +8,7 @@ import pickle
 from collections.abc import Callable
 
 from torch._C import _distributed_c10d as c10d
+from torch.distributed import distributed_c10d
 
 from accel_plugins.engine.supervision import dump
 
@@ -18,6 +19,11 @@ def add_to_dumps() -> None:
         c10d._dump_fr_trace = _with_ours_as_pickle(as_pickle)  # type: ignore[attr-defined]
     if as_json := getattr(c10d, "_dump_fr_trace_json", None):
         c10d._dump_fr_trace_json = _with_ours_as_json(as_json)  # type: ignore[attr-defined]
+
+
+def note_self_recording(backend: str) -> None:
+    """Newer releases would record each of its calls again, through a hook that makes a future for each."""
+    getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(backend)
 
 
 def _with_ours_as_pickle(original: Callable[..., bytes]) -> Callable[..., bytes]:

@@ -30,8 +30,8 @@ def keep_devices_and_ranks() -> None:
         return find(facts) if backend is None else _Shrinker(facts["process_group"], backend)
 
     @functools.wraps(finalize)
-    def finalize_group(facts: dict[str, Any], excluded: set[int], made: Any) -> ProcessGroup:
-        return made.replace_group() if isinstance(made, _Shrinker) else finalize(facts, excluded, made)
+    def finalize_group(facts: dict[str, Any], excluded: set[int], made: Any, *more: Any) -> ProcessGroup:
+        return made.replace_group() if isinstance(made, _Shrinker) else finalize(facts, excluded, made, *more)
 
     c10d._validate_shrink_backend_requirements, c10d._finalize_shrunk_group = find_backend, finalize_group
     EngineBackend.supports_shrinking = True

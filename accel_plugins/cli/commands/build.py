@@ -19,12 +19,13 @@ def build(imports: tuple[str, ...]) -> None:
     """
     from accel_plugins import compiler
     from accel_plugins.autoload import register_backends
+    from accel_plugins.ccl.compiled import SOURCE as TABLE_SOURCE
     from accel_plugins.launch.target import import_modules
     from accel_plugins.registry import registry
 
     register_backends()
     import_modules(imports)
-    builds = []
+    builds = [compiler.Build(TABLE_SOURCE, is_tuned=True)]  # also for a table that a script registers
     for plugin in registry.plugins():
         try:
             builds += compiler.builds_for(plugin) if plugin.installed() else []
