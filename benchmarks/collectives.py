@@ -63,7 +63,7 @@ def compare(
     with Ranks(target) as ranks:
         runner = Runner(ranks, backends, timeout=120)
         for cell in Sweep(collectives=COLLECTIVES, sizes=sizes).cells(world_size):
-            iterations = 15 if cell.size >= 16 * MIB or world_size > 2 else 50 if cell.size >= MIB else 300
+            iterations = 15 if cell.size >= 16 * MIB else 50 if cell.size >= MIB or world_size > 2 else 300
             (results,) = runner.run([cell], Repeats(warmup=2, iterations=iterations))
             if faults := list(verdicts.faults(runner.report)):
                 raise RuntimeError("\n".join(faults))
