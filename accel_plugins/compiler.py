@@ -93,8 +93,10 @@ class Build:
 
     def optional(self) -> Path | None:
         """Return the library if the compiled path is to be used."""
-        if (setting := compiled_path_setting()) is None:
-            return library if os.path.exists(library := self.library) else None
+        if (setting := compiled_path_setting()) is False:
+            return None
+        if os.path.exists(library := cache_folder() / _library_name(self)):
+            return library
         return self.make(f"unset {VARIABLE}") if setting else None
 
     def make(self, alternative: str = "") -> Path:
@@ -171,6 +173,12 @@ def cache_folder() -> Path:
     if folder := os.environ.get("ACCEL_PLUGINS_CACHE"):
         return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "accel-plugins"
+
+
+@functools.cache
+def _library_name(build: Build) -> str:
+    """Every new group asks, and reading the sources again would double the time to make one."""
+    return build.library.name
 
 
 @functools.cache
