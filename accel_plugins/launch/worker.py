@@ -20,7 +20,7 @@ from accel_plugins.launch.process import STACK_SIGNAL
 from accel_plugins.launch.reply import Reply
 from accel_plugins.launch.resolve import require_known_to_torch, require_usable
 from accel_plugins.launch.target import Placement, Target, backend_plugin, device_plugin, import_modules
-from accel_plugins.plugin import BasePlugin, NativePlugin, bind_device
+from accel_plugins.plugin import BasePlugin, NativePlugin, Plugin, bind_device
 from accel_plugins.registry import REPLACE_VARIABLE
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ def join(target: Target, rendezvous: Rendezvous) -> None:
     # Some vendors' packages take a card when they are imported, so binding comes first.
     if isinstance(plugin, NativePlugin):
         load_native(plugin)
-    elif plugin is not None:
+    elif isinstance(plugin, Plugin):
         prepare_bridge(plugin)
     require_known_to_torch(target.backend)
     _this_rank = Rank(

@@ -111,6 +111,15 @@ def hosts(tmp_path):
         hosts.remove()
 
 
+@pytest.mark.heavy
+@pytest.mark.timeout(1900)
+@pytest.mark.parametrize("backend", ["shm", "simccl"])
+def test_the_whole_suite_passes_on_two_hosts_islands(hosts, backend, monkeypatch):
+    monkeypatch.setenv("ACCEL_PLUGINS_SIM", "2" if backend == "simccl" else "")
+    hosts.torchrun((2, 1), "-m", "--", "accel_plugins", "test", "--backend", backend, "--level", "all")
+    assert [launcher.wait(timeout=1800) for launcher in hosts.launchers] == [0, 0], hosts.output()
+
+
 @pytest.mark.parametrize("backend", ["shm", pytest.param("relay", marks=pytest.mark.heavy)])
 def test_the_suite_passes_across_two_hosts(hosts, tmp_path, backend):
     report = tmp_path / "report.json"

@@ -68,7 +68,9 @@ def test_the_commands_work_and_an_uninstall_leaves_torch_as_it_was(sources, sour
     run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", sources[source], cwd=tmp_path)
     assert "relay" in run(python, "-c", tables, cwd=tmp_path)
 
-    run(command, "doctor", cwd=tmp_path)
+    assert "compiled_path" in run(command, "build", cwd=tmp_path)
+    assert "shm on cpu takes the" in run(command, "doctor", cwd=tmp_path)
+    assert "all_reduce" in run(command, "explain", "all_reduce", "--backend", "shm", cwd=tmp_path)
     run(command, "new", "acme", "--template", "ccl", cwd=tmp_path)
     assert (tmp_path / "acme/pyproject.toml").exists()
     run(

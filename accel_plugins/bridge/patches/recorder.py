@@ -23,7 +23,8 @@ def add_to_dumps() -> None:
 
 def note_self_recording(backend: str) -> None:
     """Newer releases would record each of its calls again, through a hook that makes a future for each."""
-    getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(backend)
+    if (names := getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", None)) is not None:
+        names.add(backend)
 
 
 def _with_ours_as_pickle(original: Callable[..., bytes]) -> Callable[..., bytes]:
