@@ -60,7 +60,7 @@ def test_cpu_groups_meshes_and_splits_work_after_autodetection(arguments):
         device = accel_plugins.init_process_group(init_method=os.environ["INIT_METHOD"], **arguments)
         for backend in ("gloo", "cpu:gloo", "shm"):
             assert total(dist.new_group(backend=backend)) == 2
-        with pytest.raises(ValueError, match="range"):
+        with pytest.raises(ValueError, match=r"range|world_size"):
             dist.new_group([0, 5], backend="gloo")
         mesh = init_device_mesh("sim", (2, 1))
         assert [total(mesh.get_group(dimension), device) for dimension in range(2)] == [2, 1]

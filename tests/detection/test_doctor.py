@@ -108,8 +108,8 @@ def test_an_import_that_fails_is_refused(tmp_path):
     [
         ("2.8.0", None),
         ("2.10.0+cpu", None),
-        ("2.15.3", None),
-        ("2.16.0a0+git1234", "newer than any tested"),
+        ("2.16.3", None),
+        ("2.17.0a0+git1234", "newer than any tested"),
         ("3.0.0", "newer than any tested"),
         ("2.7.1", "older than any tested"),
     ],

@@ -106,6 +106,9 @@ CALLS = {
 }
 
 
+@pytest.mark.skipif(
+    sys.version_info >= (3, 14), reason="this Python can raise between taking a lock and entering its `with`"
+)
 @pytest.mark.parametrize(
     ("backend", "call"),
     [
