@@ -97,12 +97,7 @@ def wait_until(condition):
 def test_no_process_or_file_outlives_the_command(tmp_path, ending):
     (tmp_path / "temp").mkdir()
     command = [sys.executable, "-c", script("record_processes_and_sleep", str(tmp_path))]
-    # A shell has its background jobs ignore Ctrl-C, and these tests may be one.
-    heed_ctrl_c, env = (
-        lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        {**ENVIRONMENT, "TMPDIR": str(tmp_path / "temp")},
-    )
-    with subprocess.Popen(command, env=env, preexec_fn=heed_ctrl_c) as parent:
+    with subprocess.Popen(command, env={**ENVIRONMENT, "TMPDIR": str(tmp_path / "temp")}) as parent:
         try:
             wait_until(lambda: len(list(tmp_path.glob("ids*"))) == 2)
         finally:
