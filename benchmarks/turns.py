@@ -13,15 +13,13 @@ import torch
 import torch.distributed as dist
 from figure import MIB
 
+from accel_plugins.bench.calls import _all_gather, _reduce_scatter
+from accel_plugins.bench.timing import TURNS
 from accel_plugins.units import format_size
 
 Run = Callable[[], object]
 #: By a call's name and its size, the seconds of each side.
 Times = dict[tuple[str, int], list[float]]
-TURNS = 5
-# Newer torch releases renamed these two, and warn about the old names.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def seven_calls(group: dist.ProcessGroup, output: torch.Tensor, input: torch.Tensor) -> dict[str, Run]:

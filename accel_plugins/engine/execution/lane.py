@@ -127,9 +127,8 @@ class Lane:
         return [*map(native.adopt, native.unfinished())] if native else []
 
     def stop(self, timeout: float) -> bool:
-        """End the lane of a group that has stopped. Return whether no call is still running."""
+        """End the lane once its executor has stopped. Return whether no call is still running."""
         native = self.native
-        native.fail_pending()
         is_free = native.wait_until_quiet(timeout)
         self._worker.stop(timeout if is_free else 0)
         self._history.stop_sharing()

@@ -57,7 +57,7 @@ class Pin:
         if nbytes == self.storage.nbytes():
             return self.storage
         if self.memory is None:
-            self._after_users(lambda: None)
+            self._wait_for_users()
         with _lock:
             if self.memory is None or not self.users:
                 return UntypedStorage.resize_(self.storage, nbytes)
@@ -86,10 +86,13 @@ class Pin:
         return True
 
     def _after_users(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        self._wait_for_users()
+        return method(*arguments)
+
+    def _wait_for_users(self) -> None:
         for user in list(self.users):
             with contextlib.suppress(RuntimeError):  # its own wait reports that
                 user.wait()
-        return method(*arguments)
 
     def _detach(self) -> None:
         """The storage has other memory now. The operations' own tensors keep the old one alive."""
