@@ -146,7 +146,7 @@ class Front {
     return *answer;
   }
 
-  // Python has no answer until it has made the call once, and null for a route that only it can run.
+  // Python has no answer while the channel is not connected, and null for a route that only it can run.
   std::optional<std::shared_ptr<Program>> ask(const Request& request, std::optional<int64_t> op) {
     py::gil_scoped_acquire gil;
     py::object answer = adapter_->object().attr("find_program")(

@@ -37,8 +37,8 @@ class Collectives {
     code_ = Code::of(call.code);
     output_ = static_cast<char*>(call.output), input_ = static_cast<const char*>(call.input);
     part_bytes_ = call.count * code_.itemsize, root_ = call.root;
-    bool is_rooted = code_.method == kBroadcast || code_.method == kReduce || code_.method == kAllReduce;
-    bool is_large = part_bytes_ * (is_rooted ? 1 : size_) >= kLargeBytes && part_bytes_ >= kLeastPartBytes;
+    bool is_in_place = code_.method == kBroadcast || code_.method == kReduce || code_.method == kAllReduce;
+    bool is_large = part_bytes_ * (is_in_place ? 1 : size_) >= kLargeBytes && part_bytes_ >= kLeastPartBytes;
     rounds_ = is_large && may_read_ && size_ > 1 ? either_way() : through_slots();
     is_meeting_ = false;
   }
