@@ -21,7 +21,7 @@ from accel_plugins.engine.dispatch.channel import GRACE_SECONDS
 from accel_plugins.engine.group.group import Group
 from accel_plugins.engine.supervision import watchdog
 from accel_plugins.engine.supervision.losses import Roster
-from accel_plugins.engine.supervision.pulse import Seat, own_connection
+from accel_plugins.engine.supervision.pulse import Seat
 from accel_plugins.engine.supervision.regrouping import QUIET_SECONDS, Regrouping
 from accel_plugins.engine.transport import devices
 
@@ -195,18 +195,17 @@ class Membership:
 
         def connect() -> list[Group]:
             groups: list[Group] = []
-            own = own_connection(store)
             with contextlib.ExitStack() as on_error:
                 on_error.callback(_abort, groups)
                 for index, (old, device) in enumerate(models):
                     devices.make_current(device)
-                    its_store = PrefixStore(f"group{index}", own)
+                    its_store = PrefixStore(f"group{index}", store)
                     info = replace(old.info, store=its_store, device=device, **place, **changes)  # type: ignore[arg-type]
                     world_size, its_seat = (
                         info.size if is_world else old.world_size,
                         groups[0].seat if groups else seat,
                     )
-                    groups.append(Group(old.plugin, info, world_size, its_seat, lambda: attempt.is_over))
+                    groups.append(Group(old.plugin, info, world_size, its_seat, lambda: attempt.has_failed))
                 on_error.pop_all()
             return groups
 

@@ -19,7 +19,7 @@ from accel_plugins.communicator import GroupInfo
 from accel_plugins.engine.dispatch.channel import GRACE_SECONDS
 from accel_plugins.engine.group import rendezvous
 from accel_plugins.engine.group.group import Group
-from accel_plugins.engine.supervision.pulse import own_connection
+from accel_plugins.engine.stores import own_connection
 from accel_plugins.errors import SetupError
 from accel_plugins.plugin import Plugin, device_types
 from accel_plugins.registry import registry

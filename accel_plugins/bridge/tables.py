@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch.distributed import PrefixStore, ProcessGroup, distributed_c10d
 
-from accel_plugins.engine.supervision.pulse import without_prefixes
+from accel_plugins.engine.stores import without_prefixes
 
 
 def share_default_store(token: str) -> None:

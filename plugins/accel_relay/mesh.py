@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import socket
+import struct
+import threading
 import time
 import weakref
 from datetime import timedelta
@@ -15,6 +19,7 @@ from accel_relay.sockets import Sockets
 
 #: When a wait expires gloo closes its connections, so real waits never expire.
 FOREVER = timedelta(days=3650)
+_TICKET, _RANK_IS_TICKET = struct.Struct("n"), "GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER"
 
 _Gloo: Any = ProcessGroupGloo
 #: By network interface. A device ends with its last group.
@@ -27,10 +32,41 @@ class Mesh(Sockets[Any]):
 
     def __init__(self, group: GroupInfo) -> None:
         self._device = _device()
-        options, store = _Gloo._Options(), _TimedStore(group)
+        super().__init__(lambda: self._connect(group))
+
+    def _connect(self, group: GroupInfo) -> Any:
+        options, store, ended = _Gloo._Options(), _TimedStore(group), threading.Event()
         # If gloo gave up on a peer that then connects after all, the device would call a freed object.
         options._devices, options._threads, options._timeout = [self._device.owner], 0, FOREVER
-        super().__init__(lambda: _Gloo(store, group.rank, group.size, options))
+        problems: list[Exception] = []
+
+        def watch() -> None:
+            try:
+                while not ended.wait(max(0.1, group.size / 1000)):
+                    store.raise_if_hopeless()
+            except Exception as problem:
+                problems.append(problem.with_traceback(None))
+                self._wake(store.tickets(), ended)
+
+        with contextlib.suppress(RuntimeError):  # newer Pythons start no thread while they exit
+            threading.Thread(target=watch, name="relay connect", daemon=True).start()
+        try:
+            gloo = _Gloo(store, group.rank, group.size, options)
+        finally:
+            ended.set()
+        if problems:
+            raise problems.pop()
+        return gloo
+
+    def _wake(self, tickets: list[bytes], ended: threading.Event) -> None:
+        """Gloo waits for ever for a peer that dies before it has connected. So connect in its place."""
+        for ticket in tickets:
+            for family, address in self._device.listeners():
+                with contextlib.suppress(OSError), socket.socket(family) as connection:
+                    connection.connect(address)
+                    connection.sendall(ticket)
+            if ended.wait(0.02):
+                return
 
 
 class _TimedStore(Store):
@@ -39,8 +75,23 @@ class _TimedStore(Store):
     def __init__(self, group: GroupInfo) -> None:
         super().__init__()
         self._store, self._deadline = group.store, time.monotonic() + group.timeout.total_seconds()
+        self._rank, self._size, self._own_address = group.rank, group.size, b""
+
+    def tickets(self) -> list[bytes]:
+        """Return what each peer says first when it connects. Gloo lists them after this rank's address."""
+        listed = self._own_address[-_TICKET.size * self._size :]
+        if _RANK_IS_TICKET in os.environ:
+            listed = b"".join(map(_TICKET.pack, range(self._size)))
+        tickets = [listed[start : start + _TICKET.size] for start in range(0, len(listed), _TICKET.size)]
+        return tickets[: self._rank] + tickets[self._rank + 1 :]
+
+    def raise_if_hopeless(self) -> None:
+        self._store.check(["no such key"])  # the engine's store raises once the group has stopped
+        if time.monotonic() > self._deadline:
+            raise TimeoutError("a rank has not connected within the group's timeout")
 
     def set(self, key: str, value: Any) -> None:
+        self._own_address = bytes(value)
         self._store.set(key, value)
 
     def get(self, key: str) -> bytes:
@@ -64,6 +115,6 @@ def _device() -> Sockets[Any]:
             return _Gloo.create_device(interface=interface, lazy_init=False)
         return _Gloo.create_default_device(lazy_init=False)
 
-    if "GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER" in os.environ:  # a device then can't tell its groups apart
+    if _RANK_IS_TICKET in os.environ:  # a device then can't tell its groups apart
         return Sockets(make)
     return _devices.get(interface) or _devices.setdefault(interface, Sockets(make))

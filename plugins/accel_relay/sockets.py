@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import socket
 import stat
 import threading
 import weakref
@@ -42,6 +43,16 @@ class Sockets(Generic[Owner]):
         """Return how many are still open. Gloo closes a socket as soon as its other end is closed."""
         self._open = {each for each in self._open if _inode(each[0]) == each[1]}
         return len(self._open)
+
+    def listeners(self) -> list[tuple[int, Any]]:
+        """Return the family and the address of each that accepts connections."""
+        found: list[tuple[int, Any]] = []
+        for descriptor, inode in self._open:
+            if _inode(descriptor) == inode:
+                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as each:
+                    if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                        found.append((each.family, each.getsockname()))
+        return found
 
     def _disown(self) -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.owner))  # the destructor would join absent threads

@@ -1,5 +1,6 @@
 import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -68,12 +69,12 @@ def test_no_ranks_store_operations_grow_with_the_group(size, monkeypatch):
         this_thread.rank = rank
         return stores[rank]
 
-    def sleep(seconds, sleep=rendezvous.time.sleep):
+    def sleep(seconds, sleep=time.sleep):
         if hasattr(this_thread, "rank"):
             pauses[this_thread.rank] += 1
         sleep(seconds)
 
-    monkeypatch.setattr(rendezvous.time, "sleep", sleep)
+    monkeypatch.setattr(time, "sleep", sleep)
     assert all(len(meeting.notes) == size for meeting in meet_all(store_of, size, range(size)))
     for store, paused in zip(stores, pauses, strict=True):
-        assert 0 < store.operations <= 10 + 3 * paused
+        assert 0 < store.operations <= 13 + 3 * paused

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
@@ -23,6 +22,7 @@ from accel_plugins.engine.group.interruptible import InterruptibleStore
 from accel_plugins.engine.group.opening import Opening
 from accel_plugins.engine.group.rendezvous import Meeting
 from accel_plugins.engine.planning.layout import Layout, among
+from accel_plugins.engine.stores import own_connection, poll
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.threads import Abandoned, call_with_timeout
 from accel_plugins.engine.transport import devices
@@ -55,6 +55,9 @@ class Connector:
 
     Those for collectives are made at the start if the devices are known or likely. They are made anew, or for
     the first time, once the ranks' first calls have shown which the devices are.
+
+    :param is_called_off: Says that nobody waits for the group's start any more.
+    :param shares_connection: The group's store is on the process's own connection, which nothing may block.
     """
 
     def __init__(
@@ -65,8 +68,12 @@ class Connector:
         choice: DeviceChoice,
         collectives: CollectiveChannel,
         messages: Sequence[MessageChannel],
+        is_called_off: Callable[[], bool],
+        shares_connection: bool,
     ) -> None:
         self._layout, self._health, self.choice = layout, health, choice
+        self._has_stopped = lambda: health.failure is not None or is_called_off()
+        self._shares_connection = shares_connection
         self._info = replace(info, store=None)  # type: ignore[arg-type]
         self._collectives, self._messages = [collectives], list(messages)
         self._openings: dict[str, Opening] = {}
@@ -216,10 +223,12 @@ class Connector:
         layout, info = self._layout, self._info
         is_own = declaration.plugin is layout.own.plugin
         island = f"-{layout.islands.index(layout.neighbours)}" if is_own and len(layout.islands) > 1 else ""
-        store, health = PrefixStore(f"{declaration.plugin.name}{island}/{kind}", store), self._health
-        # The group is in use, and may fail meanwhile. An older plugin may count on a store that is torch's.
-        if kind in self._openings and declaration.plugin.api_version >= 2:
-            store = InterruptibleStore(store, lambda: health.failure is not None)
+        store = PrefixStore(f"{declaration.plugin.name}{island}/{kind}", store)
+        if kind in self._openings or self._shares_connection:
+            is_older = declaration.plugin.api_version < 2  # it may count on a store that is torch's
+            store = (
+                own_connection(store) if is_older else InterruptibleStore(store, info.size, self._has_stopped)
+            )
         return replace(
             info,
             store=store,
@@ -234,8 +243,7 @@ class Connector:
 
 
 def _meet_in_store(store: Store, size: int, health: Health, numbers: Iterator[int]) -> None:
-    key, pause = f"barrier/{next(numbers)}", 0.0005
+    key = f"barrier/{next(numbers)}"
     if store.add(f"{key}/arrived", 1) == size:
         store.set(key, "")
-    while health.failure is None and not store.check([key]):
-        time.sleep(pause := min(pause * 1.3, max(0.05, size / 2000)))
+    poll(lambda: store.check([key]), size, lambda: health.failure is not None)

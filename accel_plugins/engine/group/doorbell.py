@@ -11,11 +11,13 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from torch.distributed import FileStore, HashStore, PrefixStore, Store, TCPStore
 
+from accel_plugins.engine.stores import without_prefixes
+from accel_plugins.engine.supervision.pulse import Seat
 from accel_plugins.engine.threads import Latch, start_daemon
 
 #: All of a large job's processes together look at their doorbells about this often.
@@ -32,14 +34,13 @@ _doorbells: dict[object, Doorbell] = {}
 class Doorbell:
     """This process's doorbell in one store. Get it from ``acquire``, and ``release`` it."""
 
-    def __init__(self, address: object, store: Store, world_size: int) -> None:
+    def __init__(self, address: object, store: Store, connection: Store, world_size: int) -> None:
         self.name, self.users = uuid.uuid4().hex[:12], 0
         #: The other doorbells that this process has met.
         self.known: set[str] = set()
         self._address, self._root = address, store
         #: For calls that never block.
-        self.store = PrefixStore("accel_plugins", self._new_connection())
-        self._spare_connections: list[Store] = []
+        self.store = PrefixStore("accel_plugins", connection)
         self._has_failed = False
         #: The store outlives the job, or its likely host has a doorbell and will ring before it leaves.
         self.is_warned = (
@@ -52,16 +53,6 @@ class Doorbell:
         self._changing, self._rings = threading.RLock(), 0
         self._thread: threading.Thread | None = None
         self._stopped = Latch()
-
-    @contextlib.contextmanager
-    def lend_store(self, prefix: str) -> Iterator[Store]:
-        """Give a part of the store in which nobody else waits until the block ends."""
-        try:
-            connection = self._spare_connections.pop()
-        except IndexError:
-            connection = self._new_connection()
-        yield PrefixStore(prefix, connection)
-        self._spare_connections.append(connection)
 
     def listen(self, subject: str, rank: int, listener: Callable[[], None]) -> None:
         """Have a function called when somebody rings about a subject. It must not block."""
@@ -101,10 +92,6 @@ class Doorbell:
             if in_good_order and isinstance(self._root, TCPStore) and _is_served_here(self._root.port):
                 self._say_farewell()
 
-    def _new_connection(self) -> Store:
-        """A wait holds a ``TCPStore``'s connection."""
-        return self._root.clone() if isinstance(self._root, TCPStore) else self._root  # type: ignore[attr-defined]
-
     def _say_farewell(self) -> None:
         """The store may end with this process's last group, so the ranks that stay must act now."""
         keys = [f"{name}/listening" for name in self.known]
@@ -129,6 +116,7 @@ class Doorbell:
                     pause = min(pause * 1.2, self._longest_pause)
                     continue
                 subject, pause = self.store.get(key).decode(), self._longest_pause / 20
+                self.store.delete_key(key)
                 self._rings += 1
                 self._heard.append(subject)
                 for (wanted, _), listener in list(self._listeners.items()):
@@ -138,16 +126,16 @@ class Doorbell:
             self._has_failed = True
 
 
-def acquire(store: Store, world_size: int) -> Doorbell | None:
+def acquire(store: Store, seat: Seat, world_size: int) -> Doorbell | None:
     """Return the doorbell in this store, or ``None`` if it is not known to be safe on another thread."""
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
+    store = without_prefixes(store)
     if type(store) not in (TCPStore, FileStore, HashStore):
         return None
     address = (store.host, store.port) if isinstance(store, TCPStore) else getattr(store, "path", id(store))
     with _lock:
         if address not in _doorbells or _doorbells[address].is_broken():
-            _doorbells[address] = Doorbell(address, store, world_size)
+            connection = seat.store if isinstance(store, TCPStore) else store  # a wait holds a TCPStore's
+            _doorbells[address] = Doorbell(address, store, connection, world_size)
         _doorbells[address].users += 1
         return _doorbells[address]
 

@@ -26,6 +26,7 @@ from accel_plugins.engine.group import doorbell, lifetime, rendezvous
 from accel_plugins.engine.group.connect import Connector, Note
 from accel_plugins.engine.group.device import DeviceChoice
 from accel_plugins.engine.planning.layout import Layout, island_name
+from accel_plugins.engine.stores import without_prefixes
 from accel_plugins.engine.supervision import dump
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.pulse import Seat
@@ -67,7 +68,7 @@ class Group:
         choice = DeviceChoice.of(info.device)
         own = Declaration(plugin, info.rank, info.global_ranks, world_size, choice.device)
         self.seat = seat or Seat(info.store, world_size)
-        bell = None if switches.connects_eagerly() else doorbell.acquire(info.store, world_size)
+        bell = None if switches.connects_eagerly() else doorbell.acquire(info.store, self.seat, world_size)
         self._doorbell = bell
         try:
             trusts_store = bell is not None and (bell.is_warned or 0 in info.global_ranks)
@@ -90,11 +91,12 @@ class Group:
             )
             notes = [Note(*json.loads(each)) for each in meeting.notes]
             self.seats, self.token = [each.seat for each in notes], meeting.token
+            self.seat.groups[self.token] = info.size
             self._info = replace(info, name=info.name or meeting.token[:8])
             choice.begin(
                 plugin, info.global_ranks[info.rank], world_size, any(each.has_chosen for each in notes)
             )
-            self._build(Layout(own, [each.island for each in notes]), meeting.store, choice)
+            self._build(Layout(own, [each.island for each in notes]), meeting.store, choice, is_called_off)
             self.health.ledger = self.seat.part_of_store(self.token)
         except BaseException:
             self._release_doorbell(False)
@@ -150,7 +152,9 @@ class Group:
         self.health.failure = f"the group belongs to the process {os.getppid()}, which forked this one."
         self.health.is_disowned, self._watches = True, []
 
-    def _build(self, layout: Layout, store: Store, choice: DeviceChoice) -> None:
+    def _build(
+        self, layout: Layout, store: Store, choice: DeviceChoice, is_called_off: Callable[[], bool]
+    ) -> None:
         """Make the rooms, with no Communicator yet."""
         plugin, info, self._layout = self.plugin, self._info, layout
         self.health = health = Health(_label(plugin, info), store, info.rank, info.global_ranks)
@@ -172,7 +176,10 @@ class Group:
             self.compiled = None
         for channel in self._channels:
             channel.compiled = self.compiled
-        self._connector = Connector(layout, info, health, choice, self.collectives, channels)
+        is_shared = without_prefixes(store) is self.seat.store
+        self._connector = Connector(
+            layout, info, health, choice, self.collectives, channels, is_called_off, is_shared
+        )
 
         health.on_failure = self._interrupt
         dump.live.append(self.recorder)

@@ -9,14 +9,16 @@ from typing import Any
 
 from torch.distributed import DistStoreError, Store
 
+from accel_plugins.engine.stores import poll
+
 
 class InterruptibleStore(Store):
     """Polls in place of waiting. C++ doesn't keep a Python store alive, so its user must hold it."""
 
-    def __init__(self, store: Store, has_stopped: Callable[[], bool]) -> None:
+    def __init__(self, store: Store, size: int, has_stopped: Callable[[], bool]) -> None:
         super().__init__()
         self.set_timeout(store.timeout)  # type: ignore[attr-defined]
-        self._store, self._has_stopped = store, has_stopped
+        self._store, self._size, self._has_stopped = store, size, has_stopped
 
     def check(self, keys: list[str]) -> bool:
         if not (are_there := self._store.check(keys)) and self._has_stopped():  # the caller may be polling
@@ -25,12 +27,9 @@ class InterruptibleStore(Store):
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         seconds = (timeout or self.timeout).total_seconds() or float("inf")  # type: ignore[attr-defined]
-        deadline, pause = time.monotonic() + seconds, 0.0002
-        while not self.check(keys):
-            if time.monotonic() > deadline:
-                raise DistStoreError(f"wait timeout after {seconds:g} s for the keys {keys}")
-            time.sleep(pause)
-            pause = min(pause * 1.3, 0.05)
+        deadline = time.monotonic() + seconds
+        if not poll(lambda: self.check(keys), self._size, lambda: time.monotonic() > deadline):
+            raise DistStoreError(f"wait timeout after {seconds:g} s for the keys {keys}")
 
     def get(self, key: str) -> bytes:
         self.wait([key])

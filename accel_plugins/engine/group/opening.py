@@ -9,10 +9,11 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from torch.distributed import Store
+from torch.distributed import PrefixStore, Store
 
 from accel_plugins.communicator import GroupInfo
 from accel_plugins.engine.group.doorbell import Doorbell
+from accel_plugins.engine.stores import poll
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.threads import Latch, call_with_timeout, start_daemon
 
@@ -30,7 +31,8 @@ class Opening:
     :param subject: No other opening in the store has it.
     :param doorbells: The name of each rank's.
     :param answer: Returns a word for the others once this rank can take part. It is told if that is overdue.
-    :param open: Is given a store and the answer of each rank that takes part, on a thread of its own.
+    :param open: Is given a store and the answer of each rank that takes part, on a thread of its own. It must
+        not block in that store.
     """
 
     def __init__(
@@ -103,8 +105,7 @@ class Opening:
                 return
             doorbell.store.set(f"{self._subject}/{self._rank}", self._answer(True) or _OUT)
             answers = self._all_answers(start + self.timeout)
-            with doorbell.lend_store(self._subject) as store:
-                self._open(store, answers)
+            self._open(PrefixStore(self._subject, doorbell.store), answers)
         except Exception as error:
             if not (is_mine or self._is_first_to_answer()):
                 return
@@ -145,11 +146,9 @@ class Opening:
         return None
 
     def _poll(self, condition: Callable[[], bool], deadline: float) -> bool:
-        longest = max(0.02, len(self._global_ranks) / 2000)
-        pause = longest / 40
-        while self._health.failure is None:
-            if (has_come := condition()) or time.monotonic() > deadline:
-                return has_come
-            time.sleep(pause)
-            pause = min(pause * 1.3, longest)
-        raise ConnectionAbortedError(self._health.failure)
+        def is_over() -> bool:
+            if self._health.failure is not None:
+                raise ConnectionAbortedError(self._health.failure)
+            return condition()
+
+        return poll(is_over, len(self._global_ranks), lambda: time.monotonic() > deadline)

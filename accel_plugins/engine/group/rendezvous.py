@@ -16,10 +16,11 @@ from typing import NamedTuple
 
 from torch.distributed import DistBackendError, PrefixStore, Store
 
+from accel_plugins.engine.stores import poll
 from accel_plugins.engine.supervision.health import presence_key
 
-#: The ranks of a large group that has long been waiting ask the store about this often, all together.
-_POLLS_PER_SECOND = 4000
+#: A guest that has waited this long says so, for the error of a rank that times out.
+_QUIET_SECONDS = 0.1
 
 
 class Meeting(NamedTuple):
@@ -61,10 +62,10 @@ def meet(
     """
     end, size = time.monotonic() + timeout, len(global_ranks)
 
-    def deadline() -> float:
-        return 0 if is_called_off() else end
+    def gives_up() -> bool:
+        return is_called_off() or time.monotonic() > end
 
-    outcome = _host(store, size, note, deadline) if rank == 0 else _attend(store, rank, size, note, deadline)
+    outcome = _host(store, size, note, gives_up) if rank == 0 else _attend(store, rank, size, note, gives_up)
     if isinstance(outcome, Meeting):
         return outcome
     absent = [global_ranks[rank] for rank in outcome]
@@ -72,7 +73,7 @@ def meet(
     raise RanksAbsent(message, outcome)
 
 
-def _host(store: Store, size: int, note: str, deadline: Callable[[], float]) -> Meeting | list[int]:
+def _host(store: Store, size: int, note: str, gives_up: Callable[[], bool]) -> Meeting | list[int]:
     """Return the meeting, or else the absent ranks."""
     token, guests, answered = uuid.uuid4().hex, range(1, size), 0
     fresh = PrefixStore(token, store)
@@ -83,7 +84,7 @@ def _host(store: Store, size: int, note: str, deadline: Callable[[], float]) -> 
             store.set("invitation", json.dumps(_Invitation(answered := drawn, size, token)))
         return fresh.add("guests", 0) >= len(guests) and not _without_key(fresh, presence_key, guests)
 
-    if guests and not _poll(invite, deadline, 1) and (absent := _without_key(fresh, presence_key, guests)):
+    if guests and not poll(invite, 1, gives_up) and (absent := _without_key(fresh, presence_key, guests)):
         return absent
     notes = [note, *map(json.loads, fresh.multi_get([f"note/{rank}" for rank in guests]) if guests else ())]
     fresh.set(presence_key(0), "0")
@@ -93,11 +94,11 @@ def _host(store: Store, size: int, note: str, deadline: Callable[[], float]) -> 
 
 
 def _attend(
-    store: Store, rank: int, size: int, note: str, deadline: Callable[[], float]
+    store: Store, rank: int, size: int, note: str, gives_up: Callable[[], bool]
 ) -> Meeting | list[int]:
     """Return the meeting, or else the absent ranks."""
     ticket, invitation = store.add("tickets", 1), _Invitation()
-    store.set(_ticket_key(rank), str(ticket))
+    quiet_until = time.monotonic() + _QUIET_SECONDS
 
     def is_invited() -> bool:
         nonlocal invitation
@@ -108,13 +109,15 @@ def _attend(
         # Rank 0 may still be hosting a meeting that this rank has given up.
         return not PrefixStore(invitation.token, store).check([presence_key(rank)])
 
-    if not _poll(is_invited, deadline, size):
-        return _not_waiting(store, rank, size, min(invitation.last_ticket, ticket - 1))
+    if not poll(is_invited, size, lambda: gives_up() or time.monotonic() > quiet_until):
+        store.set(_ticket_key(rank), str(ticket))
+        if not poll(is_invited, size, gives_up):
+            return _not_waiting(store, rank, size, min(invitation.last_ticket, ticket - 1))
     fresh = PrefixStore(invitation.token, store)
     fresh.set(f"note/{rank}", json.dumps(note))
     fresh.set(presence_key(rank), "0")
     fresh.add("guests", 1)
-    if not _poll(lambda: fresh.check(["notes"]), deadline, size):
+    if not poll(lambda: fresh.check(["notes"]), size, gives_up):
         return _without_key(fresh, presence_key, range(1, size)) or [0]
     return Meeting(fresh, invitation.token, json.loads(zlib.decompress(fresh.get("notes"))))
 
@@ -139,15 +142,3 @@ def _without_key(store: Store, key: Callable[[int], str], ranks: range) -> list[
         return list(ranks)
     half = len(ranks) // 2
     return _without_key(store, key, ranks[:half]) + _without_key(store, key, ranks[half:])
-
-
-def _poll(condition: Callable[[], bool], deadline: Callable[[], float], pollers: int) -> bool:
-    # Store.wait would hide Ctrl-C, and keep every other thread away from the store.
-    longest = max(0.05, pollers / _POLLS_PER_SECOND)
-    pause = max(0.0002, pollers / _POLLS_PER_SECOND / 10)
-    while not condition():
-        if (left := deadline() - time.monotonic()) < 0:
-            return False
-        time.sleep(min(pause, left))
-        pause = min(pause * 1.3, longest)
-    return True

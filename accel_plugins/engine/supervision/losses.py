@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
-from torch.distributed import DistBackendError, Store
+from torch.distributed import DistBackendError
 
 from accel_plugins.engine import switches
+from accel_plugins.engine.stores import read_existing
 from accel_plugins.engine.supervision import pulse
 from accel_plugins.engine.supervision.health import TIMED_OUT_IN
 from accel_plugins.engine.threads import Abandoned, call_with_timeout
@@ -125,12 +126,3 @@ class Roster:
 
     def _next_key(self) -> str:
         return f"lost/{len(self._verdicts)}"
-
-
-def read_existing(store: Store, keys: list[str]) -> dict[str, bytes]:
-    """Read the keys that exist, without waiting for the others. Halving is quick when those are few."""
-    if keys and store.check(keys):
-        return dict(zip(keys, store.multi_get(keys), strict=True))
-    if len(keys) <= 1:
-        return {}
-    return read_existing(store, keys[: len(keys) // 2]) | read_existing(store, keys[len(keys) // 2 :])

@@ -1,7 +1,7 @@
 """Answers roll calls for this process, so that a rank that is busy or has aborted isn't taken for dead.
 
 One thread for each store reads one key a few times a second, however many groups there are. It writes only
-when somebody has called the roll.
+when somebody has called the roll, or a group has been destroyed.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ from typing import NamedTuple
 
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore
 
+from accel_plugins.engine.stores import own_connection, without_prefixes
+from accel_plugins.engine.supervision.sweeper import Sweeper
 from accel_plugins.engine.threads import Latch, start_daemon
 
 #: Counts the roll calls. Whoever adds to it gets an answer from every process.
@@ -68,6 +70,8 @@ class Seat:
         #: Returns how many collectives the rank has started. It must not block.
         self.progress: Callable[[], float] = lambda: 0
         self.period = period(world_size)
+        #: By token, the size of each group that was made on this seat.
+        self.groups: dict[str, int] = {}
         store = without_prefixes(store)
         # Clones of a store are other objects, so only a key tells that two are the same.
         running = (each for each in list(_pulses) if store.check([answer_key(each.name)]))
@@ -85,6 +89,8 @@ class Seat:
         self._pulse.aborted[self.name] = time.monotonic() + seconds
 
     def leave(self) -> None:
+        while self.groups:
+            self._pulse.sweeper.note_left(*self.groups.popitem())
         self._pulse.remove(self)
         self.progress = lambda: 0  # it held the groups, which hold this seat
 
@@ -103,6 +109,7 @@ class _Pulse:
         before = _sockets()
         self.store = own_connection(store)
         self._socket = _socket_to(store.port, _sockets() - before) if isinstance(store, TCPStore) else None
+        self.sweeper = Sweeper(self.store)
         self._heard = self.store.add(ROLL_CALLS, 0)
         self.add(first)
         self._answer()
@@ -149,6 +156,7 @@ class _Pulse:
                 if (called := int(self.store.get(ROLL_CALLS))) != self._heard:
                     self._heard = called
                     self._answer()
+                self.sweeper.work(self._period / 2)
         self._ended.open()
         _pulses.remove(self)
         if self._socket is not None:
@@ -178,19 +186,6 @@ class _Pulse:
 _pulses: list[_Pulse] = []
 # No destructor may run on a parent's connections.
 _inherited: list[_Pulse] = []
-
-
-def without_prefixes(store: Store) -> Store:
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
-    return store
-
-
-def own_connection(store: Store) -> Store:
-    """One thread's wait holds a store's connection, and keeps every other thread away from it."""
-    with contextlib.suppress(RuntimeError, AttributeError):  # one that is written in Python can't be cloned
-        return store.clone()  # type: ignore[attr-defined]
-    return store
 
 
 def stop_all() -> None:

@@ -10,7 +10,8 @@ from typing import TypeVar
 
 from torch.distributed import DistBackendError, Store
 
-from accel_plugins.engine.supervision.losses import Roster, StoreLost, read_existing
+from accel_plugins.engine.stores import read_existing
+from accel_plugins.engine.supervision.losses import Roster, StoreLost
 from accel_plugins.engine.threads import start_daemon
 
 Made = TypeVar("Made")
@@ -29,7 +30,7 @@ class Regrouping:
 
     def __init__(self, what: str, store: Store, roster: Roster, members: Sequence[int]) -> None:
         #: This rank no longer waits for ``connect``, which should then give up.
-        self.is_over = False
+        self.has_failed = False
         self._what, self._store, self._roster, self._members = what, store, roster, members
 
     def run(self, connect: Callable[[], Made], discard: Callable[[Made], None], timeout: float) -> Made:
@@ -44,21 +45,23 @@ class Regrouping:
                 self._wait(lambda: self._has(_OUTCOME), deadline, timeout)
             outcome = ask(self._store.get, _OUTCOME).decode()
         except BaseException as error:
-            made.add_done_callback(lambda _: discard(made.result()))
+            self._give_up(made, discard)
             if not isinstance(error, StoreLost):
                 self.call_off(f"rank {self._roster.rank} was interrupted.")
             raise
-        finally:
-            self.is_over = True
         if outcome == _DONE:
             return made.result()
-        made.add_done_callback(lambda _: discard(made.result()))
+        self._give_up(made, discard)
         raise DistBackendError(f"{self._roster.label}: {self._what} failed, because {outcome}")
 
     def call_off(self, because: str) -> None:
         """Make the other members raise, unless the attempt has an outcome already."""
         with contextlib.suppress(StoreLost):
             self._roster.ask(self._store.compare_set, _OUTCOME, "", because)
+
+    def _give_up(self, made: Future[Made], discard: Callable[[Made], None]) -> None:
+        self.has_failed = True
+        made.add_done_callback(lambda _: discard(made.result()))
 
     def _has(self, key: str) -> bool:
         return self._roster.ask(self._store.check, [key])

@@ -1,0 +1,52 @@
+"""Ways to use torch's stores that never block a connection."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+
+from torch.distributed import PrefixStore, Store
+
+#: The ranks of a large group that has long been waiting ask the store about this often, all together.
+_POLLS_PER_SECOND = 4000
+
+
+def poll(condition: Callable[[], bool], pollers: int, gives_up: Callable[[], bool]) -> bool:
+    """Return whether the condition came true. ``Store.wait`` would hide Ctrl-C, and hold the connection.
+
+    :param pollers: How many ranks may be asking at the same time.
+    """
+    pause, longest = max(0.0002, pollers / _POLLS_PER_SECOND / 10), max(0.05, pollers / _POLLS_PER_SECOND)
+    while not condition():
+        if gives_up():
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.3, longest)
+    return True
+
+
+def read_existing(store: Store, keys: list[str]) -> dict[str, bytes]:
+    """Read the keys that exist, without waiting for the others. Halving is quick when those are few."""
+    if keys and store.check(keys):
+        return dict(zip(keys, store.multi_get(keys), strict=True))
+    if len(keys) <= 1:
+        return {}
+    return read_existing(store, keys[: len(keys) // 2]) | read_existing(store, keys[len(keys) // 2 :])
+
+
+def without_prefixes(store: Store) -> Store:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def own_connection(store: Store) -> Store:
+    """Return a store in which a wait holds up no other thread.
+
+    Use few. torch looks up the name of each connection's address at both ends, and a ``TCPStore``'s server
+    answers nobody until a slow resolver has.
+    """
+    with contextlib.suppress(RuntimeError, AttributeError):  # one that is written in Python can't be cloned
+        return store.clone()  # type: ignore[attr-defined]
+    return store
