@@ -81,6 +81,10 @@ class CompiledCalls(Protocol):
     address: int
     #: Starting a call may wait for a peer. Otherwise only ``wait`` does, and only for as long as it is told.
     may_block: bool
+    #: Returns the native handle of the stream to run on, which C then finds in ``accel_calls.stream``.
+    stream: Callable[[], int | None] | None
+    #: ``stream`` is called once for each of torch's streams, and not before each call.
+    has_fixed_streams: bool
 
     def code(self, method: str, dtype: torch.dtype, op: str | None) -> int | None:
         """Return the number by which C knows such a call of a method, or ``None`` to leave it to Python."""
@@ -118,7 +122,7 @@ class Hooks:
         raise NotImplementedError
 
     def compiled_calls(self) -> CompiledCalls | None:
-        """Return the same calls in C, for CPU tensors. Declare their source in ``compiled_sources``.
+        """Return the same calls in C. Declare their source in ``compiled_sources``.
 
         The engine uses either kind for any call, and each rank may use another. It leaves to Python a method
         that a subclass overrides.

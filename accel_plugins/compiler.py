@@ -159,8 +159,7 @@ COMPILED_PATH = Build(SOURCES / "compiled_path.cpp", python_module=True)
 
 def builds_for(plugin: BasePlugin) -> list[Build]:
     """Return all that a plugin's compiled path needs, which is nothing if it has none."""
-    sources = getattr(plugin, "compiled_sources", ()) if plugin.device_type == "cpu" else ()
-    own = [Build(Path(source), is_tuned=True) for source in sources]
+    own = [Build(Path(source), is_tuned=True) for source in getattr(plugin, "compiled_sources", ())]
     return [*own, COMPILED_PATH] if own else []
 
 

@@ -14,7 +14,8 @@ def engine_frames():
 
     def profile(frame, event, argument):
         if event == "call" and any(
-            part in frame.f_code.co_filename for part in ("/engine/", "/ccl/", "/accel_shm/")
+            part in frame.f_code.co_filename
+            for part in ("accel_plugins/engine/", "accel_plugins/ccl/", "/accel_shm/")
         ):
             names.add(frame.f_code.co_name)
 

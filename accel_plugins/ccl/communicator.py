@@ -150,7 +150,10 @@ class CclCommunicator(Communicator):
             return None
         if self._compiled is None and (path := compiled_library(SOURCE)):
             size, check = self.group.size, self._check_compiled
-            self._compiled = CompiledTable(path, self.table, self._comm, size, self._is_nonblocking, check)
+            stream = None if type(self).stream is CclCommunicator.stream else self.stream
+            self._compiled = CompiledTable(
+                path, self.table, self._comm, size, self._is_nonblocking, check, stream
+            )
         return self._compiled
 
     def check(self) -> None:

@@ -1,4 +1,4 @@
-"""A table's calls in C++, which makes them as ``CclCommunicator`` would with none of its hooks overridden."""
+"""A table's calls in C++, which makes them as ``CclCommunicator`` would."""
 
 from __future__ import annotations
 
@@ -43,14 +43,9 @@ _ENUM_LIMIT = 1 << 28
 
 
 def can_compile(communicator: Any) -> bool:
-    """Say whether a class's calls need neither a stream's order nor a hook that it has overridden."""
-    table, hooks = communicator.table, ("stream", "synchronize", "acquire", "release", "call")
-    is_ordered = table.stream_ordered or table.ordered_launches
-    return (
-        not is_ordered
-        and hasattr(communicator, "compiled_calls")
-        and all(is_compiled(communicator, hook) for hook in hooks)
-    )
+    """Say whether a class's calls need no hook that it has overridden, other than ``stream``."""
+    hooks = ("acquire", "release", "call", *(() if communicator.table.stream_ordered else ["synchronize"]))
+    return hasattr(communicator, "compiled_calls") and all(is_compiled(communicator, hook) for hook in hooks)
 
 
 @functools.cache
@@ -74,9 +69,10 @@ class CompiledTable:
         size: int,
         is_nonblocking: bool,
         check: Callable[[str, int | None], None],
+        stream: Callable[[], int | None] | None,
     ) -> None:
         self._library, self._table, self._check = _load(path), table, check
-        self.may_block = not is_nonblocking
+        self.may_block, self.stream, self.has_fixed_streams = not is_nonblocking, stream, table.fixed_streams
         in_progress = _NEVER if table.in_progress is None else table.in_progress
         description = _TABLE.pack(comm, table.success, in_progress, is_nonblocking, size)
         for call in _CALLS:

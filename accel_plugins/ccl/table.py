@@ -88,6 +88,8 @@ class CclTable:
         call. NCCL can't safely abort any other communicator. Needs ``in_progress``.
     :param all_to_all_counts_total: ``AlltoAll`` counts the whole buffer's elements, not one peer's.
     :param stream_ordered: Calls are queued on the stream of torch's that ``CclCommunicator.stream`` names.
+    :param fixed_streams: ``CclCommunicator.stream`` has no side effect, and its answer depends only on
+        torch's current stream. The compiled path then asks once for each stream, and not before each call.
     :param multi_host: The library joins ranks on different hosts. Otherwise the engine joins the hosts.
     :param ordered_launches: The calls of all communicators on a device need one order, as NCCL's do.
     """
@@ -111,6 +113,7 @@ class CclTable:
     nonblocking: bool = False
     all_to_all_counts_total: bool = False
     stream_ordered: bool = False
+    fixed_streams: bool = False
     multi_host: bool = True
     ordered_launches: bool = False
 

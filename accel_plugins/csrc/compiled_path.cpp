@@ -60,7 +60,17 @@ void bind_jobs(py::module_& module) {
            })
       .def("times", [](Entry& entry) { return std::pair(entry.started.load(), entry.finished.load()); });
 
+  // To Python it is the event at which the job ends.
+  py::class_<Flight, std::shared_ptr<Flight>>(module, "Flight")
+      .def_property_readonly("origin", [](Flight& flight) { return flight.origin; })
+      .def("query", [](Flight& flight) { return flight.end.query(); })
+      .def(
+          "synchronize", [](Flight& flight) { flight.end.synchronize(); }, ReleasingGil())
+      .def("wait", &Flight::order);
+
   py::class_<Job, JobPtr>(module, "Job")
+      .def_readonly("flight", &Job::flight)
+      .def("has_moved_output", &Job::has_moved_output)
       .def_readonly("stamp", &Job::stamp)
       .def_readonly("status", &Job::status)
       .def_readonly("outputs", &Job::outputs)
@@ -69,6 +79,7 @@ void bind_jobs(py::module_& module) {
       .def("release", &Job::release)
       .def("forget_outputs", [](Job& job) { std::exchange(job.outputs, {}); })
       .def("is_done", &Job::is_done)
+      .def("has_succeeded", [](Job& job) { return bool(job.state & Job::kSucceeded); })
       .def("headers", [](Job& job) { return py::bytes(job.headers); })
       .def("set_error", [](Job& job, py::object error) { job.error.set(error); })
       .def("outcome",
@@ -89,12 +100,23 @@ void bind_jobs(py::module_& module) {
 
 void bind_lane(py::module_& module) {
   py::class_<Lane, std::shared_ptr<Lane>>(module, "Lane")
-      .def(py::init([](py::object owner, uintptr_t calls, py::dict pending, py::dict callbacks,
-                       bool is_concurrent, bool may_block, bool can_abort, size_t history_length,
-                       double nap_seconds) {
-        Lane::Settings settings{is_concurrent, may_block, can_abort, history_length, nap_seconds};
-        return std::make_shared<Lane>(owner, (accel_calls*)calls, pending, callbacks, settings);
+      .def(py::init([](py::object owner, uintptr_t calls, py::dict pending, py::dict launches,
+                       py::dict callbacks, py::kwargs given) {
+        auto flag = [&](const char* name) { return given[name].cast<bool>(); };
+        Lane::Settings settings{flag("is_concurrent"),
+                                flag("may_block"),
+                                flag("can_abort"),
+                                flag("only_on_caller"),
+                                flag("names_streams"),
+                                flag("has_fixed_streams"),
+                                given["history_length"].cast<size_t>(),
+                                given["nap_seconds"].cast<double>()};
+        return std::make_shared<Lane>(owner, (accel_calls*)calls, pending, launches, callbacks, settings);
       }))
+      .def("use_streams", &Lane::use_streams)
+      .def("oldest_on_device", &Lane::oldest_on_device)
+      .def("last_on_device", [](Lane& lane) { return lane.streams().last(); })
+      .def("note_call_in_python", [](Lane& lane) { lane.streams().note_call_in_python(); })
       .def("set_timeout", [](Lane& lane, double seconds) { lane.timeout = seconds; })
       .def("add_to_count", [](Lane& lane, uint64_t number) { return lane.sequence() += number; })
       .def("adopt", &Lane::adopt)

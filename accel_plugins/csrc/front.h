@@ -127,7 +127,8 @@ class Front {
     for (auto* side : {&request.outputs, &request.inputs}) {
       for (auto* tensor : *side) {
         if (!tensor->defined() || !Memory::is_plain(*tensor, outlasts_call)) return nullptr;
-        key.append({(int64_t)tensor->scalar_type(), tensor->dim()});
+        key.append({(int64_t)tensor->scalar_type(), (int64_t)std::hash<c10::Device>()(tensor->device()),
+                    tensor->dim()});
         key.append(tensor->sizes().begin(), tensor->sizes().end());
       }
     }

@@ -62,6 +62,7 @@ struct Compare {
 using Step = std::variant<Allocate, Copy, Collective, Exchange, Compare>;
 
 class Lane;
+struct Flight;
 
 struct Program {
   std::shared_ptr<Lane> lane;
@@ -94,15 +95,18 @@ struct Job {
 
   void add_output(const Tensor& tensor) {
     outputs.push_back(tensor);
-    output_bytes_.push_back(tensor.storage().nbytes());
+    output_memory_.emplace_back(tensor.storage().data(), tensor.storage().nbytes());
   }
 
-  // A tensor's own `resize_` holds no lock, so it may have copied the old values just as the job ended.
-  // Only the first wait asks, since the tensor is the caller's again after that.
-  bool has_grown_output() {
+  // A tensor's own `resize_` holds no lock, so it may have copied the old values just as the job ended. On
+  // a device nothing follows a storage that moves. Only the first wait asks, since the tensor is the caller's
+  // again after that.
+  bool has_moved_output() {
     if (was_awaited_.exchange(true)) return false;
     for (size_t index = 0; index < outputs.size(); ++index) {
-      has_lost_output |= outputs[index].storage().nbytes() > output_bytes_[index];
+      const auto& storage = outputs[index].storage();
+      auto [data, nbytes] = output_memory_[index];
+      has_lost_output |= flight ? storage.data() != data : storage.nbytes() > nbytes;
     }
     return has_lost_output;
   }
@@ -146,7 +150,9 @@ struct Job {
     release();
     if (has_lost_output || error.object()) return kUnsuccessful;
     double time = now();
-    for (auto& entry : entries) entry->finished = time;
+    for (auto& entry : entries) {
+      if (!flight) entry->finished = time;
+    }
     return kSucceeded;
   }
 
@@ -162,7 +168,9 @@ struct Job {
   c10::SmallVector<Memory, 2> memory;
   c10::SmallVector<accel_message, 2> messages;
   Tensors outputs;
+  std::shared_ptr<Flight> flight;  // if its end means only that it is queued on a stream
   uint64_t stamp = 0;
+  bool is_async = false, is_prepared = false;
   size_t step = 0;
   int64_t status = ACCEL_ENDED;
   std::string headers;
@@ -221,7 +229,7 @@ struct Job {
 
   std::vector<c10::DataPtr> scratch_;
   uint64_t ticket_ = 0;
-  c10::SmallVector<size_t, 2> output_bytes_;
+  c10::SmallVector<std::pair<const void*, size_t>, 2> output_memory_;
   std::atomic<bool> was_awaited_ = false;
 };
 

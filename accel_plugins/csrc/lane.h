@@ -3,12 +3,13 @@
 
 #pragma once
 
+#include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
 
 #include <condition_variable>
 #include <deque>
 
-#include "job.h"
+#include "streams.h"
 
 namespace {
 
@@ -45,16 +46,28 @@ class Lane {
     bool is_concurrent;  // jobs start at once, and end in any order
     bool may_block;      // starting a call may wait for a peer
     bool can_abort;
+    bool only_on_caller;     // a job that would wait in the lane is left to Python
+    bool names_streams;      // the Communicator is asked for each job's stream
+    bool has_fixed_streams;  // its answer depends only on the current stream
     size_t history_length;
     double nap_seconds;
   };
 
-  Lane(py::object owner, accel_calls* calls, py::dict pending, py::dict callbacks, Settings settings)
+  Lane(py::object owner, accel_calls* calls, py::dict pending, py::dict launches, py::dict callbacks,
+       Settings settings)
       : owner_(std::move(owner)),
         calls_(calls),
         pending_(pending),
+        launches_(launches),
         callbacks_(callbacks),
         settings_(settings) {}
+
+  // Before the lane is given any job.
+  void use_streams(c10::Stream side, bool is_ordered) { streams_.emplace(side, is_ordered); }
+  Streams& streams() { return streams_.value(); }
+  std::shared_ptr<Entry> oldest_on_device() {
+    return streams().oldest([&] { return has_stopped(); });
+  }
 
   bool has_stopped() const { return is_stopped_ || forks != forks_; }
 
@@ -65,14 +78,17 @@ class Lane {
   bool submit(const JobPtr& job, bool is_async, double call_timeout) {
     if (has_stopped() || is_observed() || inside_ == this) return false;
     WithoutGil released;
-    job->is_on_caller = !is_async && settings_.can_abort;
+    job->is_async = is_async;
+    job->is_on_caller = settings_.can_abort && (!is_async || (streams_ && streams_->is_ordered));
+    if ((settings_.only_on_caller && !job->is_on_caller) || (streams_ && streams_->is_capturing()))
+      return false;
     bool starts_here = job->is_on_caller || settings_.is_concurrent;
     c10::SmallVector<std::shared_ptr<Entry>, 2> forgotten;
     {
       std::unique_lock lock(mutex_);
       while (!job->is_on_caller && !is_served_ && !is_stopped_) start_server(lock);
-      if (is_stopped_ || is_held_ || !pending_.is_empty()) return false;
-      if (jobs_.size() >= (is_async ? kMostJobs : 1)) return false;
+      if (is_stopped_ || is_held_ || !pending_.is_empty() || !launches_.is_empty()) return false;
+      if (jobs_.size() >= (is_async && !job->is_on_caller ? kMostJobs : 1)) return false;
       double time = now();
       for (auto& entry : job->entries) {
         entry->seq = ++sequence_;
@@ -111,7 +127,10 @@ class Lane {
       hurry(*job);
       on_signal(false, [&](py::handle) { owner_.call<void>("note_interruption", job, is_blocking_call); });
     }
-    return job->state & Job::kSucceeded && !job->has_grown_output();
+    if (!(job->state & Job::kSucceeded) || job->has_moved_output()) return false;
+    if (job->flight && has_stopped()) return false;
+    if (job->flight) job->flight->order(streams_->current());
+    return true;
   }
 
   // Advances the job, and those before it, on this thread. Returns false if that is up to another.
@@ -374,8 +393,14 @@ class Lane {
       Job::Progress progress = Job::kFailed;
       std::string problem;
       try {
-        progress = job->advance(calls_, patience);
-      } catch (const std::exception& error) {  // there is no memory for scratch
+        if (!std::exchange(job->is_prepared, true)) prepare(job);
+        if (is_stopped_) break;
+        Job::Progress reached = job->advance(calls_, patience);
+        if (reached == Job::kEnded && job->flight) streams_->note_queued(*job), oldest_on_device();
+        progress = reached;
+      } catch (const py::error_already_set&) {
+        throw;
+      } catch (const std::exception& error) {  // there is no memory for scratch, or the device has failed
         problem = error.what();
       }
       if (progress == Job::kPending) break;
@@ -384,25 +409,52 @@ class Lane {
     return 0;
   }
 
+  // Puts the job behind all that must precede it on the device, and tells the Communicator its stream.
+  void prepare(const JobPtr& job) {
+    if (!streams_ && !settings_.names_streams) return;
+    auto stream = streams_ ? streams_->begin(*job) : c10::Stream(c10::Stream::DEFAULT, c10::kCPU);
+    bool follows_python = job->flight && !streams_->last();
+    auto known = handles_.find(stream);
+    if (!follows_python && (known != handles_.end() || !settings_.names_streams)) {
+      if (settings_.names_streams) calls_->stream = known->second;
+      return;
+    }
+    c10::OptionalStreamGuard current;
+    if (job->flight && job->is_async) current.reset_stream(stream);
+    in_python(job, [&] {
+      py::object executor = owner_.object().attr("executor");
+      executor.attr("thread_inside") = PyThread_get_thread_ident();
+      auto leave = c10::make_scope_exit([&] { executor.attr("thread_inside") = py::none(); });
+      calls_->stream = (void*)owner_.call<uintptr_t>("prepare", job, follows_python);
+    });
+    if (settings_.has_fixed_streams) handles_[stream] = calls_->stream;
+  }
+
   // Returns false if the job is to go on here.
   bool take_over(const JobPtr& job, Job::Progress progress, const std::string& problem) {
+    bool is_agreed = false;
+    in_python(job, [&] {
+      if (progress == Job::kFailed) return owner_.call<void>("fail", job, problem);
+      is_agreed = owner_.call<bool>("settle_dispute", job);
+    });
+    if (is_agreed) job->agree();
+    return !is_agreed;
+  }
+
+  // Runs Python in the middle of a job.
+  template <class Function>
+  void in_python(const JobPtr& job, Function function) {
     py::gil_scoped_acquire gil;
     auto* outer = std::exchange(inside_, this);
     auto restore = c10::make_scope_exit([&] { inside_ = outer; });
     try {
-      if (progress == Job::kFailed) {
-        owner_.call<void>("fail", job, problem);
-      } else if (owner_.call<bool>("settle_dispute", job)) {
-        job->agree();
-        return false;
-      }
+      function();
     } catch (py::error_already_set& error) {
-      // It is a signal handler's exception: Python keeps any other in the job.
+      // It is a signal handler's exception: Python keeps any other in the job, or fails the group with it.
       stop();
       owner_.call<void>("abandon", job, error.value());
       throw;
     }
-    return true;
   }
 
   // Returns whether Python must now be told of the job's end.
@@ -430,7 +482,7 @@ class Lane {
 
   Target owner_;
   accel_calls* const calls_;
-  const Watched pending_, callbacks_;
+  const Watched pending_, launches_, callbacks_;
   const Settings settings_;
   const int forks_ = forks;
   std::atomic<bool> is_stopped_ = false, is_held_ = false, is_served_ = false;
@@ -442,6 +494,9 @@ class Lane {
   std::deque<std::shared_ptr<Entry>> history_;
   size_t claims_ = 0;
   uint64_t urgent_until_ = 0;
+
+  std::optional<Streams> streams_;
+  std::unordered_map<c10::Stream, void*> handles_;  // only for the thread that has claimed a job
 };
 
 }  // namespace

@@ -86,17 +86,17 @@ class Memory {
  public:
   // Says whether the tensor's memory holds exactly its values. Python stages or refuses any other.
   static bool is_plain(const Tensor& tensor, bool outlasts_call) {
-    if (!tensor.is_cpu() || tensor.layout() != at::kStrided || !tensor.has_storage()) return false;
+    if (tensor.layout() != at::kStrided || !tensor.has_storage()) return false;
     if (tensor.is_nested() || tensor.is_conj() || tensor.is_neg() || !tensor.is_contiguous()) return false;
     const auto& storage = tensor.storage();
     if (!tensor.numel()) return true;
     return tensor.storage_offset() * tensor.itemsize() + tensor.nbytes() <= storage.nbytes() &&
-           storage.data() && (!outlasts_call || Pins::can_pin(storage));
+           storage.data() && (!outlasts_call || !tensor.is_cpu() || Pins::can_pin(storage));
   }
 
   Memory(const Tensor& tensor, bool outlasts_call)
       : tensor(tensor), data(static_cast<char*>(tensor.data_ptr())), nbytes(tensor.nbytes()) {
-    if (outlasts_call && nbytes) {
+    if (outlasts_call && nbytes && tensor.is_cpu()) {
       storage_ = tensor.storage(), storage_nbytes_ = storage_.nbytes();
       Pins::pin(storage_);
       pinned_.reset(storage_.mutable_data());

@@ -148,11 +148,13 @@ def _entry(plugin: BasePlugin, probe: Probe) -> Report:
 
 def _path(plugin: Plugin) -> Report:
     """Say whether a backend's planned calls run in C++ or in Python, and why."""
+    import torch
+
     builds, setting = compiler.builds_for(plugin), compiler.compiled_path_setting()
-    if plugin.device_type != "cpu":
-        return {"compiled": False, "reason": "the compiled path takes only CPU tensors"}
     if not builds:
         return {"compiled": False, "reason": "its Communicator's calls need Python"}
+    if plugin.device_type != "cpu" and not hasattr(torch.Stream, "is_capturing"):
+        return {"compiled": False, "reason": "on a device the compiled path needs torch 2.12 or later"}
     if setting is False:
         return {"compiled": False, "reason": f"{compiler.VARIABLE} forbids the compiled path"}
     if all(each.library.exists() for each in builds):

@@ -1,6 +1,7 @@
 /* The C interface through which the compiled path calls a Communicator, with no Python and without the GIL.
  *
- * Addresses are those of dense CPU tensors, and stay valid until the call has ended or `abort` has returned.
+ * Addresses are those of dense tensors on the Communicator's device. They stay valid until the call has ended,
+ * on its stream if it is `stream_ordered`, or until `abort` has returned.
  */
 
 #ifndef ACCEL_PLUGINS_H
@@ -38,6 +39,7 @@ typedef struct accel_calls {
   int64_t (*collective)(struct accel_calls* self, const accel_collective* call, uint64_t* ticket);
   int64_t (*transfer)(struct accel_calls* self, accel_message* messages, size_t count, uint64_t* ticket);
   int64_t (*wait)(struct accel_calls* self, uint64_t ticket, double timeout_seconds);
+  void* stream; /* set before each call, to what `CompiledCalls.stream` gave for it */
 } accel_calls;
 
 #endif

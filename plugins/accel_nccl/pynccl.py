@@ -27,6 +27,7 @@ class NcclCommunicator(CclCommunicator):
         in_progress=7,
         nonblocking=True,
         stream_ordered=True,
+        fixed_streams=True,
         ordered_launches=True,
     )
 

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -84,7 +84,8 @@ class Compiled:
     :param slot_bytes: 0 for a channel without collectives.
     """
 
-    may_block = False
+    may_block = has_fixed_streams = False
+    stream: Callable[[], int | None] | None = None
     code = staticmethod(_code)
 
     def __init__(

@@ -14,15 +14,17 @@ pytestmark = [pytest.mark.heavy, pytest.mark.timeout(3700)]
     "options",
     [
         "--import stand_in_backend --backend standin --world-size 3",
+        "--import streamed_backend --device sim --backend streamed --world-size 3",
         "--backend simccl --world-size 3",
         *(f"--backend {name} --islands {sizes}" for name in ("shm", "simccl") for sizes in ("2,2", "2,1")),
     ],
 )
-def test_every_level_passes(options, library):
+def test_every_level_passes(options, library, build_library):
     path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    libraries = {"STAND_IN_LIBRARY": library, "STREAMED_LIBRARY": build_library("streamed")}
     subprocess.run(
         [sys.executable, "-m", "accel_plugins", "test", "--level", "all", *options.split()],
-        env={**os.environ, "PYTHONPATH": path, "STAND_IN_LIBRARY": library},
+        env={**os.environ, "PYTHONPATH": path, **libraries},
         check=True,
         timeout=3600,
     )

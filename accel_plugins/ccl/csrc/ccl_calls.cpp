@@ -51,7 +51,7 @@ struct Ccl : accel_calls {
   }
 
   int raw(int call, uint64_t (&arguments)[kArguments]) {
-    arguments[kComm] = table.comm;
+    arguments[kComm] = table.comm, arguments[kStream] = uint64_t(stream);
     auto& [function, at] = table.functions[call];
     auto& a = arguments;
     return function(a[at[0]], a[at[1]], a[at[2]], a[at[3]], a[at[4]], a[at[5]], a[at[6]], a[at[7]]);

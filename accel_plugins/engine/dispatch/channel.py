@@ -124,10 +124,15 @@ class Channel:
 
     def _open_lane(self, history: History, judge: Judge | None = None) -> None:
         transport, executor = self.transports[0], self.executor
+        if outdated := self.lane:  # the ranks' first calls have named other devices
+            self.lane = executor.lane = None
+            outdated.stop(0)
         if self.compiled is None or (calls := transport.compiled_calls) is None:
             return
         # A lane starts concurrent calls on the caller's thread.
-        if not executor.is_concurrent or (self._capabilities.abort and not calls.may_block):
+        can_start_here = self._capabilities.abort and not calls.may_block
+        is_plain_host = transport.device.type == "cpu" and calls.stream is None
+        if not executor.is_concurrent or (can_start_here and is_plain_host):
             self.lane = Lane(self.compiled, executor, transport, history, judge)
             executor.lane = self.lane.native
             self.set_timeout(self.timeout)

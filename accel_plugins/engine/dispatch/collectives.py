@@ -83,15 +83,22 @@ class CollectiveChannel(Channel):
         make_work: Callable[[Operation], object],
     ) -> Any:
         """Plan a call, and return its compiled program: False if it needs Python, or ``None`` for not now."""
-        lane, transports = self.lane, self.transports
-        if self.health.failure is not None or self.early_barrier or not transports:
+        if self.health.failure is not None or self.early_barrier or not self.transports:
             return None
-        if lane is None:
+        if self.lane is None:
             return False
         key = (name, reduction, root, None, len(outputs), *_specs([*outputs, *inputs]))
         plan: Plan = self._plans.get(key) or self._plan(key)
+        lane, transports = self.lane, self.transports  # planning may have connected anew
+        if not (lane and transports):
+            return None
+        if any(tensor.device != transports[0].device for tensor in (*outputs, *inputs)):
+            return False
+        if plan.streams and name == "barrier":  # it holds back the host too
+            return False
         lowered = plan.steps and lower(plan.steps, transports[0], plan.guard and plan.guard.header)
-        return lane.program(Planned(plan.call, plan.route, key), lowered, make_work) if lowered else False
+        planned = Planned(plan.call, plan.route, key)
+        return lane.program(planned, lowered, plan.streams, make_work) if lowered else False
 
     def call(
         self,

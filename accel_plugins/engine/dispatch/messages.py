@@ -88,10 +88,10 @@ class MessageChannel(Channel):
             return None  # the call itself raises this, or has its batch do so
         place, receives = self._places[peer], name == "recv"
         lowered = lower_message(transports[0], tensor.dtype, tensor.numel(), place, receives)
-        if lowered is None:
+        if lowered is None or tensor.device != transports[0].device:
             return False
         lowered = lowered._replace(copies_input=self._is_copied(call, tensor))
-        return lane.program(Planned(call, self._route), lowered, make_work)
+        return lane.program(Planned(call, self._route), lowered, self.streams(tensor.device), make_work)
 
     def running(self) -> list[Record]:
         oldest = first(self._loopback.pending)

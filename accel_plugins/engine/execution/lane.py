@@ -20,8 +20,11 @@ from accel_plugins import compiler
 from accel_plugins.engine.call import Call
 from accel_plugins.engine.execution import callbacks
 from accel_plugins.engine.execution.executor import Executor
+from accel_plugins.engine.execution.launches import launch_order
 from accel_plugins.engine.execution.lowering import Lowered
 from accel_plugins.engine.execution.operation import Operation, Stamps
+from accel_plugins.engine.execution.pins import pinned
+from accel_plugins.engine.execution.streams import Flight, Streams
 from accel_plugins.engine.supervision.health import unraised
 from accel_plugins.engine.supervision.recorder import History, Record
 from accel_plugins.engine.threads import Worker
@@ -79,6 +82,27 @@ class CompiledRecord(Record):
         return record
 
 
+class _CompiledFlight(Flight):
+    """Takes over a flight of C++'s, which serves as its event."""
+
+    __slots__ = ()
+
+    def __init__(self, streams: Streams, operation: Operation, flight: Any) -> None:
+        self.streams, self.records, self.release = streams, operation.records, operation.release
+        self.origin, self.is_captured, self.end = flight.origin, False, flight
+
+
+class _CompiledStreams:
+    """What ``Streams`` needs of a lane. It refers to no Communicator, which it may outlive."""
+
+    def __init__(self, native: Any) -> None:
+        self.last, self.note_call_in_python = native.last_on_device, native.note_call_in_python
+        self._oldest = native.oldest_on_device
+
+    def oldest(self) -> Record | None:
+        return CompiledRecord(entry) if (entry := self._oldest()) else None
+
+
 class Lane:
     """Takes a channel's planned calls for as long as its executor has none pending.
 
@@ -99,23 +123,39 @@ class Lane:
         self._module, self._history, self._judge = module, history, judge
         self._transport: Transport | None = transport
         self._worker = Worker("compiled calls", lambda: None)
+        self._streams: Streams | None = None
+        launches = launch_order(executor.declaration)
         self.native = module.Lane(
             self,
             calls.address,
             executor.pending,
+            launches.queued if launches else {},
             callbacks.unfinished,
-            executor.is_concurrent,
-            calls.may_block,
-            transport.capabilities.abort,
-            history.length,
-            executor.nap_seconds,
+            is_concurrent=executor.is_concurrent,
+            may_block=calls.may_block,
+            can_abort=transport.capabilities.abort,
+            only_on_caller=bool(launches) or transport.device.type != "cpu",
+            names_streams=calls.stream is not None,
+            has_fixed_streams=calls.has_fixed_streams,
+            history_length=history.length,
+            nap_seconds=executor.nap_seconds,
         )
         native = self.native
         history.share(
             native.add_to_count, lambda: [CompiledRecord(each).frozen() for each in native.history()]
         )
 
-    def program(self, planned: Planned, lowered: Lowered, make_work: Callable[[Operation], object]) -> Any:
+    def program(
+        self,
+        planned: Planned,
+        lowered: Lowered,
+        streams: Streams | None,
+        make_work: Callable[[Operation], object],
+    ) -> Any:
+        with _loading:
+            if streams is not None and self._streams is None:
+                self.native.use_streams(streams.side, streams.is_ordered)
+                self._streams, streams.compiled = streams, _CompiledStreams(self.native)
         return self._module.Program(self.native, planned, *lowered, make_work)
 
     def running(self) -> list[Record]:
@@ -164,6 +204,13 @@ class Lane:
         operation.stamp, operation.handle = job.stamp, job
         sources = [record.call.peer for record in records if record.call.outputs]
         operation.source = sources[-1] if sources else None
+        if job.flight and job.has_succeeded() and (streams := self._streams):
+            operation.flight = _CompiledFlight(streams, operation, job.flight)
+            operation.is_queued_at_once = True
+            if not job.has_moved_output():
+                for output in operation.outputs:
+                    pinned(output, operation, writes=True)
+            streams.watch(operation.flight)
         return operation
 
     def report(self, job: Any) -> None:
@@ -176,9 +223,20 @@ class Lane:
             job.forget_outputs()
         operation.finish(error)
 
+    def prepare(self, job: Any, follows_python: bool) -> int:
+        """Return the Communicator's handle for the current stream, which is the job's."""
+        assert self._transport is not None and self._transport.compiled_calls is not None
+        try:
+            if follows_python and self._streams:
+                self._streams.follow_last()
+            return (stream() or 0) if (stream := self._transport.compiled_calls.stream) else 0
+        except Exception as error:
+            self.health.fail_with(error, CompiledRecord(job.entries()[0]))
+            return 0
+
     def fail(self, job: Any, problem: str) -> None:
         assert self._transport is not None and self._transport.compiled_calls is not None
-        error = MemoryError(problem) if problem else self._transport.compiled_calls.error(job.status)
+        error = RuntimeError(problem) if problem else self._transport.compiled_calls.error(job.status)
         job.set_error(unraised(self.health.fail_with(error, CompiledRecord(job.entries()[0]))))
 
     def settle_dispute(self, job: Any) -> bool:

@@ -31,6 +31,8 @@ class _NeedsPython(Exception):
 
 def lower(route: Route, transport: Transport, header: bytes | None) -> Lowered | None:
     """:param header: What the ranks compare first, if they do."""
+    if header is not None and transport.device.type != "cpu":
+        return None
     try:
         steps = [_step(step, transport) for step in route.steps]
         if header is not None:
@@ -53,10 +55,11 @@ def lower_message(
 
 
 def _step(step: Step, transport: Transport) -> tuple[Any, ...]:
+    is_on_host = transport.device.type == "cpu"
     match step:
-        case Allocate(buffer) if buffer.device.type == "cpu":
+        case Allocate(buffer) if is_on_host and buffer.device.type == "cpu":
             return "allocate", buffer.slot, buffer.whole().nbytes
-        case Copy(target, source):
+        case Copy(target, source) if is_on_host:
             return "copy", _place(target), _place(source), target.nbytes
         case Exchange(sends, recvs, on_fallback=False):
             return "exchange", [
@@ -64,9 +67,11 @@ def _step(step: Step, transport: Transport) -> tuple[Any, ...]:
                 for receives, side in ((False, sends), (True, recvs))
                 for span, peer in side
             ]
-        case Native("barrier"):
+        case Native("barrier") if is_on_host:
             return "collective", _code(transport, "barrier", torch.uint8), _NOWHERE, _NOWHERE, 0, 0
-        case Native(op, arguments, fit, None) if fit and fit.is_direct and op != "all_to_all_v":
+        case Native(op, arguments, fit, None) if (
+            fit and fit.is_direct and op not in ("all_to_all_v", "barrier")
+        ):
             uses = roles(op, transport.declaration.rank, transport.declaration.size, arguments)
             spans, options = arguments[: len(uses)], arguments[len(uses) :]
             count = next(_count(span) // role.rows for span, role in zip(spans, uses, strict=True) if span)

@@ -7,12 +7,23 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 import torch
 
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.transport import devices
+
+
+class CompiledStreams(Protocol):
+    """The calls that the compiled path has queued on a channel's streams."""
+
+    def last(self) -> torch.Event | None:
+        """Return what stands for the last one's event, unless Python has queued a call since."""
+
+    def note_call_in_python(self) -> None: ...
+    def oldest(self) -> Record | None: ...
 
 
 class Flight:
@@ -46,7 +57,7 @@ class Flight:
         """Make the caller's current stream wait for the operation."""
         if self.end is not None:
             stream = torch.accelerator.current_stream(self.streams.device)
-            stream.wait_event(self.end)
+            self.end.wait(stream)
             if stream == self.origin:
                 self.land()  # whatever reuses the tensors' memory is now queued behind the operation
 
@@ -64,27 +75,41 @@ class Streams:
     """
 
     def __init__(self, device: torch.device, stream_ordered: bool, health: Health, priority: int) -> None:
-        self.device, self._stream_ordered, self._health = device, stream_ordered, health
-        self._side = torch.Stream(device, priority=priority)
-        self._last: torch.Event | None = None
+        self.device, self.is_ordered, self._health = device, stream_ordered, health
+        self.compiled: CompiledStreams | None = None
+        self.side = torch.Stream(device, priority=priority)
+        self._last_in_python: torch.Event | None = None
         self._flights: deque[Flight] = deque()
         self._kept: deque[tuple[torch.Event, object]] = deque()
         self._sweeping = threading.RLock()
 
+    @property
+    def _last(self) -> torch.Event | None:
+        return (self.compiled and self.compiled.last()) or self._last_in_python
+
+    def follow_last(self) -> None:
+        """Make the current stream wait for the channel's earlier calls."""
+        if (last := self._last) is not None:
+            last.wait(torch.accelerator.current_stream(self.device))
+
+    def watch(self, flight: Flight) -> None:
+        """Land a flight once it has ended."""
+        self._flights.append(flight)
+
     @contextlib.contextmanager
     def on_caller_stream(self, records: Sequence[Record]) -> Iterator[None]:
         """Run a blocking call where it was made, behind the channel's earlier calls."""
-        if not self._stream_ordered:
+        if not self.is_ordered:
             yield
             return
         flight = Flight(self, records, None)
         if flight.is_captured:  # it may wait only for what is in the same capture
-            with _current(self._side):
+            with _current(self.side):
                 is_side_captured = devices.is_capturing(self.device)
             if is_side_captured:
-                flight.origin.wait_stream(self._side)
-        elif self._last is not None:
-            flight.origin.wait_event(self._last)
+                flight.origin.wait_stream(self.side)
+        else:
+            self.follow_last()
         yield
         self._queued(flight, flight.origin)
 
@@ -94,27 +119,27 @@ class Streams:
 
         :param is_last: Nothing more of the flight will be queued. Until then it must not seem to have ended.
         """
-        with _current(self._side):
-            self._side.wait_event(flight.ready)
-            if self._last is not None and not flight.is_captured:
-                self._side.wait_event(self._last)
+        with _current(self.side):
+            self.side.wait_event(flight.ready)
+            if not flight.is_captured:
+                self.follow_last()
             yield
-            if not self._stream_ordered:
-                self._side.synchronize()
+            if not self.is_ordered:
+                self.side.synchronize()
             elif is_last:
-                self._queued(flight, self._side)
+                self._queued(flight, self.side)
 
     def behind(self, flights: Sequence[Flight]) -> contextlib.AbstractContextManager[None]:
         """Make a stream current that waits for these operations, and for no later one."""
         devices.make_current(self.device)
         ends = [flight.end for flight in flights if flight.end is not None]
         stream = (
-            self._side
+            self.side
             if flights[0].is_captured or all(end is self._last for end in ends)
             else torch.Stream(self.device)
         )
         for end in ends:
-            stream.wait_event(end)
+            end.wait(stream)
         return _current(stream)
 
     def keep(self, objects: object) -> None:
@@ -125,6 +150,7 @@ class Streams:
     def oldest(self) -> Record | None:
         """Forget the operations that have ended, and return the first that has not."""
         devices.make_current(self.device)
+        compiled = self.compiled.oldest() if self.compiled else None
         with self._sweeping:
             while self._kept and self._kept[0][0].query():
                 self._kept.popleft()
@@ -135,19 +161,20 @@ class Streams:
                 if self._health.failure is None:
                     for record in ended.records:
                         record.finished = time.monotonic()
-            return self._flights[0].records[0] if self._flights else None
+            own = self._flights[0].records[0] if self._flights else None
+        return compiled if own is None or (compiled and compiled.seq < own.seq) else own
 
     def drain(self) -> None:
         """Block the host until every queued operation has ended."""
         devices.make_current(self.device)
-        if self._last is not None:
-            self._last.synchronize()
+        if (last := self._last) is not None:
+            last.synchronize()
         self.oldest()
 
     def retire(self) -> None:
         """Wait for the side stream, so that no failure is left on it for an unrelated call to find."""
         devices.make_current(self.device)
-        self._side.synchronize()
+        self.side.synchronize()
         for event, _ in self._kept.copy():
             event.synchronize()
         self.oldest()
@@ -167,9 +194,11 @@ class Streams:
             for record in flight.records:
                 record.finished = time.monotonic()
         else:
-            self._last = flight.end
+            self._last_in_python = flight.end
+            if self.compiled:
+                self.compiled.note_call_in_python()
             self.oldest()
-            self._flights.append(flight)
+            self.watch(flight)
 
 
 @contextlib.contextmanager

@@ -54,8 +54,8 @@ class Transport:
     @functools.cached_property
     def compiled_calls(self) -> CompiledCalls | None:
         """The Communicator's, unless the engine's Python has to take part in each of its calls."""
-        is_ordered = self.capabilities.ordered_launches or self.capabilities.stream_ordered
-        if self.device.type != "cpu" or self.capabilities.acquires or is_ordered:
+        capabilities = self.capabilities
+        if capabilities.acquires or (capabilities.stream_ordered and not devices.has_streams(self.device)):
             return None
         return getattr(self.communicator, "compiled_calls", lambda: None)()
 

@@ -2,6 +2,8 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <pthread.h>
 
+#include <span>
+
 #include "graph.h"
 #include "guard.h"
 #include "kernels.h"
@@ -140,6 +142,22 @@ extern "C" const char* sim_launch(int device, int64_t number) {
     c10::Stream stream = current_stream({kSim, static_cast<c10::DeviceIndex>(device)});
     auto function = std::make_shared<HostFunction>(number, /*runs_once=*/!is_capturing(stream));
     submit(stream, [function] { function->run(); }, /*communicates=*/true);
+  });
+}
+
+// Lets a C library queue a communication, as it would a kernel. Each of its `buffers` becomes the address at
+// which `run` finds that device memory.
+extern "C" const char* sim_queue(int device, int64_t stream_id, void** buffers, size_t count,
+                                 void (*run)(void* argument, bool is_replay), void* argument) {
+  return error_of([&] {
+    c10::Stream stream = make_stream({kSim, static_cast<c10::DeviceIndex>(device)}, stream_id);
+    std::vector<c10::Storage> mapped;
+    for (void*& buffer : std::span(buffers, count))
+      buffer = mapped.emplace_back(host_storage(buffer, 0)).mutable_data();
+    submit(
+        stream,
+        [=, is_replay = is_capturing(stream), mapped = std::move(mapped)] { run(argument, is_replay); },
+        /*communicates=*/true);
   });
 }
 
