@@ -22,9 +22,10 @@ pytestmark = [pytest.mark.heavy, pytest.mark.timeout(3700)]
 def test_every_level_passes(options, library, build_library):
     path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     libraries = {"STAND_IN_LIBRARY": library, "STREAMED_LIBRARY": build_library("streamed")}
+    devices = {"ACCEL_PLUGINS_SIM": "3"} if "streamed" in options else {}
     subprocess.run(
         [sys.executable, "-m", "accel_plugins", "test", "--level", "all", *options.split()],
-        env={**os.environ, "PYTHONPATH": path, **libraries},
+        env={**os.environ, "PYTHONPATH": path, **libraries, **devices},
         check=True,
         timeout=3600,
     )

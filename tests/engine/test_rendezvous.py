@@ -40,6 +40,18 @@ def test_each_meeting_in_one_store_is_fresh_and_knows_who_is_absent():
             assert meeting.store.multi_get([f"here/{rank}" for rank in range(size)]) == [b"0"] * size
 
 
+def test_a_meeting_leaves_no_ticket_and_one_that_was_drawn_before_its_end_still_serves():
+    store = dist.HashStore()
+    store.add("tickets", 7)
+    with ThreadPoolExecutor(1) as pool:
+        early = pool.submit(meet_all, lambda rank: store, 2, [1])
+        store.wait(["ticket/1"])
+        store.delete_key("tickets")
+        (meeting,) = meet_all(lambda rank: store, 2, [0], timeout=20)
+        assert early.result()[0].token == meeting.token
+    assert not (store.check(["tickets"]) or store.check(["invitation"]))
+
+
 class CountingStore(dist.Store):
     """Counts what one rank asks of a shared store."""
 
@@ -56,7 +68,7 @@ def _counted(name):
     return method
 
 
-for _name in ("set", "get", "add", "check", "multi_get"):
+for _name in ("set", "get", "add", "check", "multi_get", "compare_set", "delete_key"):
     setattr(CountingStore, _name, _counted(_name))
 
 
@@ -77,4 +89,4 @@ def test_no_ranks_store_operations_grow_with_the_group(size, monkeypatch):
     monkeypatch.setattr(time, "sleep", sleep)
     assert all(len(meeting.notes) == size for meeting in meet_all(store_of, size, range(size)))
     for store, paused in zip(stores, pauses, strict=True):
-        assert 0 < store.operations <= 13 + 3 * paused
+        assert 0 < store.operations <= 14 + 3 * paused

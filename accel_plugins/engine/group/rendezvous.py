@@ -2,11 +2,12 @@
 
 torch reuses a group's name after ``destroy_process_group``, and a restarted job may find the keys of the
 last attempt. So each rank draws a numbered ticket, and trusts only an invitation that rank 0 wrote after
-that. No rank's number of store operations grows with the group.
+that. Once all are here, rank 0 deletes both keys. No rank's number of store operations grows with the group.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import time
 import uuid
@@ -20,7 +21,7 @@ from accel_plugins.engine.stores import poll
 from accel_plugins.engine.supervision.health import presence_key
 
 #: A guest that has waited this long says so, for the error of a rank that times out.
-_QUIET_SECONDS = 0.1
+_QUIET_SECONDS = 1.0
 
 
 class Meeting(NamedTuple):
@@ -61,11 +62,16 @@ def meet(
     :raises RanksAbsent: After ``timeout`` seconds, or once ``is_called_off`` says so.
     """
     end, size = time.monotonic() + timeout, len(global_ranks)
+    quiet_until = time.monotonic() + min(_QUIET_SECONDS, timeout / 4)
 
     def gives_up() -> bool:
         return is_called_off() or time.monotonic() > end
 
-    outcome = _host(store, size, note, gives_up) if rank == 0 else _attend(store, rank, size, note, gives_up)
+    outcome = (
+        _host(store, size, note, gives_up)
+        if rank == 0
+        else _attend(store, rank, size, note, gives_up, quiet_until)
+    )
     if isinstance(outcome, Meeting):
         return outcome
     absent = [global_ranks[rank] for rank in outcome]
@@ -88,31 +94,41 @@ def _host(store: Store, size: int, note: str, gives_up: Callable[[], bool]) -> M
         return absent
     notes = [note, *map(json.loads, fresh.multi_get([f"note/{rank}" for rank in guests]) if guests else ())]
     fresh.set(presence_key(0), "0")
+    with contextlib.suppress(RuntimeError):  # not every store can delete
+        for key in ("invitation", "tickets") if guests else ():  # in this order, or a new ticket could match
+            store.delete_key(key)
     # Last, so that it also says that everyone is here. Every rank reads it, and many notes are alike.
     fresh.set("notes", zlib.compress(json.dumps(notes).encode()))  # type: ignore[arg-type]
     return Meeting(fresh, token, notes)
 
 
 def _attend(
-    store: Store, rank: int, size: int, note: str, gives_up: Callable[[], bool]
+    store: Store, rank: int, size: int, note: str, gives_up: Callable[[], bool], quiet_until: float
 ) -> Meeting | list[int]:
     """Return the meeting, or else the absent ranks."""
     ticket, invitation = store.add("tickets", 1), _Invitation()
-    quiet_until = time.monotonic() + _QUIET_SECONDS
 
     def is_invited() -> bool:
         nonlocal invitation
-        if store.check(["invitation"]):
-            invitation = _Invitation(*json.loads(store.get("invitation")))
+        if text := store.compare_set("invitation", "", ""):  # `get` would wait for one that was just deleted
+            invitation = _Invitation(*json.loads(text))
         if invitation.last_ticket < ticket or invitation.size != size:
             return False
         # Rank 0 may still be hosting a meeting that this rank has given up.
         return not PrefixStore(invitation.token, store).check([presence_key(rank)])
 
+    def is_invited_at_last() -> bool:
+        nonlocal ticket
+        if store.add("tickets", 0) < ticket:  # an earlier meeting has ended since, and deleted them
+            ticket = store.add("tickets", 1)
+            store.set(_ticket_key(rank), str(ticket))
+        return is_invited()
+
     if not poll(is_invited, size, lambda: gives_up() or time.monotonic() > quiet_until):
         store.set(_ticket_key(rank), str(ticket))
-        if not poll(is_invited, size, gives_up):
+        if not poll(is_invited_at_last, size, gives_up):
             return _not_waiting(store, rank, size, min(invitation.last_ticket, ticket - 1))
+        store.set(_ticket_key(rank), "0")
     fresh = PrefixStore(invitation.token, store)
     fresh.set(f"note/{rank}", json.dumps(note))
     fresh.set(presence_key(rank), "0")
