@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from accel_plugins.ccl.compiled import SOURCE, CompiledTable, can_compile
+from accel_plugins.ccl.compiled import SOURCE, CompiledTable, can_compile, has_fixed_streams
 from accel_plugins.ccl.library import NonblockingConfig
 from accel_plugins.ccl.table import CclTable
 from accel_plugins.communicator import Communicator, CompiledCalls, GroupInfo, Message
@@ -152,7 +152,14 @@ class CclCommunicator(Communicator):
             size, check = self.group.size, self._check_compiled
             stream = None if type(self).stream is CclCommunicator.stream else self.stream
             self._compiled = CompiledTable(
-                path, self.table, self._comm, size, self._is_nonblocking, check, stream
+                path,
+                self.table,
+                self._comm,
+                size,
+                self._is_nonblocking,
+                check,
+                stream,
+                has_fixed_streams(type(self)),
             )
         return self._compiled
 

@@ -48,6 +48,12 @@ def can_compile(communicator: Any) -> bool:
     return hasattr(communicator, "compiled_calls") and all(is_compiled(communicator, hook) for hook in hooks)
 
 
+def has_fixed_streams(communicator: Any) -> bool:
+    """A table doesn't speak for a subclass's own ``stream``."""
+    nearest = next(vars(each) for each in communicator.__mro__ if {"stream", "table"} & {*vars(each)})
+    return communicator.table.fixed_streams and "table" in nearest
+
+
 @functools.cache
 def _load(path: Path) -> Any:
     library = ctypes.CDLL(str(path))
@@ -70,9 +76,12 @@ class CompiledTable:
         is_nonblocking: bool,
         check: Callable[[str, int | None], None],
         stream: Callable[[], int | None] | None,
+        has_fixed_streams: bool,
     ) -> None:
         self._library, self._table, self._check = _load(path), table, check
-        self.may_block, self.stream, self.has_fixed_streams = not is_nonblocking, stream, table.fixed_streams
+        self.may_block, self.has_fixed_streams = not is_nonblocking, has_fixed_streams
+        # ctypes takes a handle in more forms than C++ does.
+        self.stream = stream and (lambda: ctypes.cast(stream(), ctypes.c_void_p).value)  # type: ignore[arg-type]
         in_progress = _NEVER if table.in_progress is None else table.in_progress
         description = _TABLE.pack(comm, table.success, in_progress, is_nonblocking, size)
         for call in _CALLS:

@@ -70,7 +70,7 @@ void bind_jobs(py::module_& module) {
 
   py::class_<Job, JobPtr>(module, "Job")
       .def_readonly("flight", &Job::flight)
-      .def("has_moved_output", &Job::has_moved_output)
+      .def("check_for_lost_output", &Job::check_for_lost_output)
       .def_readonly("stamp", &Job::stamp)
       .def_readonly("status", &Job::status)
       .def_readonly("outputs", &Job::outputs)
@@ -114,7 +114,7 @@ void bind_lane(py::module_& module) {
         return std::make_shared<Lane>(owner, (accel_calls*)calls, pending, launches, callbacks, settings);
       }))
       .def("use_streams", &Lane::use_streams)
-      .def("oldest_on_device", &Lane::oldest_on_device)
+      .def("sweep", &Lane::sweep)
       .def("last_on_device", [](Lane& lane) { return lane.streams().last(); })
       .def("note_call_in_python", [](Lane& lane) { lane.streams().note_call_in_python(); })
       .def("set_timeout", [](Lane& lane, double seconds) { lane.timeout = seconds; })

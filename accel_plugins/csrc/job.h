@@ -95,17 +95,19 @@ struct Job {
 
   void add_output(const Tensor& tensor) {
     outputs.push_back(tensor);
-    output_memory_.emplace_back(tensor.storage().data(), tensor.storage().nbytes());
+    const auto& storage = tensor.storage();
+    output_memory_.push_back({storage.unsafeGetStorageImpl(), storage.data(), storage.nbytes()});
   }
 
   // A tensor's own `resize_` holds no lock, so it may have copied the old values just as the job ended. On
   // a device nothing follows a storage that moves. Only the first wait asks, since the tensor is the caller's
   // again after that.
-  bool has_moved_output() {
+  bool check_for_lost_output() {
     if (was_awaited_.exchange(true)) return false;
     for (size_t index = 0; index < outputs.size(); ++index) {
       const auto& storage = outputs[index].storage();
-      auto [data, nbytes] = output_memory_[index];
+      auto [impl, data, nbytes] = output_memory_[index];
+      if (storage.unsafeGetStorageImpl() != impl) continue;  // the tensor was given another, as by `set_`
       has_lost_output |= flight ? storage.data() != data : storage.nbytes() > nbytes;
     }
     return has_lost_output;
@@ -229,7 +231,7 @@ struct Job {
 
   std::vector<c10::DataPtr> scratch_;
   uint64_t ticket_ = 0;
-  c10::SmallVector<std::pair<const void*, size_t>, 2> output_memory_;
+  c10::SmallVector<std::tuple<const c10::StorageImpl*, const void*, size_t>, 2> output_memory_;
   std::atomic<bool> was_awaited_ = false;
 };
 

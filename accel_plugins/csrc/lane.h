@@ -63,10 +63,12 @@ class Lane {
         settings_(settings) {}
 
   // Before the lane is given any job.
-  void use_streams(c10::Stream side, bool is_ordered) { streams_.emplace(side, is_ordered); }
+  void use_streams(c10::Stream side, bool is_ordered, bool takes_async) {
+    streams_.emplace(side, is_ordered, takes_async);
+  }
   Streams& streams() { return streams_.value(); }
-  std::shared_ptr<Entry> oldest_on_device() {
-    return streams().oldest([&] { return has_stopped(); });
+  std::shared_ptr<Entry> sweep() {
+    return streams().sweep([&] { return has_stopped(); });
   }
 
   bool has_stopped() const { return is_stopped_ || forks != forks_; }
@@ -79,7 +81,7 @@ class Lane {
     if (has_stopped() || is_observed() || inside_ == this) return false;
     WithoutGil released;
     job->is_async = is_async;
-    job->is_on_caller = settings_.can_abort && (!is_async || (streams_ && streams_->is_ordered));
+    job->is_on_caller = settings_.can_abort && (!is_async || (streams_ && streams_->takes_async));
     if ((settings_.only_on_caller && !job->is_on_caller) || (streams_ && streams_->is_capturing()))
       return false;
     bool starts_here = job->is_on_caller || settings_.is_concurrent;
@@ -127,7 +129,7 @@ class Lane {
       hurry(*job);
       on_signal(false, [&](py::handle) { owner_.call<void>("note_interruption", job, is_blocking_call); });
     }
-    if (!(job->state & Job::kSucceeded) || job->has_moved_output()) return false;
+    if (!(job->state & Job::kSucceeded) || job->check_for_lost_output()) return false;
     if (job->flight && has_stopped()) return false;
     if (job->flight) job->flight->order(streams_->current());
     return true;
@@ -393,10 +395,14 @@ class Lane {
       Job::Progress progress = Job::kFailed;
       std::string problem;
       try {
-        if (!std::exchange(job->is_prepared, true)) prepare(job);
+        c10::OptionalStreamGuard on_side_stream;
+        prepare(job, on_side_stream);
         if (is_stopped_) break;
         Job::Progress reached = job->advance(calls_, patience);
-        if (reached == Job::kEnded && job->flight) streams_->note_queued(*job), oldest_on_device();
+        if (reached == Job::kEnded && job->flight) {
+          streams_->note_queued(*job);
+          sweep();
+        }
         progress = reached;
       } catch (const py::error_already_set&) {
         throw;
@@ -409,18 +415,21 @@ class Lane {
     return 0;
   }
 
-  // Puts the job behind all that must precede it on the device, and tells the Communicator its stream.
-  void prepare(const JobPtr& job) {
+  // Makes the job's stream current. The first time, it also puts the job behind all that must precede it on
+  // the device, and tells the Communicator its stream.
+  void prepare(const JobPtr& job, c10::OptionalStreamGuard& current) {
     if (!streams_ && !settings_.names_streams) return;
-    auto stream = streams_ ? streams_->begin(*job) : c10::Stream(c10::Stream::DEFAULT, c10::kCPU);
+    bool is_first = !std::exchange(job->is_prepared, true);
+    if (streams_ && is_first) streams_->begin(*job);
+    if (job->flight && job->is_async) current.reset_stream(job->flight->stream);
+    if (!is_first) return;
+    auto stream = streams_ ? streams_->current() : c10::Stream(c10::Stream::DEFAULT, c10::kCPU);
     bool follows_python = job->flight && !streams_->last();
     auto known = handles_.find(stream);
     if (!follows_python && (known != handles_.end() || !settings_.names_streams)) {
       if (settings_.names_streams) calls_->stream = known->second;
       return;
     }
-    c10::OptionalStreamGuard current;
-    if (job->flight && job->is_async) current.reset_stream(stream);
     in_python(job, [&] {
       py::object executor = owner_.object().attr("executor");
       executor.attr("thread_inside") = PyThread_get_thread_ident();

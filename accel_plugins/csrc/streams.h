@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -20,45 +21,37 @@ struct Flight {
   // Makes the stream wait for the job.
   void order(c10::Stream waiter) {
     if (waiter != stream) end.block(waiter);
-    if (waiter == origin) land();  // whatever reuses the tensors' memory is now queued behind the job
-  }
-
-  void land() {
-    if (!has_landed.exchange(true)) storages.clear();
   }
 
   const c10::Stream origin, stream;
   c10::Event end;
-  c10::SmallVector<c10::Storage, 2> storages;
-  std::atomic<bool> has_landed = false;
 };
 
-// No event and no storage is dropped under `mutex_`, since that may take the GIL.
+// No event and no entry is dropped under `mutex_`, since that may take the GIL.
 class Streams {
  public:
   // If the Communicator is not stream-ordered, a job only waits for what its caller has queued.
-  Streams(c10::Stream side, bool is_ordered)
-      : is_ordered(is_ordered), side_(side), device_(side.device_type()) {}
+  Streams(c10::Stream side, bool is_ordered, bool takes_async)
+      : takes_async(takes_async), is_ordered_(is_ordered), side_(side), device_(side.device_type()) {}
 
   c10::Stream current() const { return device_.getStream(side_.device()); }
   bool is_capturing() const { return is_capturing(current()); }
 
-  // Returns the job's stream, which now waits for the caller's work and for the lane's earlier jobs.
-  c10::Stream begin(Job& job) {
+  // Has the job's stream wait for the caller's work, and for the lane's earlier jobs.
+  void begin(Job& job) {
     c10::Stream origin = current();
-    if (!is_ordered) return origin.synchronize(), origin;
+    if (!is_ordered_) return origin.synchronize();
     Flight& flight = *(job.flight = std::make_shared<Flight>(origin, job.is_async ? side_ : origin));
     if (flight.stream != origin) {
       flight.end.record(origin);  // it serves as the event of the start until the job is queued
       flight.end.block(side_);
       for (auto& each : job.memory) {
-        // Holding a storage doesn't keep its memory, which FSDP frees by resizing it.
-        const auto& storage = flight.storages.emplace_back(each.tensor.storage());
-        if (each.nbytes) device_.recordDataPtrOnStream(storage.data_ptr(), side_);
+        // Holding the tensor would not keep its memory, which FSDP frees by resizing the storage.
+        at::AutoDispatchBelowADInplaceOrView outside_autograd;
+        if (each.nbytes) each.tensor.record_stream(side_);
       }
     }
     if (auto earlier = last(); earlier && earlier->stream != flight.stream) earlier->end.block(flight.stream);
-    return flight.stream;
   }
 
   void note_queued(const Job& job) {
@@ -83,7 +76,7 @@ class Streams {
 
   // Forgets the jobs that have ended, and returns the first entry of the first that has not.
   template <class Condition>
-  std::shared_ptr<Entry> oldest(Condition has_failed) {
+  std::shared_ptr<Entry> sweep(Condition has_failed) {
     for (;;) {
       std::unique_lock lock(mutex_);
       if (unfinished_.empty()) return nullptr;
@@ -92,12 +85,11 @@ class Streams {
       unfinished_.pop_front();
       // An aborted kernel leaves its stream just as a successful one does.
       for (auto& entry : ended.entries) entry->finished = has_failed() ? 0 : now();
-      lock.unlock();
-      ended.flight->land();
+      lock.unlock();  // before `ended` is dropped
     }
   }
 
-  const bool is_ordered;
+  const bool takes_async;
 
  private:
   struct Queued {
@@ -111,6 +103,7 @@ class Streams {
     return true;
   }
 
+  const bool is_ordered_;
   const c10::Stream side_;
   const c10::impl::VirtualGuardImpl device_;
   std::mutex mutex_;

@@ -57,10 +57,7 @@ class CompiledWork : public Work {
   JobPtr job;
 
  private:
-  bool has_succeeded() const {
-    return !is_in_python_ && job && job->state & Job::kSucceeded &&
-           (!job->flight || job->entries[0]->finished);
-  }
+  bool has_succeeded() const { return !is_in_python_ && job && job->state & Job::kSucceeded && !job->flight; }
 
   template <class Result, class... Arguments>
   Result call(const char* method, Arguments... arguments) const {

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Callable
 
-from torch.distributed import PrefixStore, Store
+from torch.distributed import DistError, PrefixStore, Store
 
 #: The ranks of a large group that has long been waiting ask the store about this often, all together.
 _POLLS_PER_SECOND = 4000
@@ -47,6 +46,9 @@ def own_connection(store: Store) -> Store:
     Use few. torch looks up the name of each connection's address at both ends, and a ``TCPStore``'s server
     answers nobody until a slow resolver has.
     """
-    with contextlib.suppress(RuntimeError, AttributeError):  # one that is written in Python can't be cloned
+    try:
         return store.clone()  # type: ignore[attr-defined]
-    return store
+    except DistError:
+        raise
+    except (RuntimeError, AttributeError):  # one that is written in Python can't be cloned
+        return store

@@ -27,6 +27,7 @@ typedef struct Streamed {
 } Streamed;
 
 static const char *(*sim_queue)(int, int64_t, void **, size_t, void (*)(void *, bool), void *);
+static uint64_t (*find_stream)(void);
 static _Thread_local struct { Kernel *kernel; int depth; } group;
 
 static int make(Call call, void *input, void *output, Comm *comm) {
@@ -66,6 +67,7 @@ static int end_group(void) {
 }
 
 static int add(Streamed *owner, void *stream, void *input, void *output, Call call) {
+    if (find_stream) stream = (void *)find_stream();
     REQUIRE(stream && !owner->unqueued && owner->comm);
     Kernel *kernel = group.kernel = group.kernel ?: calloc(1, sizeof(Kernel));
     REQUIRE(kernel && kernel->count < MAX_CALLS && (!kernel->count || kernel->stream == (uint64_t)stream));
@@ -76,6 +78,7 @@ static int add(Streamed *owner, void *stream, void *input, void *output, Call ca
 }
 
 void streamedUse(void *queue_function) { sim_queue = queue_function; }
+void streamedFindStreamsWith(void *function) { find_stream = function; }
 
 int streamedCommGetAsyncError(Streamed *owner, int *result) {
     Kernel *kernel = owner->unqueued;

@@ -1,9 +1,12 @@
 """A table's calls on a device's streams run in C++, in the order that Python would give them."""
 
+import ctypes
+import gc
 import os
 import pickle
 import signal
 import time
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -11,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import accel_plugins
+from accel_plugins import CclCommunicator
 from python_frames import engine_frames
 from ranks import COMPILED
 from sim_ranks import run_on_sim
@@ -61,7 +65,7 @@ def each_kind_of_call(rank):
     assert results == [[4] * 4, [2 * rank] * 4, [0, 0, 1, 1], [6] * 4, [1 - rank] * 4]
 
 
-@pytest.mark.parametrize(("is_fixed", "expected"), [(True, set()), (False, {"prepare"})])
+@pytest.mark.parametrize(("is_fixed", "expected"), [(True, set()), (False, {"prepare", "<lambda>"})])
 def test_a_planned_call_runs_no_python_but_for_a_stream_that_is_not_fixed(run, is_fixed, expected):
     def main(rank):
         with engine_frames() as frames:
@@ -165,6 +169,29 @@ def test_a_peers_death_is_raised(run):
     run(main, may_die=[1])
 
 
+def test_an_aborted_and_destroyed_group_keeps_nothing_alive(run):
+    def main(rank):
+        group = dist.new_group()
+        dist.all_reduce(full(1), group=group)
+        backend = group._get_backend(torch.device("sim")).target
+        kept = [weakref.ref(backend.groups[0].health)]
+        if rank == 0:
+            work = dist.all_reduce(total := full(1), group=group, async_op=True)
+            kept.append(weakref.ref(total.untyped_storage()))
+            backend.abort()
+            with pytest.raises(dist.DistBackendError, match="aborted"):
+                work.wait()
+            del work, total
+            store().set("aborted", "")
+        store().wait(["aborted"])
+        dist.destroy_process_group(group)
+        del group, backend
+        gc.collect()
+        assert not any(each() is not None for each in kept), [each() for each in kept]
+
+    run(main)
+
+
 def test_a_captured_call_is_left_to_python_and_runs_at_each_replay(run):
     def main(rank):
         total = full(1)
@@ -175,6 +202,22 @@ def test_a_captured_call_is_left_to_python_and_runs_at_each_replay(run):
         assert total.tolist() == [8] * 4
 
     run(main)
+
+
+def test_a_library_that_finds_the_current_stream_itself_finds_the_calls_own(run):
+    def connect(self):
+        finder = ctypes.CFUNCTYPE(ctypes.c_uint64)(super(type(self), self).stream)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(finder))
+        ctypes.CDLL(os.environ["STREAMED_LIBRARY"]).streamedFindStreamsWith(finder)
+        return super(type(self), self).connect()
+
+    def main(rank):
+        work = dist.all_reduce(total := full(1), async_op=True)
+        with torch.Stream("sim"):
+            work.wait()
+            assert total.tolist() == [2] * 4
+
+    run(main, hooks={"connect": connect, "stream": CclCommunicator.stream})
 
 
 def test_a_hook_that_raises_fails_the_group_with_its_words(run):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +29,7 @@ from accel_plugins.engine.execution.streams import Flight, Streams
 from accel_plugins.engine.supervision.health import unraised
 from accel_plugins.engine.supervision.recorder import History, Record
 from accel_plugins.engine.threads import Worker
+from accel_plugins.engine.transport import devices
 from accel_plugins.engine.transport.transport import Transport
 from accel_plugins.plugin import Plugin
 
@@ -93,14 +95,14 @@ class _CompiledFlight(Flight):
 
 
 class _CompiledStreams:
-    """What ``Streams`` needs of a lane. It refers to no Communicator, which it may outlive."""
+    """What ``Streams`` needs of a lane."""
 
     def __init__(self, native: Any) -> None:
         self.last, self.note_call_in_python = native.last_on_device, native.note_call_in_python
-        self._oldest = native.oldest_on_device
+        self._sweep = native.sweep
 
     def oldest(self) -> Record | None:
-        return CompiledRecord(entry) if (entry := self._oldest()) else None
+        return CompiledRecord(entry) if (entry := self._sweep()) else None
 
 
 class Lane:
@@ -123,7 +125,8 @@ class Lane:
         self._module, self._history, self._judge = module, history, judge
         self._transport: Transport | None = transport
         self._worker = Worker("compiled calls", lambda: None)
-        self._streams: Streams | None = None
+        #: A weak reference, since a cycle through C++ would never be collected.
+        self._streams: Callable[[], Streams | None] = lambda: None
         launches = launch_order(executor.declaration)
         self.native = module.Lane(
             self,
@@ -153,9 +156,10 @@ class Lane:
         make_work: Callable[[Operation], object],
     ) -> Any:
         with _loading:
-            if streams is not None and self._streams is None:
-                self.native.use_streams(streams.side, streams.is_ordered)
-                self._streams, streams.compiled = streams, _CompiledStreams(self.native)
+            if streams is not None and self._streams() is None:
+                takes_async = streams.is_ordered and devices.can_record_stream(streams.side)
+                self.native.use_streams(streams.side, streams.is_ordered, takes_async)
+                self._streams, streams.compiled = weakref.ref(streams), _CompiledStreams(self.native)
         return self._module.Program(self.native, planned, *lowered, make_work)
 
     def running(self) -> list[Record]:
@@ -204,13 +208,15 @@ class Lane:
         operation.stamp, operation.handle = job.stamp, job
         sources = [record.call.peer for record in records if record.call.outputs]
         operation.source = sources[-1] if sources else None
-        if job.flight and job.has_succeeded() and (streams := self._streams):
+        if job.flight and job.has_succeeded() and (streams := self._streams()):
             operation.flight = _CompiledFlight(streams, operation, job.flight)
-            operation.is_queued_at_once = True
-            if not job.has_moved_output():
+            operation.is_queued_at_once, operation.handle = True, None
+            if not job.check_for_lost_output() and self.health.failure is None:
                 for output in operation.outputs:
                     pinned(output, operation, writes=True)
-            streams.watch(operation.flight)
+                streams.watch(operation.flight)
+            else:
+                operation.release()
         return operation
 
     def report(self, job: Any) -> None:
@@ -227,8 +233,8 @@ class Lane:
         """Return the Communicator's handle for the current stream, which is the job's."""
         assert self._transport is not None and self._transport.compiled_calls is not None
         try:
-            if follows_python and self._streams:
-                self._streams.follow_last()
+            if follows_python and (streams := self._streams()):
+                streams.follow_last()
             return (stream() or 0) if (stream := self._transport.compiled_calls.stream) else 0
         except Exception as error:
             self.health.fail_with(error, CompiledRecord(job.entries()[0]))

@@ -23,6 +23,7 @@ from accel_plugins.engine.group.opening import Opening
 from accel_plugins.engine.group.rendezvous import Meeting
 from accel_plugins.engine.planning.layout import Layout, among
 from accel_plugins.engine.stores import own_connection, poll
+from accel_plugins.engine.supervision import pulse
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.threads import Abandoned, call_with_timeout
 from accel_plugins.engine.transport import devices
@@ -57,7 +58,6 @@ class Connector:
     the first time, once the ranks' first calls have shown which the devices are.
 
     :param is_called_off: Says that nobody waits for the group's start any more.
-    :param shares_connection: The group's store is on the process's own connection, which nothing may block.
     """
 
     def __init__(
@@ -69,11 +69,9 @@ class Connector:
         collectives: CollectiveChannel,
         messages: Sequence[MessageChannel],
         is_called_off: Callable[[], bool],
-        shares_connection: bool,
     ) -> None:
         self._layout, self._health, self.choice = layout, health, choice
         self._has_stopped = lambda: health.failure is not None or is_called_off()
-        self._shares_connection = shares_connection
         self._info = replace(info, store=None)  # type: ignore[arg-type]
         self._collectives, self._messages = [collectives], list(messages)
         self._openings: dict[str, Opening] = {}
@@ -224,7 +222,7 @@ class Connector:
         is_own = declaration.plugin is layout.own.plugin
         island = f"-{layout.islands.index(layout.neighbours)}" if is_own and len(layout.islands) > 1 else ""
         store = PrefixStore(f"{declaration.plugin.name}{island}/{kind}", store)
-        if kind in self._openings or self._shares_connection:
+        if kind in self._openings or pulse.is_shared(store):
             is_older = declaration.plugin.api_version < 2  # it may count on a store that is torch's
             store = (
                 own_connection(store) if is_older else InterruptibleStore(store, info.size, self._has_stopped)

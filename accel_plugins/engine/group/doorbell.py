@@ -50,7 +50,7 @@ class Doorbell:
         self._heard: deque[str] = deque(maxlen=256)
         self._longest_pause = max(0.05, world_size / _LOOKS_PER_SECOND)
         self._listeners: dict[tuple[str, int], Callable[[], None]] = {}
-        self._changing, self._rings = threading.RLock(), 0
+        self._changing, self._looking, self._rings = threading.RLock(), threading.Lock(), 0
         self._thread: threading.Thread | None = None
         self._stopped = Latch()
 
@@ -107,17 +107,24 @@ class Doorbell:
             time.sleep(self._longest_pause / 20)
         return are_gone
 
+    def _next_ring(self) -> str | None:
+        with self._looking:  # a thread that was told to stop may still be at it
+            if not self.store.check([key := f"{self.name}/{self._rings + 1}"]):
+                return None
+            subject = self.store.get(key).decode()
+            self.store.delete_key(key)
+            self._rings += 1
+            return subject
+
     def _look_until(self, stopped: Latch) -> None:
         pause = self._longest_pause / 20
         try:
             while not (stopped.done or self.is_broken()):
-                if not self.store.check([key := f"{self.name}/{self._rings + 1}"]):
+                if (subject := self._next_ring()) is None:
                     stopped.pause(pause)
                     pause = min(pause * 1.2, self._longest_pause)
                     continue
-                subject, pause = self.store.get(key).decode(), self._longest_pause / 20
-                self.store.delete_key(key)
-                self._rings += 1
+                pause = self._longest_pause / 20
                 self._heard.append(subject)
                 for (wanted, _), listener in list(self._listeners.items()):
                     if subject in (wanted, _EVERYTHING):

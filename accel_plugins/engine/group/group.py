@@ -26,7 +26,6 @@ from accel_plugins.engine.group import doorbell, lifetime, rendezvous
 from accel_plugins.engine.group.connect import Connector, Note
 from accel_plugins.engine.group.device import DeviceChoice
 from accel_plugins.engine.planning.layout import Layout, island_name
-from accel_plugins.engine.stores import without_prefixes
 from accel_plugins.engine.supervision import dump
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.pulse import Seat
@@ -176,10 +175,7 @@ class Group:
             self.compiled = None
         for channel in self._channels:
             channel.compiled = self.compiled
-        is_shared = without_prefixes(store) is self.seat.store
-        self._connector = Connector(
-            layout, info, health, choice, self.collectives, channels, is_called_off, is_shared
-        )
+        self._connector = Connector(layout, info, health, choice, self.collectives, channels, is_called_off)
 
         health.on_failure = self._interrupt
         dump.live.append(self.recorder)

@@ -188,6 +188,11 @@ _pulses: list[_Pulse] = []
 _inherited: list[_Pulse] = []
 
 
+def is_shared(store: Store) -> bool:
+    """Say whether a wait in this store would keep the process from answering a roll call."""
+    return any(without_prefixes(store) is pulse.store for pulse in list(_pulses))
+
+
 def stop_all() -> None:
     for pulse in list(_pulses):
         pulse.stop()

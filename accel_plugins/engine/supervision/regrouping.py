@@ -29,7 +29,7 @@ class Regrouping:
     """
 
     def __init__(self, what: str, store: Store, roster: Roster, members: Sequence[int]) -> None:
-        #: This rank no longer waits for ``connect``, which should then give up.
+        #: The attempt has come to nothing, so ``connect`` should give up.
         self.has_failed = False
         self._what, self._store, self._roster, self._members = what, store, roster, members
 

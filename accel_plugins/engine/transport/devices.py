@@ -42,6 +42,15 @@ def can_pin(device: torch.device) -> bool:
         return False
 
 
+def can_record_stream(stream: torch.Stream) -> bool:
+    """Say whether the device's allocator can be told that another stream uses a tensor."""
+    try:
+        torch.empty(1, device=stream.device).record_stream(stream)
+    except (RuntimeError, NotImplementedError):
+        return False
+    return True
+
+
 def message_buffer(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return flat room on ``device`` for a message's values. It is pinned where that speeds their copy."""
     is_pinned = device.type == "cpu" and like.nbytes in _PINNED_MESSAGE_BYTES and can_pin(like.device)
