@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 
 import accel_plugins
-from accel_plugins import CclCommunicator
+from accel_plugins import CclCommunicator, CclPlugin, CclTable
 from python_frames import engine_frames
 from ranks import COMPILED
-from sim_ranks import run_on_sim
+from sim_ranks import NARROW, run_on_sim
 from toy_backends import init, store
 
 pytestmark = pytest.mark.skipif(
@@ -232,3 +232,35 @@ def test_a_hook_that_raises_fails_the_group_with_its_words(run):
             dist.all_reduce(full(1))
 
     run(main, hooks={"stream": stream}, fields={"fixed_streams": False})
+
+
+def test_ranks_may_choose_other_devices_before_their_first_call(build_library):
+    def main(rank, size):
+        import streamed_backend  # noqa: F401 (registers it)
+
+        init("streamed", rank, size)
+        torch.sim.set_device(rank + 1)
+        each_kind_of_call(rank), each_kind_of_call(rank)
+        with engine_frames() as frames:
+            each_kind_of_call(rank)
+        assert not frames
+
+    run_on_sim(main, 2, env=COMPILED | {"STREAMED_LIBRARY": build_library("streamed")})
+
+
+@pytest.mark.parametrize("env", [{}, NARROW], ids=["streams", "no streams"])
+def test_a_library_that_is_not_stream_ordered_has_its_blocking_calls_compiled(build_library, env):
+    library = build_library("on_sim")
+
+    def main(rank, size):
+        table = CclTable(libraries=[library], prefix="standin", nonblocking=True, in_progress=7)
+        members = {"name": "tabled", "device_type": "sim", "default_for_device": False}
+        members["communicator"] = type("Table", (CclCommunicator,), {"table": table})
+        accel_plugins.register(type("Tabled", (CclPlugin,), members))
+        init("tabled", rank, size)
+        each_kind_of_call(rank)
+        with engine_frames() as frames:
+            dist.all_reduce(total := full(1).mul_(3))
+        assert not frames and total.tolist() == [6] * 4
+
+    run_on_sim(main, 2, env=COMPILED | env)

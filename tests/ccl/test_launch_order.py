@@ -1,5 +1,6 @@
 """A table whose calls name a stream, on the stand-in library, which runs such calls one at a time."""
 
+import threading
 import time
 from datetime import timedelta
 
@@ -8,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from accel_plugins import CclCommunicator, CclPlugin, CclTable
-from ranks import run_ranks
+from python_frames import engine_frames
+from ranks import COMPILED, run_ranks
 from toy_backends import store
 
 
@@ -61,3 +63,29 @@ def test_a_call_that_waits_for_its_turn_times_out_and_the_others_go_on(library):
         return total[0].item()
 
     assert run(job, library) == [4, 4]
+
+
+def test_a_compiled_call_does_not_overtake_one_that_another_group_has_queued(library):
+    class Library(CclCommunicator):
+        table = CclTable(
+            libraries=[library], prefix="standin", nonblocking=True, in_progress=7, ordered_launches=True
+        )
+
+        def stream(self):
+            if self.group.rank == 0 and threading.current_thread() is not threading.main_thread():
+                time.sleep(0.2)
+            return 1
+
+    def job(rank, size):
+        other, total = dist.new_group(), torch.ones(4)
+        dist.all_reduce(total)
+        work = dist.all_reduce(queued := torch.ones(4), group=other, async_op=True)
+        dist.all_reduce(total)
+        work.wait()
+        with engine_frames() as frames:
+            dist.all_reduce(total)
+        assert "call" not in frames
+        return total[0].item(), queued[0].item()
+
+    plugin = type("Tabled", (CclPlugin,), {"name": "tabled", "device_type": "cpu", "communicator": Library})
+    assert run_ranks(job, 2, "tabled", plugins=[plugin], env=COMPILED, group_timeout=20) == [(8, 2)] * 2
