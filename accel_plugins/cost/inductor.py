@@ -48,7 +48,7 @@ def has_hooks() -> bool:
 def require_hooks(align_ranks: bool) -> None:
     release = f"torch {torch.__version__}"
     if not has_hooks():
-        raise SetupError(f"{release} has no overlap scheduler that takes an estimator. Use 2.11 or later.")
+        raise SetupError(f"{release} has no overlap scheduler that takes an estimator. Use 2.10 or later.")
     if align_ranks and not hasattr(importlib.import_module(_SCHEDULING), "align_estimations_across_ranks"):
         raise SetupError(f"{release} can't exchange its estimates. Use 2.13 or later for align_ranks.")
 
@@ -124,10 +124,15 @@ def _patch_scheduler() -> None:
     # Nothing is benchmarked, so there is nothing to exchange. An exchange would also hang whenever one rank
     # finds its graph in the cache and another doesn't.
     setattr(scheduling.OverlapScheduler, _ALIGN, lambda scheduler: None)
-    if prices_up_front:
-        scheduling.gather_node_runtime_estimations = _estimate_graph
-    else:
+    if not prices_up_front:
         scheduling.benchmark_node = lambda node, estimate=None: _estimate(estimate, node, None)
+    elif "tuple" not in str(inspect.signature(scheduling.gather_node_runtime_estimations).return_annotation):
+        scheduling.gather_node_runtime_estimations = _estimate_graph
+    else:  # it also returns the regions that it has collapsed, which ours leaves as they are
+        scheduling.gather_node_runtime_estimations = lambda *args, **kwargs: (
+            _estimate_graph(*args, **kwargs),
+            {},
+        )
     # Inductor's own figure depends on this rank's hints, and is gigabytes for data-dependent splits.
     scheduling.estimate_fx_collective_memory_footprint = lambda node: _installed.footprint(node)
     fsdp: Any = importlib.import_module(f"{_PASSES}.fsdp")

@@ -18,7 +18,7 @@ from ranks import run_ranks
 
 MODELS = Path(__file__).resolve().parents[2] / "benchmarks" / "overlap_scheduling.py"
 functional = torch.ops._c10d_functional
-has_pass = torch.__version__ >= "2.11"
+has_pass = torch.__version__ >= "2.10"
 needs_pass = pytest.mark.skipif(not has_pass, reason="this torch has no overlap scheduler with a hook")
 needs_2_13 = pytest.mark.skipif(
     torch.__version__ < "2.13", reason="this torch lacks the setting or the formula"
