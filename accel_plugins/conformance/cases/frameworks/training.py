@@ -116,6 +116,9 @@ def tensor_parallel(job: Job) -> Results:
 def pipeline(job: Job, schedule: str) -> Results:
     from torch.distributed import pipelining
 
+    if torch.__version__.startswith("2.12.") and job.device.type not in ("cpu", "cuda"):
+        job.context.skip("torch 2.12's pipelines ask CUDA for the random state of any device")
+
     def loss(output: Tensor, target: Tensor) -> Tensor:
         return (output - target).square().sum()
 
