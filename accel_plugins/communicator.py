@@ -224,10 +224,10 @@ def implements(communicator: type[Communicator], method: str) -> bool:
     return getattr(communicator, method, None) not in (None, getattr(Communicator, method, None))
 
 
-def is_compiled(communicator: type[Communicator], method: str) -> bool:
-    """Say whether ``compiled_calls`` stands for this method, and not for one that it overrides."""
-    nearest = next(vars(each) for each in communicator.__mro__ if {method, "compiled_calls"} & {*vars(each)})
-    return "compiled_calls" in nearest
+def speaks_for(communicator: type[Communicator], attribute: str, method: str) -> bool:
+    """Say whether no subclass has overridden ``method`` since ``attribute``, which describes it, was set."""
+    nearest = next(vars(each) for each in communicator.__mro__ if {method, attribute} & {*vars(each)})
+    return attribute in nearest
 
 
 def wants(method: Callable[..., Any], name: str) -> bool:

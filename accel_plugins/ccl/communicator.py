@@ -11,10 +11,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from accel_plugins.ccl.compiled import SOURCE, CompiledTable, can_compile, has_fixed_streams
+from accel_plugins.ccl.compiled import SOURCE, CompiledTable, can_compile
 from accel_plugins.ccl.library import NonblockingConfig
 from accel_plugins.ccl.table import CclTable
-from accel_plugins.communicator import Communicator, CompiledCalls, GroupInfo, Message
+from accel_plugins.communicator import Communicator, CompiledCalls, GroupInfo, Message, speaks_for
 from accel_plugins.compiler import compiled_library
 
 if TYPE_CHECKING:
@@ -159,7 +159,7 @@ class CclCommunicator(Communicator):
                 self._is_nonblocking,
                 check,
                 stream,
-                has_fixed_streams(type(self)),
+                self.table.fixed_streams and speaks_for(type(self), "table", "stream"),
             )
         return self._compiled
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from accel_plugins.ccl.table import CALL_OF_METHOD, CclTable
-from accel_plugins.communicator import is_compiled
+from accel_plugins.communicator import speaks_for
 
 if TYPE_CHECKING:
     import torch
@@ -45,13 +45,9 @@ _ENUM_LIMIT = 1 << 28
 def can_compile(communicator: Any) -> bool:
     """Say whether a class's calls need no hook that it has overridden, other than ``stream``."""
     hooks = ("acquire", "release", "call", *(() if communicator.table.stream_ordered else ["synchronize"]))
-    return hasattr(communicator, "compiled_calls") and all(is_compiled(communicator, hook) for hook in hooks)
-
-
-def has_fixed_streams(communicator: Any) -> bool:
-    """A table doesn't speak for a subclass's own ``stream``."""
-    nearest = next(vars(each) for each in communicator.__mro__ if {"stream", "table"} & {*vars(each)})
-    return communicator.table.fixed_streams and "table" in nearest
+    return hasattr(communicator, "compiled_calls") and all(
+        speaks_for(communicator, "compiled_calls", hook) for hook in hooks
+    )
 
 
 @functools.cache

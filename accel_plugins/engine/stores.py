@@ -25,13 +25,20 @@ def poll(condition: Callable[[], bool], pollers: int, gives_up: Callable[[], boo
     return True
 
 
+def missing_keys(store: Store, keys: list[str]) -> set[str]:
+    """Find them by halving, which takes few questions when they are few."""
+    if not keys or store.check(keys):
+        return set()
+    if len(keys) == 1:
+        return set(keys)
+    return missing_keys(store, keys[: len(keys) // 2]) | missing_keys(store, keys[len(keys) // 2 :])
+
+
 def read_existing(store: Store, keys: list[str]) -> dict[str, bytes]:
-    """Read the keys that exist, without waiting for the others. Halving is quick when those are few."""
-    if keys and store.check(keys):
-        return dict(zip(keys, store.multi_get(keys), strict=True))
-    if len(keys) <= 1:
-        return {}
-    return read_existing(store, keys[: len(keys) // 2]) | read_existing(store, keys[len(keys) // 2 :])
+    """Read the keys that exist, without waiting for the others."""
+    missing = missing_keys(store, keys)
+    existing = [key for key in keys if key not in missing]
+    return dict(zip(existing, store.multi_get(existing), strict=True)) if existing else {}
 
 
 def without_prefixes(store: Store) -> Store:

@@ -52,7 +52,7 @@ class Latch:
 
 
 class Worker:
-    """Runs jobs one after another, on a thread that starts on need and calls ``prepare`` first."""
+    """Runs jobs one after another, on a thread that starts on need. It calls ``prepare`` before each."""
 
     def __init__(self, name: str, prepare: Callable[[], None]) -> None:
         self._name, self._prepare = name, prepare
@@ -82,8 +82,8 @@ class Worker:
             thread.join(timeout)
 
     def _work(self) -> None:
-        self._prepare()
         while job := self._next_job():
+            self._prepare()
             job()
             del job  # it may hold tensors
 

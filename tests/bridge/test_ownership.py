@@ -1,8 +1,6 @@
 """Who holds a Work, and what a Work holds."""
 
 import gc
-import os
-import threading
 import time
 import weakref
 from datetime import timedelta
@@ -14,6 +12,7 @@ from torch._C import _distributed_c10d as c10d
 
 from accel_plugins.bridge.release import bridge_name
 from ranks import run_ranks
+from resources import resources
 from sim_ranks import on_every_backend, run_on
 from toy_backends import store
 
@@ -127,20 +126,15 @@ def test_a_group_that_failed_and_was_destroyed_gives_back_all_that_it_had(backen
             dist.distributed_c10d._abort_process_group(group)
             return weakref.ref(tensor.untyped_storage())
 
-        def footprint():
-            with open("/proc/self/maps") as maps:
-                return (
-                    threading.active_count(),
-                    len(os.listdir("/proc/self/fd")),
-                    maps.read().count("/dev/shm/#"),
-                )
+        def left_over():
+            return [*(resources() - before), *(each for each in storages if each() is not None)]
 
         dist.barrier()
-        before, storages = footprint(), [fail_once() for _ in range(3)]
+        before, storages = resources(), [fail_once() for _ in range(3)]
         deadline = time.monotonic() + 20
-        while (footprint() != before or any(each() for each in storages)) and time.monotonic() < deadline:
+        while left_over() and time.monotonic() < deadline:
             gc.collect(), time.sleep(0.05)
-        assert (footprint(), [each() for each in storages]) == (before, [None] * 3)
+        assert not left_over()
         dist.barrier()
 
     run_on(backend, main)

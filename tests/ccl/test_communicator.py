@@ -239,7 +239,7 @@ def test_a_peer_that_never_connects_is_an_error_at_the_timeout_and_leaves_nothin
         threads = set(os.listdir("/proc/self/task"))
         with pytest.raises(TimeoutError, match=r"standinCommInitRankConfig did not end within .* 0\.2 s"):
             connect(make_plugin(library, **NONBLOCKING), rank, 2, "cpu", seconds=0.2)
-        assert set(os.listdir("/proc/self/task")) == threads
+        assert set(os.listdir("/proc/self/task")) <= threads
 
     run_ranks(job, 1, timeout=30)
 

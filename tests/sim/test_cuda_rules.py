@@ -91,7 +91,32 @@ def abort(rank):
         work.wait()
 
 
-USES = [blocking, asynchronous, timed_wait, future, callback, messages, timeout, destroy, abort]
+def dropped_futures(rank):
+    """One of the engine's threads is the last to hold each, and so destroys its events."""
+    group = dist.new_group()
+    dist.barrier(group)
+    dist.barrier()
+    if rank == 1:
+        for _ in range(20):
+            dist.all_reduce(full(1), group=group, async_op=True).get_future()
+        dist.distributed_c10d._abort_process_group(group)
+        with contextlib.suppress(RuntimeError):
+            torch.sim.synchronize()
+    dist.barrier()
+
+
+USES = [
+    blocking,
+    asynchronous,
+    timed_wait,
+    future,
+    callback,
+    messages,
+    timeout,
+    destroy,
+    abort,
+    dropped_futures,
+]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -83,8 +83,7 @@ class Channel:
         return self.executor.is_blocked() or any(streams.oldest() for streams in self._all_streams())
 
     def fail_pending(self) -> None:
-        for streams in self._all_streams():
-            devices.make_current(streams.device)  # the operations' events may be dropped here
+        self.executor.devices.make_current()  # the operations' events may be dropped here
         self.executor.fail_pending()
 
     def wait_for(self, operations: Iterable[Operation], patience: float) -> None:
@@ -101,9 +100,7 @@ class Channel:
         patience = GRACE_SECONDS if self._capabilities.abort else _HOPELESS_SECONDS
         timeout = patience if self.is_blocked() else GRACE_SECONDS
         is_free = self.executor.stop(timeout)
-        if lane := self.lane:
-            self.lane = self.executor.lane = None
-            is_free &= lane.stop(timeout)
+        is_free &= self._close_lane(timeout)
         # Until an aborted call has left its stream it may use its tensors, and its Communicator.
         _wait_for_device([streams.retire for streams in self._all_streams()], patience)
         is_free &= all(streams.is_idle_within(patience) for streams in self._all_streams())
@@ -114,6 +111,8 @@ class Channel:
     def streams(self, device: torch.device, to_self: bool = False) -> Streams | None:
         """Messages to self have a stream of their own, where no peer can hold them up."""
         if (key := (device, to_self)) not in self._streams:
+            if device != self.declaration.device and device not in self.executor.devices.others:
+                self.executor.devices.others.append(device)
             is_ordered = to_self or (self._capabilities.stream_ordered and device == self.declaration.device)
             self._streams[key] = (
                 Streams(device, is_ordered, self.health, self._stream_priority)
@@ -124,18 +123,21 @@ class Channel:
 
     def _open_lane(self, history: History, judge: Judge | None = None) -> None:
         transport, executor = self.transports[0], self.executor
-        if outdated := self.lane:  # the ranks' first calls have named other devices
-            self.lane = executor.lane = None
-            outdated.stop(0)
+        self._close_lane(0)  # the ranks' first calls may have named other devices
         if self.compiled is None or (calls := transport.compiled_calls) is None:
             return
         # A lane starts concurrent calls on the caller's thread.
         can_start_here = self._capabilities.abort and not calls.may_block
-        is_plain_host = transport.device.type == "cpu" and calls.stream is None
+        is_plain_host = transport.is_on_host and calls.stream is None
         if not executor.is_concurrent or (can_start_here and is_plain_host):
             self.lane = Lane(self.compiled, executor, transport, history, judge)
             executor.lane = self.lane.native
             self.set_timeout(self.timeout)
+
+    def _close_lane(self, timeout: float) -> bool:
+        """Return whether none of its calls is still running."""
+        lane, self.lane, self.executor.lane = self.lane, None, None
+        return lane is None or lane.stop(timeout)
 
     def _quieten(self) -> None:
         for transport in self.transports:

@@ -76,14 +76,14 @@ class Callbacks:
     They run on a thread of their own, so they may wait for any operation. One that is attached when its turn
     has come runs on the caller's thread, as torch's do.
 
-    :param prepare: Is called on each new thread.
+    :param prepare: Is called on a thread before it takes up callbacks or futures.
     """
 
     def __init__(self, prepare: Callable[[], None], health: Health, recorder: Recorder) -> None:
         self.recorder = recorder
         #: Completes futures. It never waits for the callbacks, which may themselves wait for a future.
         self.completer = Worker("futures", prepare)
-        self._worker, self._health = Worker("callbacks", prepare), health
+        self._worker, self._prepare, self._health = Worker("callbacks", prepare), prepare, health
         #: Two heaps, of collectives' and of messages' callbacks, by the operation's stamp and then their own.
         self._queues: tuple[list[tuple[int, int, Callback]], ...] = ([], [])
         self._running: Callback | None = None
@@ -211,6 +211,7 @@ class Callbacks:
             "It must not wait for them (raise the timeout if it only needs longer)"
         )
         self._health.fail(what, None, "TIMEOUT")
+        self._prepare()
         for callback in stuck:
             self._call(callback, self._health.error())
 

@@ -14,6 +14,7 @@ from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import first
 from accel_plugins.engine.transport.declaration import Declaration
+from accel_plugins.engine.transport.devices import GroupDevices
 from accel_plugins.engine.transport.transport import poll
 
 #: How long a thread stays inside one handle before it lets new batches start.
@@ -29,8 +30,8 @@ class ConcurrentExecutor(Executor):
 
     is_concurrent = True
 
-    def __init__(self, name: str, declaration: Declaration, health: Health) -> None:
-        super().__init__(name, declaration, health)
+    def __init__(self, name: str, declaration: Declaration, health: Health, devices: GroupDevices) -> None:
+        super().__init__(name, declaration, health, devices)
         # Where ranks share cores, a thread that wakes for nothing takes one from a rank with work to do.
         ranks_on_host = 1 if declaration.capabilities.multi_host else declaration.size
         ranks_per_core = ranks_on_host / len(os.sched_getaffinity(0))

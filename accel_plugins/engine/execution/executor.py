@@ -11,8 +11,8 @@ from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import Worker
-from accel_plugins.engine.transport import devices
 from accel_plugins.engine.transport.declaration import Declaration
+from accel_plugins.engine.transport.devices import GroupDevices
 
 #: The most unfinished operations that one executor holds. Each takes about 2 KiB.
 MAX_BACKLOG = 250_000
@@ -27,8 +27,8 @@ class Executor:
     #: How long a thread that polls sleeps between two looks.
     nap_seconds = 0.001
 
-    def __init__(self, name: str, declaration: Declaration, health: Health) -> None:
-        self.health, self.declaration = health, declaration
+    def __init__(self, name: str, declaration: Declaration, health: Health, devices: GroupDevices) -> None:
+        self.health, self.declaration, self.devices = health, declaration, devices
         #: The operation that is inside the Communicator, and the thread that it is on.
         self.current: Record | None = None
         self.thread_inside: int | None = None
@@ -39,7 +39,7 @@ class Executor:
         #: The C++ half of the channel's lane, whose calls came before any that are pending here.
         self.lane: Any = None
         self._turn = threading.RLock()
-        self._worker = Worker(name, lambda: devices.make_current(declaration.device))
+        self._worker = Worker(name, devices.make_current)
 
     def submit(self, operation: Operation, may_start_here: bool) -> None:
         """Have an operation's job run, without waiting for any peer."""

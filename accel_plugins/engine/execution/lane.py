@@ -124,7 +124,8 @@ class Lane:
         self.executor, self.health = executor, executor.health
         self._module, self._history, self._judge = module, history, judge
         self._transport: Transport | None = transport
-        self._worker = Worker("compiled calls", lambda: None)
+        self._worker = Worker("compiled calls", executor.devices.make_current)
+        self._taking_streams = threading.Lock()
         #: A weak reference, since a cycle through C++ would never be collected.
         self._streams: Callable[[], Streams | None] = lambda: None
         launches = launch_order(executor.declaration)
@@ -137,7 +138,7 @@ class Lane:
             is_concurrent=executor.is_concurrent,
             may_block=calls.may_block,
             can_abort=transport.capabilities.abort,
-            only_on_caller=bool(launches) or transport.device.type != "cpu",
+            only_on_caller=bool(launches) or not transport.is_on_host,
             names_streams=calls.stream is not None,
             has_fixed_streams=calls.has_fixed_streams,
             history_length=history.length,
@@ -155,11 +156,8 @@ class Lane:
         streams: Streams | None,
         make_work: Callable[[Operation], object],
     ) -> Any:
-        with _loading:
-            if streams is not None and self._streams() is None:
-                takes_async = streams.is_ordered and devices.can_record_stream(streams.side)
-                self.native.use_streams(streams.side, streams.is_ordered, takes_async)
-                self._streams, streams.compiled = weakref.ref(streams), _CompiledStreams(self.native)
+        if streams is not None:
+            self._use_streams(streams)
         return self._module.Program(self.native, planned, *lowered, make_work)
 
     def running(self) -> list[Record]:
@@ -182,6 +180,13 @@ class Lane:
         if is_free:
             self._transport = self._judge = None
         return is_free
+
+    def _use_streams(self, streams: Streams) -> None:
+        with self._taking_streams:
+            if self._streams() is None:
+                takes_async = streams.is_ordered and devices.can_record_stream(streams.side)
+                self.native.use_streams(streams.side, streams.is_ordered, takes_async)
+                self._streams, streams.compiled = weakref.ref(streams), _CompiledStreams(self.native)
 
     # What an Operation needs of its owner.
 

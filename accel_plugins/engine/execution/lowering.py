@@ -31,7 +31,7 @@ class _NeedsPython(Exception):
 
 def lower(route: Route, transport: Transport, header: bytes | None) -> Lowered | None:
     """:param header: What the ranks compare first, if they do."""
-    if header is not None and transport.device.type != "cpu":
+    if header is not None and not transport.is_on_host:
         return None
     try:
         steps = [_step(step, transport) for step in route.steps]
@@ -55,11 +55,10 @@ def lower_message(
 
 
 def _step(step: Step, transport: Transport) -> tuple[Any, ...]:
-    is_on_host = transport.device.type == "cpu"
     match step:
-        case Allocate(buffer) if is_on_host and buffer.device.type == "cpu":
+        case Allocate(buffer) if transport.is_on_host and buffer.device.type == "cpu":
             return "allocate", buffer.slot, buffer.whole().nbytes
-        case Copy(target, source) if is_on_host:
+        case Copy(target, source) if transport.is_on_host:
             return "copy", _place(target), _place(source), target.nbytes
         case Exchange(sends, recvs, on_fallback=False):
             return "exchange", [
@@ -67,7 +66,7 @@ def _step(step: Step, transport: Transport) -> tuple[Any, ...]:
                 for receives, side in ((False, sends), (True, recvs))
                 for span, peer in side
             ]
-        case Native("barrier") if is_on_host:
+        case Native("barrier") if transport.is_on_host:
             return "collective", _code(transport, "barrier", torch.uint8), _NOWHERE, _NOWHERE, 0, 0
         case Native(op, arguments, fit, None) if (
             fit and fit.is_direct and op not in ("all_to_all_v", "barrier")

@@ -31,8 +31,8 @@ from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.pulse import Seat
 from accel_plugins.engine.supervision.recorder import Record, Recorder
 from accel_plugins.engine.supervision.watchdog import Watch
-from accel_plugins.engine.transport import devices
 from accel_plugins.engine.transport.declaration import Declaration
+from accel_plugins.engine.transport.devices import GroupDevices
 from accel_plugins.plugin import Plugin
 
 DESTROYED = "the group has been destroyed. Make a new one."
@@ -158,15 +158,16 @@ class Group:
         plugin, info, self._layout = self.plugin, self._info, layout
         self.health = health = Health(_label(plugin, info), store, info.rank, info.global_ranks)
         self.recorder = Recorder(plugin.name, info.name, info.rank, info.global_ranks)
-        self.callbacks = Callbacks(lambda: devices.make_current(layout.own.device), health, self.recorder)
+        devices = GroupDevices(lambda: layout.own.device)
+        self.callbacks = Callbacks(devices.make_current, health, self.recorder)
         shared = self.recorder, self.callbacks, info.timeout.total_seconds()
         self.collectives = CollectiveChannel(
-            layout, SequentialExecutor("collectives", layout.island, health), *shared
+            layout, SequentialExecutor("collectives", layout.island, health, devices), *shared
         )
         channels: list[MessageChannel] = []
         for carrier in layout.carriers():
             executor = ConcurrentExecutor if carrier.capabilities.independent_p2p else SequentialExecutor
-            channels.append(MessageChannel(layout, store, executor("p2p", carrier, health), *shared))
+            channels.append(MessageChannel(layout, store, executor("p2p", carrier, health, devices), *shared))
         self.messages = (
             MessageSwitch(channels[0], channels[1], layout.neighbours) if len(channels) > 1 else channels[0]
         )

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from torch.distributed import DistBackendError, PrefixStore, Store
 
-from accel_plugins.engine.stores import poll
+from accel_plugins.engine.stores import missing_keys, poll
 from accel_plugins.engine.supervision.health import presence_key
 
 #: A guest that has waited this long says so, for the error of a rank that times out.
@@ -151,10 +151,5 @@ def _not_waiting(store: Store, rank: int, size: int, last_answered: int) -> list
 
 
 def _without_key(store: Store, key: Callable[[int], str], ranks: range) -> list[int]:
-    """Find the ranks whose key is missing. Halving takes few questions when they are few."""
-    if not ranks or store.check([key(rank) for rank in ranks]):
-        return []
-    if len(ranks) == 1:
-        return list(ranks)
-    half = len(ranks) // 2
-    return _without_key(store, key, ranks[:half]) + _without_key(store, key, ranks[half:])
+    missing = missing_keys(store, [key(rank) for rank in ranks])
+    return [rank for rank in ranks if key(rank) in missing]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections.abc import Callable
 
 import torch
 
@@ -17,8 +18,8 @@ _PINNED_MESSAGE_BYTES = range(LEAST_PINNED_BYTES, (64 << 20) + 1)
 
 
 def is_accelerator(device: torch.device) -> bool:
-    accelerator = torch.accelerator.current_accelerator()
-    return device.type != "cpu" and accelerator is not None and accelerator.type == device.type
+    accelerator = None if device.type == "cpu" else torch.accelerator.current_accelerator()
+    return accelerator is not None and accelerator.type == device.type
 
 
 @functools.cache
@@ -70,6 +71,23 @@ def make_current(device: torch.device) -> None:
         for plugin in registry.plugins():
             if plugin.device_type == device.type and plugin.installed():
                 plugin.prepare_thread()
+
+
+class GroupDevices:
+    """A group's own device, and the others that its calls have used, as those of a CPU backend may.
+
+    Any of its threads can be the last to hold a call, and so be the one to destroy that call's events.
+
+    :param own: Returns the group's own, which its first call may decide.
+    """
+
+    def __init__(self, own: Callable[[], torch.device]) -> None:
+        self._own = own
+        self.others: list[torch.device] = []
+
+    def make_current(self) -> None:
+        for device in (self._own(), *self.others):
+            make_current(device)
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_plugins.communicator import CallInfo, CompiledCalls, GroupInfo, Handle, Message, is_compiled, wants
+from accel_plugins.communicator import CallInfo, CompiledCalls, GroupInfo, Handle, Message, speaks_for, wants
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import Abandoned, call_with_timeout, start_daemon
@@ -33,6 +33,7 @@ class Transport:
     def __init__(self, declaration: Declaration, info: GroupInfo, health: Health) -> None:
         self.declaration, self.capabilities = declaration, declaration.capabilities
         self.device, self._health = declaration.device, health
+        self.is_on_host = self.device.type == "cpu"
         #: Returns the operation that the Communicator is being called for. Its channel sets this.
         self.current: Callable[[], Record | None] = lambda: None
         self._store = info.store  # C++ doesn't keep one alive that is written in Python
@@ -60,7 +61,7 @@ class Transport:
         return getattr(self.communicator, "compiled_calls", lambda: None)()
 
     def compiled_code(self, method: str, dtype: torch.dtype, op: str | None) -> int | None:
-        if self.compiled_calls is None or not is_compiled(type(self.communicator), method):
+        if self.compiled_calls is None or not speaks_for(type(self.communicator), "compiled_calls", method):
             return None
         return self.compiled_calls.code(method, dtype, op)
 
