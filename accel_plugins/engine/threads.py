@@ -6,7 +6,6 @@ import itertools
 import queue
 import threading
 from collections.abc import Callable, Iterable
-from concurrent import futures
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -111,19 +110,22 @@ def start_daemon(name: str, target: Callable[[], object]) -> threading.Thread:
 
 def call_with_timeout(name: str, function: Callable[[], Result], timeout: float) -> Result:
     """Call ``function`` on a thread of its own, and give up on it after ``timeout`` seconds."""
-    outcome: futures.Future[Result] = futures.Future()
+    results: list[Result] = []
+    errors: list[BaseException] = []
 
     def run() -> None:
         try:
-            outcome.set_result(function())
+            results.append(function())
         except BaseException as error:
-            outcome.set_exception(error)
+            errors.append(error)
 
     try:
         thread = start_daemon(name, run)
     except RuntimeError:  # newer Pythons start no thread once the interpreter is exiting
         return function()
     thread.join(min(timeout, threading.TIMEOUT_MAX))
-    if not outcome.done():
+    if errors:
+        raise errors.pop()  # left in the list, it would be in a cycle with its frames and all that they hold
+    if not results:
         raise Abandoned(name)
-    return outcome.result()
+    return results[0]

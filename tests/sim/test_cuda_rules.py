@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import gc
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -93,12 +94,12 @@ def abort(rank):
 
 def dropped_futures(rank):
     """One of the engine's threads is the last to hold each, and so destroys its events."""
-    group = dist.new_group()
+    group, tensor = dist.new_group(), full(1)
     dist.barrier(group)
     dist.barrier()
     if rank == 1:
         for _ in range(20):
-            dist.all_reduce(full(1), group=group, async_op=True).get_future()
+            dist.all_reduce(tensor, group=group, async_op=True).get_future()
         dist.distributed_c10d._abort_process_group(group)
         with contextlib.suppress(RuntimeError):
             torch.sim.synchronize()
@@ -123,8 +124,10 @@ USES = [
 @pytest.mark.parametrize("use", USES)
 def test_no_rank_touches_a_device_but_its_own(backend, use):
     def main(rank, size):
+        gc.disable()
         use(rank)
         let_the_watchdog_look()
+        ThreadPoolExecutor(1).submit(gc.collect).result()  # any thread may be the one that collects
         if dist.is_initialized():
             dist.destroy_process_group()
         gc.collect()

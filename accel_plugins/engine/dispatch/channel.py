@@ -103,7 +103,7 @@ class Channel:
         is_free &= self._close_lane(timeout)
         # Until an aborted call has left its stream it may use its tensors, and its Communicator.
         _wait_for_device([streams.retire for streams in self._all_streams()], patience)
-        is_free &= all(streams.is_idle_within(patience) for streams in self._all_streams())
+        is_free &= all(streams.end_within(patience) for streams in self._all_streams())
         transports, self.transports, self._plans = self.transports, [], {}
         self.executor.quieten = lambda: None
         return transports if is_free else []

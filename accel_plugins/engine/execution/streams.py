@@ -179,13 +179,15 @@ class Streams:
             event.synchronize()
         self.oldest()
 
-    def is_idle_within(self, seconds: float) -> bool:
-        """Only polls, so that a failure on a caller's stream is left for that caller to find."""
+    def end_within(self, seconds: float) -> bool:
+        """Return whether all has ended. It only polls, so a failure on a caller's stream is left for them."""
         deadline = time.monotonic() + seconds
         with contextlib.suppress(Exception):  # a device in an error state may still be running the call
             while self.oldest() and time.monotonic() < deadline:
                 time.sleep(0.001)
-            return self.oldest() is None
+            if self.oldest() is None:
+                self._last_in_python = None  # the collector might destroy it on a thread of device 0
+                return True
         return False
 
     def _queued(self, flight: Flight, stream: torch.Stream) -> None:
