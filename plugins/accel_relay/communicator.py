@@ -3,7 +3,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from accel_plugins import Communicator, GroupInfo, Handle, Message
-from accel_relay.connections import Completion, Connections
+from accel_relay.connections import Connections
+from accel_relay.exchanges import Exchanges
 from accel_relay.frames import Frames
 
 
@@ -16,33 +17,25 @@ class RelayCommunicator(Communicator):
     def __init__(self, group: GroupInfo) -> None:
         super().__init__(group)
         self._connections = Connections(group)
-        self._frames = Frames(group, self._connections) if group.channel == "p2p" else None
+        self._carrier = (
+            Frames(group, self._connections) if group.channel == "p2p" else Exchanges(self._connections)
+        )
 
     def transfer(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Handle:
-        completion = Completion(len(sends) + len(recvs))
-        if self._frames is not None:
-            for message in recvs:
-                self._frames.receive(message, completion)
-            for message in sends:
-                self._frames.send(message, completion)
-        elif sends or recvs:
-            posted = [self._connections.recv(message.tensor, message.peer) for message in recvs]
-            posted += [self._connections.send(message.tensor, message.peer) for message in sends]
-            self._connections.follow(posted, completion, in_turn=False)
-        return completion
+        return self._carrier.start(sends, recvs)
 
     def check(self) -> None:
-        if self._frames is not None:
-            self._frames.notice_packets()
+        if isinstance(self._carrier, Frames):
+            self._carrier.notice_packets()
         self._connections.fates.check()
 
     def abort(self) -> None:
         self._connections.fates.fail()
-        if self._frames is not None:
-            self._frames.abort()
+        if isinstance(self._carrier, Frames):
+            self._carrier.abort()
 
     def close(self) -> None:
-        if self._frames is not None:
-            self._frames.flush()
+        if isinstance(self._carrier, Frames):
+            self._carrier.flush()
         self._connections.close()
-        self._frames = None
+        del self._carrier

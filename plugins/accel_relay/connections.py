@@ -25,7 +25,7 @@ class Completion:
         # Held until the end. An Event takes ten times as long to make, and a message has several of these.
         self._gate = threading.Lock()
         self._gate.acquire()
-        self._has_ended = not count
+        self.has_ended = not count
         self._error: Exception | None = None
 
     def step(self) -> None:
@@ -37,14 +37,14 @@ class Completion:
         self._end()
 
     def wait(self, timeout: float) -> bool:
-        if timeout and not self._has_ended:
+        if timeout and not self.has_ended:
             self._gate.acquire(timeout=timeout)
         if self._error is not None:
             raise self._error
-        return self._has_ended
+        return self.has_ended
 
     def _end(self) -> None:
-        self._has_ended = True
+        self.has_ended = True
         with contextlib.suppress(RuntimeError):  # it has ended before
             self._gate.release()
 
@@ -63,6 +63,8 @@ class Connections:
         mesh = Mesh(group)
         self._gloo, self.fates = mesh.owner, Fates(group, mesh)
         self._one_thread, self.threads = Threads(limit=1), Threads()
+        #: For sends whose receives may be long in coming.
+        self.spare_threads = Threads(limit=4)
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> Posted:
         return self._post(self._gloo.send, tensor, peer, tag)
@@ -76,19 +78,21 @@ class Connections:
         except RuntimeError as error:
             raise self.fates.error(posted.peer) from error
 
-    def follow(self, posted: Sequence[Posted], completion: Completion, in_turn: bool = True) -> None:
+    def follow(
+        self, posted: Sequence[Posted], completion: Completion, threads: Threads | None = None
+    ) -> None:
         """Step ``completion`` as each of these ends. Gloo can't be polled, so a thread waits for them.
 
-        :param in_turn: They may be held up by those that were followed earlier, and so share their thread.
+        :param threads: Where to wait, if they must not be held up by those that were followed earlier.
         """
         job = functools.partial(self._wait_for_all, posted, completion)
-        if not (self._one_thread if in_turn else self.threads).submit(job):
+        if not (threads or self._one_thread).submit(job):
             job()()
 
     def close(self) -> None:
         self.fates.leave()
-        self.threads.stop()
-        self._one_thread.stop()
+        for threads in (self.threads, self.spare_threads, self._one_thread):
+            threads.stop()
         del self._gloo, self.fates
 
     def _post(self, method: Callable[..., Any], tensor: torch.Tensor, peer: int, tag: int) -> Posted:
@@ -109,3 +113,7 @@ class Connections:
         except PeerLost as error:
             return functools.partial(completion.fail, error)
         return completion.step
+
+
+def as_tensor(packet: bytearray) -> torch.Tensor:
+    return torch.frombuffer(packet, dtype=torch.uint8)

@@ -2,36 +2,45 @@
 
 Every message starts with a frame, in a packet for which a receive is always posted. A peer gets a thread
 that reads its packets once one has come or is expected.
-A small payload rides in the frame. A large one follows under a gloo tag of its own, once it has a buffer.
+A small payload rides in the frame. A large one follows under a gloo tag that the frame names, once it has a
+buffer. Messages that are alike keep their gloo tag, so a later receive need not wait for its frame.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import ctypes
 import functools
 import itertools
 import struct
 import threading
 import time
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 
 from accel_plugins import GroupInfo, Mailbox, Message
-from accel_relay.connections import Completion, Connections, Posted
+from accel_relay.connections import Completion, Connections, Posted, as_tensor
 from accel_relay.fates import PeerLost
 from accel_relay.outbox import Outbox
 
-# Kind, the user's tag, the payload's gloo tag, the numbers of elements and of bytes in the frame, the dtype.
-_HEADER = struct.Struct("<Bqiqh24s")
-_PACKET_BYTES = 4096 + _HEADER.size
+# Kind, the user's tag, the payload's gloo tag, the ticket, the numbers of elements and of bytes in the frame,
+# and the dtype.
+_HEADER = struct.Struct("<Bqiqqh24s")
+_SMALL_BYTES = 4096
+_PACKET_BYTES = _SMALL_BYTES + _HEADER.size
+#: Gloo tags up to this each stand for one peer, user's tag, dtype and size. A higher one serves one message.
+_LASTING_TAGS = 1024
 _FLUSH_SECONDS = 2.0
 
 
 class Kind(IntEnum):
-    """What a frame says. ``ACCEPT`` tells a large message's sender that its payload has a buffer."""
+    """What a frame says. ``ACCEPT`` tells a sender that the payload with this ticket has a buffer."""
 
     MESSAGE = 1
     ACCEPT = 2
@@ -43,8 +52,17 @@ class Arrival:
 
     peer: int
     payload_tag: int
+    ticket: int
     contents: str
     payload: bytes
+
+
+class Receive(NamedTuple):
+    """:param early: Gloo's receive for the payload, if that was posted before the frame came."""
+
+    message: Message
+    completion: Completion
+    early: list[Posted]
 
 
 class Frames:
@@ -53,45 +71,38 @@ class Frames:
     def __init__(self, group: GroupInfo, connections: Connections) -> None:
         self._group, self._connections = group, connections
         self._lock = threading.RLock()
-        self._mailbox: Mailbox[tuple[Message, Completion], Arrival] = Mailbox()
+        self._mailbox: Mailbox[Receive, Arrival] = Mailbox()
         self._unaccepted: dict[int, tuple[Posted, Completion]] = {}
-        self._payload_tags = itertools.count()
+        self._tickets = itertools.count(1)
+        #: The lasting gloo tags that this rank has given out, and those that it has been told of.
+        self._given: dict[tuple[int, int, str], int] = {}
+        self._learnt: dict[tuple[int, int, str], int] = {}
+        #: By source and tag, how many receives wait with nothing posted in gloo.
+        self._unposted: Counter[tuple[int, int]] = Counter()
         self._peers = [peer for peer in range(group.size) if peer != group.rank]
         self._outboxes = {peer: Outbox(connections, peer, _PACKET_BYTES) for peer in self._peers}
         self._gone: dict[int, PeerLost] = {}
-        self._is_aborted = False
+        #: Why nothing more is delivered. After a mismatch, gloo would give payloads to the wrong receives.
+        self._problem: Exception | None = None
         #: For each peer that has no thread yet, the buffer of its first packet and the receive for that.
         self._unread: dict[int, tuple[bytearray, Posted]] = {}
         for peer in self._peers:
             packet = bytearray(_PACKET_BYTES)
             try:
-                self._unread[peer] = packet, connections.recv(_as_tensor(packet), peer)
+                self._unread[peer] = packet, connections.recv(as_tensor(packet), peer)
             except PeerLost as error:
                 self._gone[peer] = error
 
-    def send(self, message: Message, completion: Completion) -> None:
-        tensor, peer = message.tensor, message.peer
+    def start(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Completion:
+        # A large send has two steps: its frame and its payload.
+        steps = len(recvs) + sum(1 + (message.tensor.nbytes > _SMALL_BYTES) for message in sends)
+        completion = Completion(steps)
         with self._lock:
-            if peer in self._gone:
-                raise self._gone[peer]
-            if tensor.nbytes <= _PACKET_BYTES - _HEADER.size:
-                self._send_frame(peer, Kind.MESSAGE, completion, message)
-                return
-            self._listen_to(peer)
-            payload_tag = 1 + next(self._payload_tags) % 2**30
-            # Waited for only once it is accepted, so that it never holds up another message's completion.
-            self._unaccepted[payload_tag] = self._connections.send(tensor, peer, payload_tag), completion
-            self._send_frame(peer, Kind.MESSAGE, Completion(1), message, payload_tag)
-
-    def receive(self, message: Message, completion: Completion) -> None:
-        with self._lock:
-            if self._unread:
-                for peer in list(self._unread) if message.peer < 0 else [message.peer]:
-                    self._listen_to(peer)
-            if arrival := self._mailbox.post(message.peer, message.tag, (message, completion)):
-                self._deliver(arrival, message, completion)
-            elif self._gone:
-                self._fail_if_hopeless(message, completion)
+            for message in recvs:
+                self._receive(Receive(message, completion, []))
+            for message in sends:
+                self._send(message, completion)
+        return completion
 
     def notice_packets(self) -> None:
         """Listen to the peers that have sent unasked, so that their next small sends need no receive."""
@@ -103,14 +114,54 @@ class Frames:
     def abort(self) -> None:
         """Write to no receive buffer from now on."""
         with self._lock:
-            self._is_aborted = True
+            self._problem = self._problem or ConnectionAbortedError("the group was aborted")
 
     def flush(self) -> None:
         """A peer's large send ends only with the frame that accepts it, which may not have left yet."""
         deadline = time.monotonic() + _FLUSH_SECONDS
         for outbox in self._outboxes.values():
-            while not (self._is_aborted or outbox.is_empty()) and time.monotonic() < deadline:
+            while not (self._problem or outbox.is_empty()) and time.monotonic() < deadline:
                 time.sleep(0.001)
+
+    def _send(self, message: Message, completion: Completion) -> None:
+        tensor, peer, connections = message.tensor, message.peer, self._connections
+        if peer in self._gone:
+            raise self._gone[peer]
+        if tensor.nbytes <= _SMALL_BYTES:
+            self._outboxes[peer].put(_frame(message), completion)
+            return
+        key, ticket = (peer, message.tag, _contents_of(tensor)), next(self._tickets)
+        if key not in self._given and len(self._given) < _LASTING_TAGS:
+            self._given[key] = 1 + len(self._given)
+        payload_tag = self._given.get(key) or _LASTING_TAGS + 1 + ticket % 2**30
+        # Its receive may never be posted. So it needs a thread to itself, or else to be told of that receive.
+        if has_thread := connections.spare_threads.reserve():
+            ticket = 0
+        else:
+            self._listen_to(peer)
+        self._outboxes[peer].put(_frame(message, payload_tag, ticket), completion)
+        posted = connections.send(tensor, peer, payload_tag)
+        if has_thread:
+            connections.follow([posted], completion, connections.spare_threads)
+        else:
+            self._unaccepted[ticket] = posted, completion
+
+    def _receive(self, receive: Receive) -> None:
+        message, peer, tag = receive.message, receive.message.peer, receive.message.tag
+        if self._unread:
+            for each in list(self._unread) if peer < 0 else [peer]:
+                self._listen_to(each)
+        if arrival := self._mailbox.post(peer, tag, receive):
+            self._deliver(arrival, receive)
+            return
+        if self._gone:
+            self._fail_if_hopeless(message, receive.completion)
+        # Gloo matches in order, so no earlier receive may be left to take the next payload.
+        is_next = self._learnt and not (self._unposted[peer, tag] or self._unposted[-1, tag] or self._problem)
+        if is_next and (payload_tag := self._learnt.get((peer, tag, _contents_of(message.tensor)))):
+            receive.early.append(self._connections.recv(message.tensor, peer, payload_tag))
+        else:
+            self._unposted[peer, tag] += 1
 
     def _listen_to(self, peer: int) -> None:
         if unread := self._unread.get(peer):
@@ -119,7 +170,7 @@ class Frames:
             del self._unread[peer]
 
     def _read_frames(self, peer: int, packet: bytearray, posted: Posted) -> None:
-        buffer = _as_tensor(packet)
+        buffer = as_tensor(packet)
         try:
             while True:
                 self._connections.wait(posted)
@@ -134,62 +185,53 @@ class Frames:
 
     def _handle(self, peer: int, packet: bytearray, start: int) -> int:
         """Act on the frame that starts here, and return where it ends."""
-        kind, tag, payload_tag, numel, nbytes, dtype = _HEADER.unpack_from(packet, start)
+        kind, tag, payload_tag, ticket, numel, nbytes, dtype = _HEADER.unpack_from(packet, start)
         end: int = start + _HEADER.size + nbytes
         if kind == Kind.ACCEPT:
-            posted, completion = self._unaccepted.pop(payload_tag)
+            posted, completion = self._unaccepted.pop(ticket)
             self._connections.follow([posted], completion)
-        else:
-            contents = _contents(dtype.rstrip(b"\0").decode(), numel)
-            arrival = Arrival(peer, payload_tag, contents, bytes(packet[end - nbytes : end]))
-            if receive := self._mailbox.arrive(peer, tag, arrival):
-                self._deliver(arrival, *receive)
+            return end
+        contents = _contents(dtype.rstrip(b"\0").decode(), numel)
+        if 0 < payload_tag <= _LASTING_TAGS:
+            self._learnt[peer, tag, contents] = payload_tag
+        arrival = Arrival(peer, payload_tag, ticket, contents, bytes(packet[end - nbytes : end]))
+        if receive := self._mailbox.arrive(peer, tag, arrival):
+            if not receive.early:
+                self._unposted[key := (receive.message.peer, tag)] -= 1
+                if not self._unposted[key]:
+                    del self._unposted[key]
+            self._deliver(arrival, receive)
         return end
 
-    def _deliver(self, arrival: Arrival, message: Message, completion: Completion) -> None:
+    def _deliver(self, arrival: Arrival, receive: Receive) -> None:
+        message, completion, early = receive
         tensor, message.peer = message.tensor, arrival.peer
-        if self._is_aborted:
-            completion.fail(ConnectionAbortedError("the group was aborted"))
-        elif (expected := _contents(_dtype_name(tensor), tensor.numel())) != arrival.contents:
+        if self._problem is None and (expected := _contents_of(tensor)) != arrival.contents:
             sender = self._group.global_ranks[arrival.peer]
             problem = f"rank {sender} sent {arrival.contents}, but the receive buffer is {expected}"
-            completion.fail(ValueError(f"size or dtype mismatch: {problem}"))
+            self._problem = ValueError(f"size or dtype mismatch: {problem}")
+        if self._problem is not None:
+            completion.fail(copy.copy(self._problem))  # one that has been raised holds its frames
         elif not arrival.payload_tag:
             ctypes.memmove(tensor.data_ptr(), arrival.payload, tensor.nbytes)
             completion.step()
         else:
             try:
-                self._connections.follow(
-                    [self._connections.recv(tensor, arrival.peer, arrival.payload_tag)], completion
-                )
-                self._send_frame(arrival.peer, Kind.ACCEPT, Completion(1), None, arrival.payload_tag)
+                posted = early or [self._connections.recv(tensor, arrival.peer, arrival.payload_tag)]
+                self._connections.follow(posted, completion)
+                if arrival.ticket:
+                    frame = _HEADER.pack(Kind.ACCEPT, 0, 0, arrival.ticket, 0, 0, b"")
+                    self._outboxes[arrival.peer].put(frame, Completion(1))
             except PeerLost as error:
                 completion.fail(error)
-
-    def _send_frame(
-        self,
-        peer: int,
-        kind: Kind,
-        completion: Completion,
-        message: Message | None = None,
-        payload_tag: int = 0,
-    ) -> None:
-        if message is None:
-            frame = _HEADER.pack(kind, 0, payload_tag, 0, 0, b"")
-        else:
-            tensor = message.tensor
-            dtype, nbytes = _dtype_name(tensor).encode(), 0 if payload_tag else tensor.nbytes
-            frame = _HEADER.pack(kind, message.tag, payload_tag, tensor.numel(), nbytes, dtype)
-            frame += ctypes.string_at(tensor.data_ptr(), nbytes)
-        self._outboxes[peer].put(frame, completion)
 
     def _lose(self, peer: int, error: PeerLost) -> None:
         self._gone[peer] = error
         for posted, completion in self._unaccepted.values():
             if posted.peer == peer:
                 completion.fail(error)
-        for receive in self._mailbox.waiting():
-            self._fail_if_hopeless(*receive)
+        for message, completion, _ in self._mailbox.waiting():
+            self._fail_if_hopeless(message, completion)
 
     def _fail_if_hopeless(self, message: Message, completion: Completion) -> None:
         senders = self._peers if message.peer < 0 else [message.peer]
@@ -197,12 +239,19 @@ class Frames:
             completion.fail(self._gone[senders[0]])
 
 
-def _as_tensor(packet: bytearray) -> torch.Tensor:
-    return torch.frombuffer(packet, dtype=torch.uint8)
+def _frame(message: Message, payload_tag: int = 0, ticket: int = 0) -> bytes:
+    tensor = message.tensor
+    dtype, nbytes = _dtype_name(tensor).encode(), 0 if payload_tag else tensor.nbytes
+    header = _HEADER.pack(Kind.MESSAGE, message.tag, payload_tag, ticket, tensor.numel(), nbytes, dtype)
+    return header + ctypes.string_at(tensor.data_ptr(), nbytes)
 
 
 def _dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
+
+
+def _contents_of(tensor: torch.Tensor) -> str:
+    return _contents(_dtype_name(tensor), tensor.numel())
 
 
 def _contents(dtype: str, numel: int) -> str:

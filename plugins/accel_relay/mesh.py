@@ -9,6 +9,7 @@ import struct
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -111,10 +112,25 @@ def _device() -> Sockets[Any]:
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
 
     def make() -> Any:
-        if interface:
-            return _Gloo.create_device(interface=interface, lazy_init=False)
-        return _Gloo.create_default_device(lazy_init=False)
+        with _new_threads_wait_their_turn():
+            if interface:
+                return _Gloo.create_device(interface=interface, lazy_init=False)
+            return _Gloo.create_default_device(lazy_init=False)
 
     if _RANK_IS_TICKET in os.environ:  # a device then can't tell its groups apart
         return Sockets(make)
     return _devices.get(interface) or _devices.setdefault(interface, Sockets(make))
+
+
+@contextlib.contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Let a device's thread inherit a policy under which it takes no core from a running thread.
+
+    It spins while a connection is locked. On the core of the lock's holder it would spin for milliseconds.
+    """
+    with contextlib.ExitStack() as restore:
+        with contextlib.suppress(AttributeError, OSError):  # not every system has that policy
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

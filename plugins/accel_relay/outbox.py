@@ -7,9 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-import torch
-
-from accel_relay.connections import Completion, Connections
+from accel_relay.connections import Completion, Connections, as_tensor
 from accel_relay.fates import PeerLost
 
 _PACKETS_IN_FLIGHT = 8
@@ -41,7 +39,7 @@ class Outbox:
             frame, completion = self._waiting.popleft()
             data += frame
             packet.completions.append(completion)
-        buffer = torch.frombuffer(data.ljust(self._packet_bytes, b"\0"), dtype=torch.uint8)
+        buffer = as_tensor(data.ljust(self._packet_bytes, b"\0"))
         try:
             self._connections.follow([self._connections.send(buffer, self._peer)], packet)
         except PeerLost as error:

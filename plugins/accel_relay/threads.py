@@ -25,16 +25,23 @@ class Threads:
         self._threads: set[threading.Thread] = set()
         self._lock = threading.RLock()
 
-    def submit(self, job: Job) -> bool:
-        """Return False if no thread can start, as in Python 3.12 once the interpreter is exiting."""
+    def reserve(self) -> bool:
+        """Return whether a job would start at once, and start a thread for it if need be."""
         with self._lock:
             if len(self._threads) < min(self._unfinished + 1, self._limit):
                 thread = threading.Thread(target=self._work, name="relay", daemon=True)
                 try:
                     thread.start()
-                except RuntimeError:
+                except RuntimeError:  # Python 3.12 starts none once the interpreter is exiting
                     return False
                 self._threads.add(thread)
+            return self._unfinished < len(self._threads)
+
+    def submit(self, job: Job) -> bool:
+        """Return False if the job needs a thread that can't start."""
+        with self._lock:
+            if not self.reserve() and len(self._threads) < self._limit:
+                return False
             self._unfinished += 1
             self._jobs.put(job)
         return True

@@ -17,7 +17,7 @@ from accel_plugins.engine.planning.derived import SCRATCH_BYTES, SMALL_BYTES, De
 from accel_plugins.engine.planning.draft import Draft
 from accel_plugins.engine.transport.declaration import Declaration
 from accel_relay import Relay
-from route_checker import check_routes, make_call
+from route_checker import check_routes, count, make_call
 from toy_backends import toy
 
 IN_PLACE = ("broadcast", "all_reduce", "reduce")
@@ -201,11 +201,23 @@ def test_uneven_forms(size):
         check_routes([forms.plan(*each, None) for each in zip(calls, declarations(size), strict=True)], calls)
 
 
-@pytest.mark.parametrize("size", [3, 11])
-def test_they_stay_right_when_relay_cuts_a_call_into_chunks(size):
+class BlockingRelay(Relay):
+    capabilities = replace(Relay.capabilities, independent_p2p=False, blocking_only=True)
+
+
+@pytest.mark.parametrize(("plugin", "transfer"), [(Relay, "independent"), (BlockingRelay, "blocking")])
+@pytest.mark.parametrize("size", [2, 3, 11])
+def test_they_stay_right_when_relay_cuts_a_call_into_chunks(size, plugin, transfer):
     ranks = tuple(range(size))
-    relays = [Declaration(Relay, rank, ranks, size, torch.device("cpu")) for rank in ranks]
+    relays = [Declaration(plugin, rank, ranks, size, torch.device("cpu")) for rank in ranks]
     for op, dtype, reduce_op in CASES:
         length = (9 << 20) // dtype.itemsize // (1 if op in IN_PLACE else size) + 1
         calls = [make_call(op, rank, size, length, dtype, reduce_op, size - 2) for rank in ranks]
-        check_routes([forms.plan(*each, None) for each in zip(calls, relays, strict=True)], calls)
+        routes = [forms.plan(*each, None) for each in zip(calls, relays, strict=True)]
+        check_routes(routes, calls, transfer=transfer)
+
+
+def test_relay_starts_all_chunks_of_a_broadcast_together():
+    relay = Declaration(Relay, 0, (0, 1), 2, torch.device("cpu"))
+    counts = count(forms.plan(make_call("broadcast", 0, 2, 32 << 20, torch.uint8), relay, None))
+    assert (counts.steps, counts.messages_sent) == (1, 4)

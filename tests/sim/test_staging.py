@@ -136,10 +136,10 @@ def test_the_routes_of_host_and_device_ranks_match_and_wait_for_their_copies(siz
         ]
         routes = [relay_route(call, rank, size) for rank, call in enumerate(calls)]
         assert all("chunks" in route.chosen for route in routes)
-        check_routes(routes, calls)
+        check_routes(routes, calls, transfer="independent")
     routes[0].steps.remove(FinishCopies())
     with pytest.raises(BadRoute, match="while a copy that it has started does"):
-        check_routes(routes, calls)
+        check_routes(routes, calls, transfer="independent")
 
 
 @pytest.mark.parametrize("op", ["all_reduce", "all_gather"])

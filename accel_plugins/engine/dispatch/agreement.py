@@ -77,9 +77,10 @@ class CollectiveCheck:
         self._turns = doubling_turns(self._rank, len(self._global_ranks))
         #: Returns headers that together stand for all ranks.
         self._exchange_headers: Callable[[bytes], Sequence[bytes]] = self._all_gather
+        size = len(self._global_ranks)
         if implements(type(transport.communicator), "all_gather_bytes"):
             self._exchange_headers = transport.communicator.all_gather_bytes
-        elif len(self._global_ranks) > FEW_RANKS:
+        elif size > FEW_RANKS or size.bit_count() == 1:  # otherwise it takes two steps more
             self._exchange_headers = self._merge_by_doubling
 
     def guard(

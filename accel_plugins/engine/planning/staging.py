@@ -9,7 +9,17 @@ from typing import Any
 
 import torch
 
-from accel_plugins.engine.execution.route import Allocate, Buffer, Copy, FinishCopies, Span, StartCopies, Step
+from accel_plugins.engine.execution.route import (
+    Allocate,
+    Buffer,
+    Copy,
+    Exchange,
+    FinishCopies,
+    Span,
+    StartCopies,
+    Step,
+)
+from accel_plugins.engine.planning.algorithms.links import PEERS_AT_ONCE
 from accel_plugins.engine.planning.composed import Algorithm
 from accel_plugins.engine.planning.draft import Draft
 from accel_plugins.engine.transport.declaration import Declaration
@@ -55,6 +65,11 @@ class _Staging:
             spans = zip(arguments, self._roles, strict=False)
             self._rows = [span.equal_parts(role.rows) if span else [] for span, role in spans]
         self._like = max(self._rows, key=len)[0].buffer
+        capabilities, fit = declaration.capabilities, declaration.fit("transfer", self._like.dtype)
+        #: A longer batch can neither deadlock nor need more memory.
+        self._can_join = (
+            capabilities.independent_p2p and not capabilities.blocking_only and fit and fit.is_direct
+        )
 
     def add(self, cuts: bool) -> None:
         draft, device = self._draft, self._like.device
@@ -113,7 +128,7 @@ class _Staging:
 
     def _in_place(self, chunks: Sequence[Chunk]) -> None:
         """Plan each chunk as if its pieces lay side by side, and point the steps at where they really are."""
-        draft = self._draft
+        draft, start = self._draft, len(self._draft.steps)
         allocated: dict[int, Buffer] = {}
         for chunk in chunks:
             first = len(draft.steps)
@@ -131,6 +146,24 @@ class _Staging:
                 with draft.temporary_scratch():
                     self._copied(chunk)
             self._keep_scratch(first, allocated)
+            if self._can_join and first > start:
+                self._join_exchanges(first)
+
+    def _join_exchanges(self, first: int) -> None:
+        """Start a chunk's first exchange with the last of the chunk before, so that the wire doesn't rest."""
+        match self._draft.steps[first - 1 : first + 1]:
+            case [Exchange() as last, Exchange() as following] if last.on_fallback == following.on_fallback:
+                sends, recvs = [*last.sends, *following.sends], [*last.recvs, *following.recvs]
+                peers = max(len({peer for _, peer in side}) for side in (sends, recvs))
+                # Chunks share no memory but scratch.
+                if peers <= PEERS_AT_ONCE and not (
+                    self._uses_scratch(last) and self._uses_scratch(following)
+                ):
+                    self._draft.steps[first - 1 : first + 1] = [Exchange(sends, recvs, last.on_fallback)]
+
+    def _uses_scratch(self, exchange: Exchange) -> bool:
+        own = {row.buffer.slot for rows in self._rows for row in rows}
+        return any(span.buffer.slot not in own for span, _ in (*exchange.sends, *exchange.recvs))
 
     def _keep_scratch(self, first: int, allocated: dict[int, Buffer]) -> None:
         """Drop the latest steps that would allocate just what an earlier chunk has left in the slot."""

@@ -1,34 +1,17 @@
-"""Checks a group's routes without running them, on symbols in place of data.
-
-Element ``i`` of each buffer starts as ``a + b * i`` modulo a large prime, with its own random ``a`` and
-``b``. Every reduction adds. So a contribution that is lost, doubled or misplaced changes the result, and a
-run of elements costs as little as one.
-"""
+"""Follows a group's routes step by step, with no buffering."""
 
 import functools
 import random
-from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fractions import Fraction
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
-import torch
-
-from accel_plugins.engine.call import Call, Reduction, Spec
 from accel_plugins.engine.execution import route as steps
 from accel_plugins.engine.execution.arithmetic import accumulator
 from accel_plugins.engine.planning.draft import Draft
 from accel_plugins.engine.transport.fit import roles
-
-PRIME = 2**61 - 1
-_FAMILIES = {
-    "all_gather_into_tensor": "all_gather",
-    "gather_into_tensor": "gather",
-    "reduce_scatter_tensor": "reduce_scatter",
-    "all_to_all_single": "all_to_all",
-    "all_to_all_v": "all_to_all",
-}
+from route_checker.symbols import FAMILIES, PRIME, Data, joined, meaning, reduced
 
 
 class BadRoute(AssertionError):
@@ -36,190 +19,10 @@ class BadRoute(AssertionError):
 
 
 @dataclass
-class Counts:
-    """What one rank does. ``depth`` is the longest chain of exchanges, on any ranks, that it waits for."""
-
-    depth: int = 0
-    steps: int = 0
-    messages_sent: int = 0
-    messages_received: int = 0
-    bytes_sent: int = 0
-    bytes_received: int = 0
-    most_peers: int = 0
-    scratch_bytes: int = 0
-    #: The bytes sent on the fallback, by peer.
-    on_fallback: dict = field(default_factory=lambda: defaultdict(int))
-
-
-def make_call(op, rank, size, length, dtype=torch.float32, reduce_op="sum", root=0, device="cpu"):
-    """Return one rank's call of a Communicator's ``op``. ``length`` counts one rank's part."""
-    part, whole = (
-        (Spec(torch.Size([count]), dtype, torch.device(device), torch.strided),)
-        for count in (length, length * size)
-    )
-    name, outputs, inputs = {
-        "barrier": (op, (), ()),
-        "all_gather": ("all_gather_into_tensor", whole, part),
-        "gather": ("gather_into_tensor", whole * (rank == root), part),
-        "scatter": (op, part, part * size * (rank == root)),
-        "reduce_scatter": ("reduce_scatter_tensor", part, whole),
-        "all_to_all": ("all_to_all_single", whole, whole),
-    }.get(op, (op, part, ()))
-    reduction = Reduction(reduce_op, 0.5 if reduce_op == "premul_sum" else None) if "reduce" in op else None
-    return Call(
-        name, outputs, inputs, reduction, root if op in ("broadcast", "reduce", "gather", "scatter") else None
-    )
-
-
-def count(route):
-    """Count one route by itself, which leaves out ``depth``."""
-    counts, scratch = Counts(), {}
-    for step in route.steps:
-        if isinstance(step, steps.Allocate):
-            scratch[step.buffer.slot] = step.buffer.whole().nbytes
-            counts.scratch_bytes = max(counts.scratch_bytes, sum(scratch.values()))
-        elif isinstance(step, steps.Exchange | steps.Start):
-            sends, recvs, on_fallback = getattr(step, "exchange", step)
-            counts.steps += 1
-            counts.messages_sent += len(sends)
-            counts.messages_received += len(recvs)
-            counts.bytes_sent += sum(span.nbytes for span, _ in sends)
-            counts.bytes_received += sum(span.nbytes for span, _ in recvs)
-            counts.most_peers = max(counts.most_peers, *(len({p for _, p in s}) for s in (sends, recvs)))
-            for span, peer in sends if on_fallback else ():
-                counts.on_fallback[peer] += span.nbytes
-    return counts
-
-
-def check_routes(routes, calls, *, islands=None, transfer="blocking", roundings=1):
-    """Raise ``BadRoute`` unless the routes carry out the calls, one of each for each rank. Return ``Counts``.
-
-    No message is buffered. Outputs must hold each contribution once, those of an all_reduce must be combined
-    in one order on all ranks, and a tensor that a route doesn't write must stay as it is.
-
-    :param islands: Lists of group ranks. The vendor's peers, roots and collectives count within the rank's
-        own list, and the fallback's peers in the whole group.
-    :param transfer: With ``"independent"``, a ``Start`` goes on beside later steps. With ``"batched"`` it
-        ends at once. With ``"blocking"``, the strictest, a batch also goes one message at a time.
-    :param roundings: How often a narrow float or an integer mean may be rounded.
-    """
-    ranks = [_Rank(rank, *pair) for rank, pair in enumerate(zip(routes, calls, strict=True))]
-    call, reduction = calls[0], calls[0].reduction
-    op = _FAMILIES.get(call.name, call.name)
-    inputs = [
-        rank.given(rank.inputs if op not in ("broadcast", "reduce", "all_reduce") else rank.outputs)
-        for rank in ranks
-    ]
-    if reduction and reduction.factor is not None:
-        inputs = [each.times(Fraction(reduction.factor)) for each in inputs]
-    lengths = [sum(span.length for span in rank.outputs) for rank in ranks]
-    sent = [route.counts and route.counts[1] for route in routes]
-    expected = _meaning(op, inputs, lengths, call.root, reduction and reduction.op, sent, None)
-
-    _Group(ranks, islands or [range(len(ranks))], transfer).run()
-
-    first = ranks[0].given(ranks[0].outputs)
-    for rank, wanted in zip(ranks, expected, strict=True):
-        got = rank.given(rank.outputs)
-        if op == "barrier" and rank.heard != (1 << len(ranks)) - 1:
-            rank.fail("leaves the barrier before it has heard from every rank")
-        if wanted is None or (op == "all_reduce" and rank.rank and got == first):
-            continue
-        if got != wanted and (place := got.difference(wanted, 2)) is not None:
-            rank.fail(f"has a wrong element {place}: a contribution is missing, doubled or misplaced")
-        if reduction and max((value[3] for value in got.values), default=0) > roundings:
-            rank.fail("has a result that was rounded too often")
-        if op == "all_reduce" and (place := got.difference(first, 3)) is not None:
-            rank.fail(f"combines element {place} in another order than rank 0, so its bits may differ")
-    return [rank.counts() for rank in ranks]
-
-
-@dataclass
-class _Data:
-    """Runs of elements. A value is (first element, slope, order of combination, times rounded)."""
-
-    starts: list
-    values: list
-    length: int
-
-    def at(self, place):
-        index = bisect_right(self.starts, place) - 1
-        first, slope, *rest = value = self.values[index]
-        offset = place - self.starts[index]
-        return ((first + slope * offset) % PRIME, slope, *rest) if offset else value
-
-    def cut(self, start, length):
-        if not length:
-            return _Data([], [], 0)
-        low, high = bisect_right(self.starts, start), bisect_left(self.starts, start + length)
-        starts = [0, *[each - start for each in self.starts[low:high]]]
-        return _Data(starts, [self.at(start), *self.values[low:high]], length)
-
-    def write(self, start, data):
-        stop = start + data.length
-        starts, values = [each + start for each in data.starts], data.values
-        if stop < self.length:
-            starts, values = [*starts, stop], [*values, self.at(stop)]
-        replaced = slice(bisect_left(self.starts, start), bisect_right(self.starts, stop))
-        self.starts[replaced], self.values[replaced] = starts, values
-
-    def times(self, factor, rounds=False):
-        by = factor.numerator * pow(factor.denominator, -1, PRIME)
-        values = [(a * by % PRIME, b * by % PRIME, order, n + rounds) for a, b, order, n in self.values]
-        return _Data(self.starts, values, self.length)
-
-    def difference(self, other, fields):
-        if self.length != other.length:
-            return min(self.length, other.length)
-        places = sorted({*self.starts, *other.starts})
-        return next((each for each in places if self.at(each)[:fields] != other.at(each)[:fields]), None)
-
-
-def _joined(parts):
-    whole = _Data([], [], 0)
-    for part in parts:
-        whole.starts += [whole.length + start for start in part.starts]
-        whole.values += part.values
-        whole.length += part.length
-    return whole
-
-
-def _reduced(parts, op, dtype):
-    is_integer = dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
-    is_narrow = dtype is not None and accumulator(dtype) is not dtype and op not in ("min", "max")
-    rounds = len(parts) > 1 and (is_narrow or (is_integer and op == "avg"))
-    starts, values = sorted({start for part in parts for start in part.starts}), []
-    for start in starts:
-        firsts, slopes, orders, times = zip(*[part.at(start) for part in parts], strict=True)
-        values.append((sum(firsts) % PRIME, sum(slopes) % PRIME, hash(orders), max(times) + rounds))
-    total = _Data(starts, values, parts[0].length)
-    return total.times(Fraction(1, len(parts))) if op == "avg" else total
-
-
-def _meaning(op, inputs, lengths, root, reduce_op, sent, dtype):
-    """Return what a collective leaves in each rank's output, or ``None`` where it writes nothing."""
-    size = len(inputs)
-    if op == "barrier":
-        return [None] * size
-    if op == "all_to_all":
-        sent = [counts or [data.length // size] * size for counts, data in zip(sent, inputs, strict=True)]
-        rows = [(data, [0, *accumulate(counts)], counts) for data, counts in zip(inputs, sent, strict=True)]
-        return [_joined(data.cut(at[to], counts[to]) for data, at, counts in rows) for to in range(size)]
-    if op in ("broadcast", "scatter"):
-        whole = inputs[root]
-    else:
-        whole = _reduced(inputs, reduce_op, dtype) if "reduce" in op else _joined(inputs)
-    if "scatter" in op:
-        return [whole.cut(start, stop - start) for start, stop in pairwise([0, *accumulate(lengths)])]
-    is_for_all = op in ("broadcast", "all_reduce", "all_gather")
-    return [whole if is_for_all or rank == root else None for rank in range(size)]
-
-
-@dataclass
 class _Batch:
     """An exchange or a collective that a rank has started."""
 
-    rank: "_Rank"
+    rank: "Rank"
     depth: int
     heard: int
     open: int = 0
@@ -233,7 +36,7 @@ class _Batch:
             ready.append(self.rank)
 
 
-class _Rank:
+class Rank:
     def __init__(self, rank, route, call):
         self.rank, self.route, self.step, self.awaited = rank, route, None, None
         self.depth, self.heard, self.started, self.memory = 0, 1 << rank, deque(), {}
@@ -247,17 +50,12 @@ class _Rank:
     def fail(self, problem):
         raise BadRoute(f"rank {self.rank} {problem}" + ("" if self.step is None else f", at: {self.step}"))
 
-    def counts(self):
-        counts = count(self.route)
-        counts.depth = self.depth
-        return counts
-
     def allocate(self, buffer):
         value = (_random.randrange(PRIME), _random.randrange(PRIME), _random.randrange(PRIME), 0)
-        self.memory[buffer.slot] = buffer, _Data([0], [value], buffer.length)
+        self.memory[buffer.slot] = buffer, Data([0], [value], buffer.length)
 
     def given(self, spans):
-        return _joined(self.read(span) for span in spans)
+        return joined(self.read(span) for span in spans)
 
     def read(self, span):
         return self.find(span, writes=False).cut(span.start, span.length)
@@ -303,7 +101,7 @@ class _Rank:
                 self.copying.popleft()
             case steps.Reduce(target, parts, op):
                 self.expect_alike(target, parts)
-                self.write(target, _reduced([self.read(part) for part in parts], op, target.buffer.dtype))
+                self.write(target, reduced([self.read(part) for part in parts], op, target.buffer.dtype))
             case steps.Scale(target, source, factor):
                 dtype = target.buffer.dtype
                 rounds = accumulator(dtype) is not dtype
@@ -337,7 +135,7 @@ def _overlap(one, other):
     return is_shared and max(one.start, other.start) < min(one.start + one.length, other.start + other.length)
 
 
-class _Group:
+class Group:
     """Runs each rank as a generator, which yields when it has to wait."""
 
     def __init__(self, ranks, islands, transfer):
@@ -462,7 +260,7 @@ def _carry_out(ranks):
     reduce_op = next((each for each in options if isinstance(each, str)), None)
     lengths = [span.length if span else 0 for span in outputs]
     dtype = next((span.buffer.dtype for span in outputs if span), None)
-    results = _meaning(_FAMILIES.get(op, op), inputs, lengths, root, reduce_op, sent, dtype)
+    results = meaning(FAMILIES.get(op, op), inputs, lengths, root, reduce_op, sent, dtype)
     for rank, output, result in zip(ranks, outputs, results, strict=True):
         if output:
             rank.write(output, result)
