@@ -16,7 +16,7 @@ import itertools
 import struct
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -170,15 +170,23 @@ class Frames:
             del self._unread[peer]
 
     def _read_frames(self, peer: int, packet: bytearray, posted: Posted) -> None:
-        buffer = as_tensor(packet)
+        # With one receive, the next frame would wait until gloo had said so, which it does behind a payload.
+        waiting, free = deque([(packet, posted)]), [bytearray(_PACKET_BYTES)]
         try:
             while True:
+                try:
+                    while free:
+                        waiting.append((free[-1], self._connections.recv(as_tensor(free.pop()), peer)))
+                except PeerLost:
+                    if not waiting:  # else its last packet may have come
+                        raise
+                packet, posted = waiting.popleft()
                 self._connections.wait(posted)
                 with self._lock:
                     start = 0
                     while start < _PACKET_BYTES and packet[start]:  # no kind is 0
                         start = self._handle(peer, packet, start)
-                posted = self._connections.recv(buffer, peer)
+                free.append(packet)
         except PeerLost as error:
             with self._lock:
                 self._lose(peer, PeerLost(*error.args))  # a copy, which holds no frames

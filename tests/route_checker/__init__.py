@@ -11,7 +11,7 @@ from accel_plugins.engine.execution import route as steps
 from route_checker.simulation import BadRoute, Group, Rank
 from route_checker.symbols import FAMILIES, meaning
 
-__all__ = ["BadRoute", "Draft", "accumulator", "check_routes", "count", "make_call", "roles"]
+__all__ = ["BadRoute", "check_routes", "count", "make_call"]
 
 
 @dataclass
