@@ -235,6 +235,8 @@ def pipeline(rank, _):
 
 @pytest.fixture(scope="module")
 def pipeline_plan(tmp_path_factory):
+    if torch.__version__.startswith("2.9."):
+        pytest.skip("this torch's pipelines begin with a message that is larger than its buffer")
     return record(pipeline, tmp_path_factory.mktemp("pipeline"), 4, "relay")
 
 

@@ -87,7 +87,9 @@ def test_a_backend_is_not_blamed_for_a_ctrl_c_that_backward_holds_back(run):
 
 def test_training_passes(run):
     result = run("simccl", "ddp or fsdp2 or pipeline or expert_parallel", level="frameworks")
-    assert_passes(result, 8 if torch.__version__.startswith("2.12.") else 10)  # its pipelines need CUDA
+    assert_passes(
+        result, 8 if torch.__version__.startswith(("2.9.", "2.12.")) else 10
+    )  # pipelines are skipped
 
 
 @pytest.mark.slow

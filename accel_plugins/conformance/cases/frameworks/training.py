@@ -116,6 +116,10 @@ def tensor_parallel(job: Job) -> Results:
 def pipeline(job: Job, schedule: str) -> Results:
     from torch.distributed import pipelining
 
+    if torch.__version__.startswith("2.9."):
+        job.context.skip(
+            "torch 2.9's pipelines begin by sending an int64 to a float32 buffer of half its size"
+        )
     if torch.__version__.startswith("2.12.") and job.device.type not in ("cpu", "cuda"):
         job.context.skip("torch 2.12's pipelines ask CUDA for the random state of any device")
 
