@@ -74,6 +74,7 @@ def test_nothing_is_received_after_an_abort(kind):
         for channel, count in [("p2p", 4), ("p2p", 300_000), ("collectives", 300_000)]:
             name = f"{channel}{count}"
             communicator, tensor = connect(kind, rank, size, channel, name), torch.full((count,), rank)
+            meet(f"{name}connected", rank, range(size))
             if rank == 0:
                 handle = communicator.transfer([], [Message(tensor, 1)])
                 communicator.abort()

@@ -18,6 +18,7 @@ from accel_shm import libc
 from accel_shm.communicator import ShmCommunicator
 from bare_communicators import check_for, connect, finish, meet
 from ranks import COMPILED, IN_PYTHON, run_ranks
+from timing import soon
 from toy_backends import init, store
 
 COUNT = 270_001
@@ -230,7 +231,7 @@ def test_compiled_code_never_takes_what_it_read_from_a_rank_that_has_given_up(pe
         meet("connected", rank, range(size))
         if rank == 1:
             store().wait(["spoilt"])
-        threading.Timer(1, communicator.abort).start()
+        soon(1, communicator.abort)
         with pytest.raises(ConnectionAbortedError):
             start()
         if rank == 0:

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import socket
@@ -15,8 +16,11 @@ from toy_backends import init, store
 
 def segments():
     """Return the status of each shared-memory file that this process has open."""
-    paths = [entry.path for entry in os.scandir("/proc/self/fd")]
-    found = [os.stat(path) for path in paths if os.path.realpath(path).startswith("/dev/shm/#")]
+    found = []
+    for path in [entry.path for entry in os.scandir("/proc/self/fd")]:
+        with contextlib.suppress(FileNotFoundError):  # another thread has closed it since
+            if os.readlink(path).startswith("/dev/shm/#"):
+                found.append(os.stat(path))
     return {status.st_ino: status for status in found}
 
 

@@ -11,6 +11,7 @@ from torch._C._distributed_c10d import Backend, ErrorType
 import accel_plugins
 from accel_plugins.bridge import estimates
 from ranks import run_ranks
+from timing import shorten_timeout
 from toy_backends import TransferOnly, store, toy
 
 CPU = torch.device("cpu")
@@ -107,14 +108,11 @@ def test_get_error_tells_the_kinds_apart_and_abort_hooks_run_first():
             raise OSError("link down")
 
     def main(rank, size):
-        groups = (
-            dist.new_group(timeout=timedelta(seconds=0.5)),
-            dist.new_group(backend="toy"),
-            dist.new_group(),
-        )
+        groups = dist.new_group(), dist.new_group(backend="toy"), dist.new_group()
+        shorten_timeout(groups[0], 0.5)
         hooks, kinds = [], []
         if rank == 1:
-            store().wait(["timed out"])
+            store().wait(["2 failed"])
             groups[2].abort()
             return store().wait(["done"])
         for group in groups:
@@ -128,7 +126,7 @@ def test_get_error_tells_the_kinds_apart_and_abort_hooks_run_first():
             with pytest.raises(dist.DistBackendError):
                 dist.barrier(group)
             kinds.append(backend_of(group).get_error())
-            store().set("timed out", "")
+            store().set(f"{len(kinds)} failed", "")
         assert hooks == kinds == [ErrorType.TIMEOUT, ErrorType.COMM_ERROR, ErrorType.REMOTE_ERROR]
         return store().set("done", "")
 

@@ -2,14 +2,15 @@
 
 import threading
 import time
-from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from losing_ranks import meet
 from ranks import run_ranks
 from sim_ranks import on_every_backend, run_on
+from timing import shorten_timeout
 from toy_backends import store, toy
 
 
@@ -112,13 +113,18 @@ def test_a_wait_that_can_never_end_is_an_error_that_says_why(groups):
 
 def test_a_wait_that_the_engine_cannot_see_ends_at_the_groups_timeout():
     def main(rank, size):
-        group, attached = dist.new_group(timeout=timedelta(seconds=1)), threading.Event()
+        group, attached = dist.new_group(), threading.Event()
         if rank == 1:
             store().wait(["queued"])
-            return [future(group=group).wait() for _ in range(2)] and store().wait(["failed"])
+            future(group=group).wait(), future(group=group).wait()
+            meet("ended", rank, range(size))
+            return store().wait(["failed"])
         first = future(group=group).then(lambda _: attached.wait() and torch.futures.wait_all([second]))
-        second = future(group=group).then(lambda _: None)
+        second = (last := future(group=group)).then(lambda _: None)
         attached.set(), store().set("queued", "")
+        last.wait()
+        meet("ended", rank, range(size))
+        shorten_timeout(group, 1)
         with pytest.raises(RuntimeError, match="callback has not returned after 1 s"):
             first.wait()
         return store().set("failed", "")

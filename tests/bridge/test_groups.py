@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import accel_plugins
+from losing_ranks import meet
 from ranks import run_ranks
 from sim_ranks import run_on_sim
 from toy_backends import init, toy
@@ -56,12 +57,13 @@ def test_split_group_leaves_out_the_other_ranks(backend):
 def test_groups_come_and_go_on_one_store_and_leave_nothing_behind(backend):
     def main(rank, size):
         shared, footprints = dist.FileStore(os.environ["INIT_METHOD"].removeprefix("file://")), []
-        for _ in range(3):
+        for turn in range(3):
             time.sleep(0.1 * rank)
             dist.init_process_group(backend, store=shared, rank=rank, world_size=size)
             assert total() == total(dist.new_group()) == 1
             dist.irecv(torch.empty(1), 1 - rank)
             dist.barrier()
+            meet(f"turn{turn}-", rank, range(size))  # leaving fails the peer's receive, and so its barrier
             dist.destroy_process_group()
             while threading.active_count() > 1:
                 time.sleep(0.01)

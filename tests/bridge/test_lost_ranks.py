@@ -71,10 +71,13 @@ def test_on_another_host_silence_tells_of_a_death_even_while_the_stores_connecti
         server = tcp_store(1 - rank)
         if rank == 0:  # stands in for another host
             pulse._host = lambda: "elsewhere"
+            store().set("pid", str(os.getpid()))
         dist.init_process_group("toy", store=server, rank=rank, world_size=size)
         meet("made", rank, range(2))
         if rank == 0:
             die()
+        while not pulse._has_exited(int(store().get("pid"))):
+            time.sleep(0.01)
         other = server.clone()
         asked = ThreadPoolExecutor().submit(lambda: (time.sleep(0.1), lost_ranks())[1])
         asked.add_done_callback(lambda _: other.set("asked", ""))

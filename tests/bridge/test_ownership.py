@@ -14,13 +14,14 @@ from accel_plugins.bridge.release import bridge_name
 from ranks import run_ranks
 from resources import resources
 from sim_ranks import on_every_backend, run_on
+from timing import shorten_timeout
 from toy_backends import store
 
 
 @on_every_backend
 def test_a_work_that_only_cpp_holds_completes_and_times_out(backend):
     def main(rank, device):
-        group = dist.new_group(timeout=timedelta(seconds=1))
+        shorten_timeout(group := dist.new_group(), 1)
         boxed = dist.all_reduce(value := torch.ones(1, device=device), async_op=True).boxed()
         gc.collect()
         boxed.wait()

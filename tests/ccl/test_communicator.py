@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 import threading
+import time
 from concurrent import futures
 from dataclasses import replace
 from datetime import timedelta
@@ -24,6 +25,7 @@ from accel_plugins import (
     validation,
 )
 from collective_checks import check_collectives
+from losing_ranks import meet
 from python_frames import engine_frames, everyday_calls
 from ranks import COMPILED, run_ranks
 from sim_ranks import run_on_sim
@@ -43,11 +45,13 @@ def make_plugin(library, hooks=(), **fields):
 
 
 def connect(plugin, rank, size, device, seconds=60):
-    """Make the Communicator itself, without the engine."""
+    """Make the Communicator itself, without the engine. Return once every rank has its own."""
     store = dist.FileStore(os.environ["INIT_METHOD"].removeprefix("file://"))
     place = {"rank": rank, "size": size, "global_ranks": tuple(range(size)), "device": torch.device(device)}
     timeout = timedelta(seconds=seconds)
-    return plugin.communicator(GroupInfo(store=store, name="", timeout=timeout, channel="p2p", **place))
+    made = plugin.communicator(GroupInfo(store=store, name="", timeout=timeout, channel="p2p", **place))
+    meet("connected", rank, range(size))
+    return made
 
 
 def run(function, library, size=3, hooks=(), group_timeout=60, may_die=(), **fields):
@@ -180,6 +184,7 @@ def test_a_failed_call_gives_the_librarys_own_words(library):
 def test_a_timeout_aborts_the_call_that_is_blocked_in_the_library(library, fields):
     def job(rank, size):
         dist.all_reduce(torch.ones(1))
+        meet("reduced", rank, range(size))
         store = dist.FileStore(os.environ["INIT_METHOD"].removeprefix("file://") + ".done")
         if rank == 1:
             return store.wait(["raised"])
@@ -239,7 +244,10 @@ def test_a_peer_that_never_connects_is_an_error_at_the_timeout_and_leaves_nothin
         threads = set(os.listdir("/proc/self/task"))
         with pytest.raises(TimeoutError, match=r"standinCommInitRankConfig did not end within .* 0\.2 s"):
             connect(make_plugin(library, **NONBLOCKING), rank, 2, "cpu", seconds=0.2)
-        assert set(os.listdir("/proc/self/task")) <= threads
+        deadline = time.monotonic() + 5
+        while left := set(os.listdir("/proc/self/task")) - threads:  # one is listed a little beyond its join
+            assert time.monotonic() < deadline, left
+            time.sleep(0.01)
 
     run_ranks(job, 1, timeout=30)
 

@@ -15,9 +15,11 @@ import torch.distributed as dist
 
 import accel_plugins
 from accel_plugins import CclCommunicator, CclPlugin, CclTable
+from losing_ranks import meet
 from python_frames import engine_frames
 from ranks import COMPILED
 from sim_ranks import NARROW, run_on_sim
+from timing import shorten_timeout
 from toy_backends import init, store
 
 pytestmark = pytest.mark.skipif(
@@ -29,16 +31,17 @@ pytestmark = pytest.mark.skipif(
 def run(build_library):
     """Call ``main(rank)`` on two ranks, which have made a call of each kind."""
 
-    def run(main, *, hooks=(), fields=(), schedule="lazy", group_timeout=60, **options):
+    def run(main, *, hooks=(), fields=(), schedule="lazy", **options):
         def in_rank(rank, size):
             from streamed_backend import Library, Streamed
 
             members = {"table": replace(Library.table, **dict(fields)), **dict(hooks)}
             members = {"name": "tabled", "communicator": type("Table", (Library,), members)}
             accel_plugins.register(type("Tabled", (Streamed,), members))
-            init("tabled", rank, size, group_timeout)
+            init("tabled", rank, size)
             for _ in range(2):
                 each_kind_of_call(rank)
+            meet("ready", rank, range(size))
             return main(rank)
 
         env = {"STREAMED_LIBRARY": build_library("streamed"), "ACCEL_PLUGINS_SIM_SCHEDULE": schedule}
@@ -143,6 +146,7 @@ def test_a_call_that_stays_on_its_stream_times_out_and_is_never_recorded_as_comp
         if rank == 1:
             store().wait(["timed out"])
             return
+        shorten_timeout(dist.group.WORLD, 3)
         work, deadline = dist.all_reduce(full(1), async_op=True), time.monotonic() + 60
         with pytest.raises(dist.DistBackendError, match=r"all_reduce.* timed out"):
             while time.monotonic() < deadline:
@@ -154,7 +158,7 @@ def test_a_call_that_stays_on_its_stream_times_out_and_is_never_recorded_as_comp
         states = [entry["state"] for entry in entries if not entry["is_p2p"]]
         assert set(states[:-1]) == {"completed"} and states[-1] != "completed"
 
-    run(main, group_timeout=3)
+    run(main)
 
 
 def test_a_peers_death_is_raised(run):
@@ -173,6 +177,7 @@ def test_an_aborted_and_destroyed_group_keeps_nothing_alive(run):
     def main(rank):
         group = dist.new_group()
         dist.all_reduce(full(1), group=group)
+        meet("called", rank, range(2))
         backend = group._get_backend(torch.device("sim")).target
         kept = [weakref.ref(backend.groups[0].health)]
         if rank == 0:

@@ -11,7 +11,9 @@ import torch.distributed as dist
 
 from accel_oneccl import OneCcl
 from collective_checks import check_collectives
+from losing_ranks import meet
 from ranks import run_ranks
+from timing import shorten_timeout
 from vendor_stand_ins import write_distribution
 
 needs_oneccl = pytest.mark.skipif(not OneCcl().installed(), reason="oneCCL is not installed")
@@ -26,14 +28,16 @@ def test_oneccl_moves_real_data():
 def test_a_dead_peer_hangs_the_library_but_the_caller_gets_its_timeout():
     def job(rank, size):
         dist.all_reduce(torch.ones(1))
+        meet("reduced", rank, range(size))
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
+        shorten_timeout(dist.group.WORLD, 8)
         with pytest.raises(dist.DistBackendError, match="all_reduce"):
             dist.all_reduce(torch.ones(1))
         dist.destroy_process_group()
         return "survived"
 
-    assert run_ranks(job, 2, "oneccl", group_timeout=8, may_die=[1])[0] == "survived"
+    assert run_ranks(job, 2, "oneccl", may_die=[1])[0] == "survived"
 
 
 @needs_oneccl

@@ -15,11 +15,13 @@ import torch
 import torch.distributed as dist
 
 from accel_plugins import get_communicator
+from accel_plugins.engine.supervision import health
 from accel_shm import Shm
 from accel_shm.communicator import ShmCommunicator
 from bare_communicators import meet
 from python_frames import engine_frames, everyday_calls
 from ranks import COMPILED, run_ranks
+from timing import soon
 from toy_backends import init, store
 
 
@@ -121,13 +123,14 @@ def test_a_batch_moves_to_python_whole_when_one_of_its_calls_needs_that():
 def test_ctrl_c_ends_a_call_or_only_its_wait(call):
     def main(rank, size):
         everyday_calls(rank, size), everyday_calls(rank, size)
+        meet("planned", rank, range(size))
         total = torch.ones(size)
         if rank == 1:
             store().wait(["interrupted"])
             return call != "wait" or dist.all_reduce(total)
         work = dist.all_reduce(total, async_op=True) if call == "wait" else None
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        soon(0.5, os.kill, os.getpid(), signal.SIGALRM)
         with pytest.raises(KeyboardInterrupt):
             work.wait() if work else dist.recv(total, 1) if call == "recv" else dist.all_reduce(total)
         store().set("interrupted", "")
@@ -141,6 +144,7 @@ def test_ctrl_c_ends_a_call_or_only_its_wait(call):
 
 def test_a_call_that_nobody_waits_for_times_out_and_its_memory_goes_with_the_group():
     def main(rank, size):
+        health._STORE_PATIENCE = 60  # or a slow answer would leave the absent rank unnamed
         group = dist.new_group(timeout=timedelta(seconds=60))
         group._get_backend(torch.device("cpu")).target.set_timeout(timedelta(seconds=0.5))
         if rank == 0:

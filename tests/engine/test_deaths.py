@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from losing_ranks import meet
 from ranks import run_ranks
 from toy_backends import TransferOnly, store, toy
 
@@ -46,6 +47,7 @@ CHILDREN = {
 )
 def test_a_child_process_hides_no_death(backend, child):
     def main(rank, size):
+        meet("made", rank, range(size))
         if rank == 1:
             store().set("child", str(CHILDREN[child]()))
             die()
@@ -70,6 +72,7 @@ def test_another_backends_blocking_check_hides_no_death(backend):
         dist.new_group(backend="toy")
         Jammed.is_jammed.wait()
         dist.barrier()
+        meet("passed", rank, range(size))
         die() if rank else time.sleep(0.1)
         while not dist.group.WORLD._get_backend(torch.device("cpu")).get_error().value:
             time.sleep(0.01)  # only `check` can find it, since no call is running
@@ -96,6 +99,7 @@ def test_many_groups_share_their_dumps(tmp_path):
         groups = [dist.new_group() for _ in range(20)]
         for group in groups:
             dist.barrier(group)
+        meet("passed", rank, range(size))
         if rank == 1:
             die()
         dumps, dump = [], pickle.dump

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import DistBackendError
 
+from accel_plugins.engine.supervision import health
 from ranks import run_ranks
 from toy_backends import TransferOnly, init, store, toy
 
@@ -58,13 +59,14 @@ def test_init_survives_the_vendors_constructor(fault, words):
 
     def main(rank, size):
         with pytest.raises(DistBackendError, match=words):
-            init("toy", rank, size, seconds=1)
+            init("toy", rank, size, seconds=1 if "timed out" in words else 60)
 
     run_ranks(main, 1, plugins=[toy(Faulty)])
 
 
 def test_an_expired_wait_leaves_the_operation_running():
     def main(rank, size):
+        health._STORE_PATIENCE = 60  # or a slow answer would leave the absent rank unnamed
         if rank == 1:
             store().wait(["expired"])
         work = dist.all_reduce(value := torch.ones(1), async_op=True)
@@ -189,10 +191,10 @@ def test_a_message_with_a_short_timeout_times_out_between_two_with_long_ones():
     def main(rank, size):
         backend, works = dist.group.WORLD._get_backend(torch.device("cpu")).target, []
         if rank == 0:
-            for tag, seconds in enumerate([1000, 0.5, 1000]):
-                backend.set_timeout(timedelta(seconds=seconds))
-                works.append(dist.irecv(torch.ones(1), 1, tag=tag))
             with pytest.raises(dist.DistBackendError, match=r"tag=1\).* timed out after 0.5 s"):
+                for tag, seconds in enumerate([1000, 0.5, 1000]):  # a slow rank's third call raises it
+                    backend.set_timeout(timedelta(seconds=seconds))
+                    works.append(dist.irecv(torch.ones(1), 1, tag=tag))
                 works[1].wait(timedelta(seconds=20))
             store().set("failed", "")
         store().wait(["failed"])

@@ -2,6 +2,7 @@ import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
@@ -22,10 +23,27 @@ def meet_all(stores, size, ranks, timeout=60):
         return list(pool.map(attend, ranks))
 
 
-def test_each_meeting_in_one_store_is_fresh_and_knows_who_is_absent():
+def clock_for(threads):
+    """It ticks once each thread has read it, so none runs out of time while another is held up."""
+    readers, lock, now = set(), threading.Lock(), 0.0
+
+    def monotonic():
+        nonlocal now
+        with lock:
+            if len(readers) == threads:
+                readers.clear()
+                now += 0.04
+            readers.add(threading.get_ident())
+            return now
+
+    return SimpleNamespace(monotonic=monotonic)
+
+
+def test_each_meeting_in_one_store_is_fresh_and_knows_who_is_absent(monkeypatch):
     store, tokens = dist.HashStore(), set()
     for size, present in [(1, [0]), (5, range(5)), (5, [0, 1, 3]), (5, [1, 4]), (5, range(5)), (3, range(3))]:
         absent = [rank for rank in range(size) if rank not in present]
+        monkeypatch.setattr(rendezvous, "time", clock_for(len(present)) if absent else time)
         outcomes = meet_all(lambda rank: store, size, present, timeout=1 if absent else 60)
         if absent:
             for error in outcomes:

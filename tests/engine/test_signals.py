@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import sys
-import threading
 import time
 from datetime import timedelta
 
@@ -12,16 +11,24 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from losing_ranks import meet
 from ranks import IN_PYTHON, run_ranks
 from sim_ranks import run_on
+from timing import soon
 from toy_backends import TransferOnly, store, toy
 
 everywhere = pytest.mark.parametrize("backend", ["shm", "relay"])
 
 
+def connect(rank):
+    """A signal during the first message's connecting would find nothing started."""
+    (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
+    meet("connected", rank, range(2))
+
+
 def press_ctrl_c_soon():
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    soon(0.2, os.kill, os.getpid(), signal.SIGINT)
 
 
 @everywhere
@@ -29,8 +36,7 @@ def press_ctrl_c_soon():
 def test_an_interrupted_call_never_runs_later(backend, call):
     def main(rank, size):
         tensor = torch.full([1], rank + 1.0)
-        # A Ctrl-C during the first message's connecting would find nothing started.
-        (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
+        connect(rank)
         if rank == 0:
             earlier = dist.all_reduce(first := torch.ones(1), async_op=True)
             press_ctrl_c_soon()
@@ -63,7 +69,7 @@ def test_an_interrupted_receive_raises_only_once_nothing_can_write_to_its_buffer
             aborted.append(self.group.channel)
 
     def main(rank, size):
-        (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
+        connect(rank)
         if rank == 0:
             return store().wait(["interrupted"])
         press_ctrl_c_soon()
@@ -158,7 +164,7 @@ def test_a_call_in_a_handler_that_interrupts_a_receive_works_or_is_refused_at_on
                 outcomes.append(str(error))
             store().set("handled", "")
 
-        (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)
+        connect(rank)
         if rank == 1:
             store().wait(["handled"])
             with contextlib.suppress(dist.DistBackendError):
@@ -166,7 +172,7 @@ def test_a_call_in_a_handler_that_interrupts_a_receive_works_or_is_refused_at_on
             return store().wait(["done"])
         outcomes, other = [], dist.irecv(torch.ones(1), 1, tag=6)
         signal.signal(signal.SIGALRM, handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        soon(0.2, os.kill, os.getpid(), signal.SIGALRM)
         with pytest.raises(dist.DistBackendError) if in_handler == "destroy" else contextlib.nullcontext():
             dist.recv(received := torch.zeros(1), 1)
             assert received.item() == 7

@@ -14,6 +14,7 @@ from accel_plugins.cli import main as command
 from accel_sim import _NARROW, Simccl
 from accel_sim.simccl import StreamOrdered
 from collective_checks import check_collectives
+from losing_ranks import meet
 from ranks import run_ranks
 from sim_ranks import NARROW, run_on_sim
 from toy_backends import TransferOnly, init, toy
@@ -188,6 +189,7 @@ def test_a_handle_holds_its_tensors_until_it_ends_or_the_group_does():
         dist.irecv(torch.empty(3), 1 - rank)
         assert sum(len(each.held) for each in Holding.made) == 1
         dist.barrier()
+        meet("passed", rank, range(size))  # leaving fails the peer's receive, and so its barrier
         dist.destroy_process_group()
         assert not any(each.held for each in Holding.made)
 

@@ -17,7 +17,10 @@ from torch.distributed import DistBackendError
 
 import accel_plugins
 from accel_plugins import Message
+from accel_plugins.engine.supervision import health
+from losing_ranks import meet
 from sim_ranks import run_on_sim
+from timing import shorten_timeout
 
 
 def full(value, count=4):
@@ -86,6 +89,7 @@ def test_ungrouped_sends_that_face_each_other_block_only_with_coalescing(coalesc
                 work.wait(timedelta(seconds=0.5 if coalescing == "1" else 60))
         except DistBackendError:
             dist.barrier()  # collectives are on another stream
+            meet("passed", rank, range(size))
             dist.distributed_c10d._abort_process_group()
             return "blocked"
         return received[0].item()
@@ -194,7 +198,8 @@ def test_a_finished_call_lets_go_of_its_input_without_a_wait(backend):
 
 def test_a_timeout_reaches_whoever_reads_the_result_and_leaves_the_device_usable():
     def main(rank, size):
-        group = dist.new_group(timeout=timedelta(seconds=2))
+        health._STORE_PATIENCE = 60  # or a slow answer would leave the absent rank unnamed
+        shorten_timeout(group := dist.new_group(), 2)
         logging.getLogger("accel_plugins").addHandler(QueueHandler(logged := queue.Queue()))
         if rank == 0:
             dist.all_reduce(tensor := full(1), group=group)
@@ -236,6 +241,7 @@ def test_a_communicator_is_closed_only_after_its_kernel_has_left_the_callers_str
         torch.sim.launch = lambda *_: launch(lambda: (time.sleep(1), events.append("kernel ended")))
         dist.all_reduce(full(1), group=group)
         torch.sim.launch = launch
+        meet("launched", rank, range(size))
         dist.distributed_c10d._abort_process_group(group)
         assert events == ["kernel ended", "closed"]
 
