@@ -30,7 +30,7 @@ class RelayCommunicator(Communicator):
         self._connections.fates.check()
 
     def abort(self) -> None:
-        self._connections.fates.fail()
+        self._connections.abort()
         if isinstance(self._carrier, Frames):
             self._carrier.abort()
 

@@ -6,15 +6,19 @@ import contextlib
 import functools
 import itertools
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from accel_plugins import GroupInfo
+from accel_relay import stuck_waits
 from accel_relay.fates import Fates, PeerLost
 from accel_relay.mesh import FOREVER, Mesh
 from accel_relay.threads import Threads
+
+_JOIN_SECONDS = 5.0
 
 
 class Completion:
@@ -65,6 +69,9 @@ class Connections:
         self._one_thread, self.threads = Threads(limit=1), Threads()
         #: For sends whose receives may be long in coming.
         self.spare_threads = Threads(limit=4)
+        #: By thread, what it waits for in gloo.
+        self._awaited: dict[int, Posted] = {}
+        self._is_cut = False
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> Posted:
         return self._post(self._gloo.send, tensor, peer, tag)
@@ -74,9 +81,22 @@ class Connections:
 
     def wait(self, posted: Posted) -> None:
         try:
-            posted.work.wait(FOREVER)
+            self._awaited[threading.get_ident()] = posted
+            has_ended = not self._is_cut and posted.work.wait(FOREVER)
         except RuntimeError as error:
             raise self.fates.error(posted.peer) from error
+        finally:
+            self._awaited.pop(threading.get_ident(), None)
+        if not has_ended:
+            raise PeerLost("this rank has closed its connections")
+
+    def outcome(self, posted: Posted, completion: Completion) -> Callable[[], None]:
+        """Wait, and return what tells ``completion``."""
+        try:
+            self.wait(posted)
+        except PeerLost as error:
+            return functools.partial(completion.fail, error)
+        return completion.step
 
     def follow(
         self, posted: Sequence[Posted], completion: Completion, threads: Threads | None = None
@@ -89,11 +109,22 @@ class Connections:
         if not (threads or self._one_thread).submit(job):
             job()()
 
+    def abort(self) -> None:
+        self.fates.fail()
+        self._end_waits()
+
     def close(self) -> None:
         self.fates.leave()
+        self._end_waits()
+        deadline = time.monotonic() + _JOIN_SECONDS
         for threads in (self.threads, self.spare_threads, self._one_thread):
-            threads.stop()
+            threads.stop(deadline)
         del self._gloo, self.fates
+
+    def _end_waits(self) -> None:
+        self._is_cut = True
+        for posted in self._awaited.copy().values():
+            stuck_waits.wake(posted.work)
 
     def _post(self, method: Callable[..., Any], tensor: torch.Tensor, peer: int, tag: int) -> Posted:
         try:
@@ -103,16 +134,8 @@ class Connections:
 
     def _wait_for_all(self, posted: Sequence[Posted], completion: Completion) -> Callable[[], None]:
         for each in posted[:-1]:
-            self._outcome(each, completion)()
-        return self._outcome(posted[-1], completion)
-
-    def _outcome(self, posted: Posted, completion: Completion) -> Callable[[], None]:
-        """Wait, and return what tells ``completion``."""
-        try:
-            self.wait(posted)
-        except PeerLost as error:
-            return functools.partial(completion.fail, error)
-        return completion.step
+            self.outcome(each, completion)()
+        return self.outcome(posted[-1], completion)
 
 
 def as_tensor(packet: bytearray) -> torch.Tensor:

@@ -19,18 +19,25 @@ from accel_relay.connections import Completion, Connections, Posted, as_tensor
 from accel_relay.fates import PeerLost
 
 _SMALL_BYTES, _PACKET_TAG, _SPARE_PACKETS = 4096, 1, 2
-#: Follows the payload: how many receives the sender has posted for this peer, and a byte that is never 0.
-_TRAILER = struct.Struct("<q?")
+#: Follows the payload: the sender's ``posted`` and ``large_received``, and a byte that is never 0.
+_TRAILER = struct.Struct("<qq?")
 
 
 @dataclass(slots=True)
 class _Link:
-    """The packets to and from one peer. Those sent with a number up to ``allowed`` leave at once."""
+    """What has gone to and come from one peer. The last two fields are the peer's own, as last heard."""
 
     spares: deque[tuple[bytearray, Posted]] = field(default_factory=deque)
-    posted: int = 0
     sent: int = 0
-    allowed: int = 0
+    large_sent: int = 0
+    posted: int = 0
+    large_received: int = 0
+    its_posted: int = 0
+    its_large_received: int = 0
+
+    def is_clear(self) -> bool:
+        """Say whether all packets have left: each had a receive, and no large message was in its way."""
+        return self.sent <= self.its_posted and self.large_sent == self.its_large_received
 
 
 class _Incoming(NamedTuple):
@@ -39,17 +46,16 @@ class _Incoming(NamedTuple):
     message: Message
     link: _Link
     packet: bytearray
+    posted: Posted
 
     def has_come(self) -> bool:
         """Gloo fills the packet in order, on its own thread."""
-        posted, is_whole = _TRAILER.unpack_from(self.packet, self.message.tensor.nbytes)
-        if is_whole:
-            self.link.allowed = max(self.link.allowed, posted)
-        return bool(is_whole)
+        return bool(self.packet[self.message.tensor.nbytes + _TRAILER.size - 1])
 
     def unpack(self) -> None:
-        self.has_come()
-        ctypes.memmove(self.message.tensor.data_ptr(), bytes(self.packet), self.message.tensor.nbytes)
+        tensor, link = self.message.tensor, self.link
+        ctypes.memmove(tensor.data_ptr(), bytes(self.packet), tensor.nbytes)
+        link.its_posted, link.its_large_received, _ = _TRAILER.unpack_from(self.packet, tensor.nbytes)
 
 
 class Exchanges:
@@ -58,8 +64,6 @@ class Exchanges:
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
         self._links: defaultdict[int, _Link] = defaultdict(_Link)
-        #: The batches with large messages, behind which a packet may have to wait.
-        self._large: deque[Completion] = deque()
 
     def start(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Handle:
         batch = _Batch(self._connections)
@@ -67,39 +71,35 @@ class Exchanges:
             self._receive(message, batch)
         for message in sends:
             self._send(message, batch)
-        while self._large and self._large[0].has_ended:
-            self._large.popleft()
-        if len(batch.posted) > len(batch.incoming) + len(batch.outgoing):
-            self._large.append(batch.follow())
-        elif self._large and batch.posted:
+        if any(message.tensor.nbytes > _SMALL_BYTES for message in (*sends, *recvs)):
             batch.follow()
-        for message, link, _ in batch.incoming:
+        for message, link, *_ in batch.incoming:
             with contextlib.suppress(PeerLost):  # it may have sent all that it had to, and left
                 while len(link.spares) < _SPARE_PACKETS:
                     self._post_spare(link, message.peer)
         return batch
 
     def _receive(self, message: Message, batch: _Batch) -> None:
+        link = self._links[message.peer]
         if message.tensor.nbytes > _SMALL_BYTES:
-            batch.posted.append(self._connections.recv(message.tensor, message.peer))
+            batch.others.append(self._connections.recv(message.tensor, message.peer))
+            batch.large_sources.append(link)
             return
-        if not (link := self._links[message.peer]).spares:
+        if not link.spares:
             self._post_spare(link, message.peer)
-        packet, posted = link.spares.popleft()
-        batch.posted.append(posted)
-        batch.incoming.append(_Incoming(message, link, packet))
+        batch.incoming.append(_Incoming(message, link, *link.spares.popleft()))
 
     def _send(self, message: Message, batch: _Batch) -> None:
         link, tensor = self._links[message.peer], message.tensor
+        batch.targets.append(link)
         if tensor.nbytes > _SMALL_BYTES:
-            batch.posted.append(self._connections.send(tensor, message.peer))
-            link.allowed = 0  # it may fill the socket's buffer, until the peer is next heard from
+            batch.others.append(self._connections.send(tensor, message.peer))
+            link.large_sent += 1
             return
         packet = bytearray(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
-        packet += _TRAILER.pack(link.posted, True)
-        batch.posted.append(self._connections.send(as_tensor(packet), message.peer, _PACKET_TAG))
+        packet += _TRAILER.pack(link.posted, link.large_received, True)
+        batch.others.append(self._connections.send(as_tensor(packet), message.peer, _PACKET_TAG))
         link.sent += 1
-        batch.outgoing.append((link, link.sent))
 
     def _post_spare(self, link: _Link, peer: int) -> None:
         packet = bytearray(_SMALL_BYTES + _TRAILER.size)
@@ -112,28 +112,36 @@ class _Batch:
 
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
-        self.posted: list[Posted] = []
-        self.incoming: list[_Incoming] = []
-        #: Each packet's link, and its number there.
-        self.outgoing: list[tuple[_Link, int]] = []
+        self.incoming: deque[_Incoming] = deque()
+        #: The sends, and the large receives.
+        self.others: list[Posted] = []
+        self.targets: list[_Link] = []
+        self.large_sources: list[_Link] = []
         self._completion: Completion | None = None
 
     def follow(self) -> Completion:
-        self._completion = Completion(len(self.posted))
-        self._connections.follow(self.posted, self._completion, self._connections.threads)
+        """Have a thread wait for all that is left."""
+        posted = [*(each.posted for each in self.incoming), *self.others]
+        self._completion = Completion(len(posted))
+        self._connections.follow(posted, self._completion, self._connections.threads)
         return self._completion
 
     def wait(self, timeout: float) -> bool:
-        if self._completion is None and self._has_ended_in_gloo():
-            while self.posted:
-                self._connections.wait(self.posted.pop())
-        elif not (self._completion or self.follow()).wait(timeout):
+        if self._completion is None and self._end_here():
+            return True
+        if not (self._completion or self.follow()).wait(timeout):
             return False
         while self.incoming:
-            self.incoming.pop().unpack()
-        self.outgoing.clear()
+            self.incoming.popleft().unpack()
+        while self.large_sources:
+            self.large_sources.pop().large_received += 1
         return True
 
-    def _has_ended_in_gloo(self) -> bool:
-        have_come = all(each.has_come() for each in self.incoming)
-        return have_come and all(number <= link.allowed for link, number in self.outgoing)
+    def _end_here(self) -> bool:
+        """Finish what gloo is known to be done with, in a batch of packets. Return whether that was all."""
+        while self.incoming and self.incoming[0].has_come():
+            self._connections.wait((first := self.incoming.popleft()).posted)
+            first.unpack()
+        while self.others and all(link.is_clear() for link in self.targets):
+            self._connections.wait(self.others.pop())
+        return not (self.incoming or self.others)

@@ -16,11 +16,10 @@ import itertools
 import struct
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
 
 import torch
 
@@ -30,7 +29,7 @@ from accel_relay.fates import PeerLost
 from accel_relay.outbox import Outbox
 
 # Kind, the user's tag, the payload's gloo tag, the ticket, the numbers of elements and of bytes in the frame,
-# and the dtype.
+# and the dtype. A message's ticket is 0 unless its sender wants it accepted.
 _HEADER = struct.Struct("<Bqiqqh24s")
 _SMALL_BYTES = 4096
 _PACKET_BYTES = _SMALL_BYTES + _HEADER.size
@@ -57,12 +56,13 @@ class Arrival:
     payload: bytes
 
 
-class Receive(NamedTuple):
-    """:param early: Gloo's receive for the payload, if that was posted before the frame came."""
+@dataclass(eq=False, slots=True)
+class Receive:
+    """:param payload: Gloo's receive, which may be posted before the frame comes."""
 
     message: Message
     completion: Completion
-    early: list[Posted]
+    payload: Posted | None = None
 
 
 class Frames:
@@ -99,7 +99,7 @@ class Frames:
         completion = Completion(steps)
         with self._lock:
             for message in recvs:
-                self._receive(Receive(message, completion, []))
+                self._receive(Receive(message, completion))
             for message in sends:
                 self._send(message, completion)
         return completion
@@ -117,7 +117,7 @@ class Frames:
             self._problem = self._problem or ConnectionAbortedError("the group was aborted")
 
     def flush(self) -> None:
-        """A peer's large send ends only with the frame that accepts it, which may not have left yet."""
+        """A peer's send that has a ticket ends only with its ``ACCEPT``, which may not have left yet."""
         deadline = time.monotonic() + _FLUSH_SECONDS
         for outbox in self._outboxes.values():
             while not (self._problem or outbox.is_empty()) and time.monotonic() < deadline:
@@ -130,15 +130,14 @@ class Frames:
         if tensor.nbytes <= _SMALL_BYTES:
             self._outboxes[peer].put(_frame(message), completion)
             return
+        self._listen_to(peer)
         key, ticket = (peer, message.tag, _contents_of(tensor)), next(self._tickets)
         if key not in self._given and len(self._given) < _LASTING_TAGS:
             self._given[key] = 1 + len(self._given)
         payload_tag = self._given.get(key) or _LASTING_TAGS + 1 + ticket % 2**30
         # Its receive may never be posted. So it needs a thread to itself, or else to be told of that receive.
-        if has_thread := connections.spare_threads.reserve():
+        if has_thread := connections.spare_threads.has_free_thread():
             ticket = 0
-        else:
-            self._listen_to(peer)
         self._outboxes[peer].put(_frame(message, payload_tag, ticket), completion)
         posted = connections.send(tensor, peer, payload_tag)
         if has_thread:
@@ -152,14 +151,16 @@ class Frames:
             for each in list(self._unread) if peer < 0 else [peer]:
                 self._listen_to(each)
         if arrival := self._mailbox.post(peer, tag, receive):
-            self._deliver(arrival, receive)
+            if payload := self._deliver(arrival, receive):
+                self._connections.follow([payload], receive.completion)
             return
         if self._gone:
             self._fail_if_hopeless(message, receive.completion)
+        payload_tag = self._learnt.get((peer, tag, _contents_of(message.tensor))) if self._learnt else None
         # Gloo matches in order, so no earlier receive may be left to take the next payload.
-        is_next = self._learnt and not (self._unposted[peer, tag] or self._unposted[-1, tag] or self._problem)
-        if is_next and (payload_tag := self._learnt.get((peer, tag, _contents_of(message.tensor)))):
-            receive.early.append(self._connections.recv(message.tensor, peer, payload_tag))
+        is_next = not (self._unposted[peer, tag] or self._unposted[-1, tag])
+        if payload_tag and is_next and self._problem is None:
+            receive.payload = self._connections.recv(message.tensor, peer, payload_tag)
         else:
             self._unposted[peer, tag] += 1
 
@@ -170,29 +171,33 @@ class Frames:
             del self._unread[peer]
 
     def _read_frames(self, peer: int, packet: bytearray, posted: Posted) -> None:
-        # With one receive, the next frame would wait until gloo had said so, which it does behind a payload.
-        waiting, free = deque([(packet, posted)]), [bytearray(_PACKET_BYTES)]
         try:
             while True:
-                try:
-                    while free:
-                        waiting.append((free[-1], self._connections.recv(as_tensor(free.pop()), peer)))
-                except PeerLost:
-                    if not waiting:  # else its last packet may have come
-                        raise
-                packet, posted = waiting.popleft()
-                self._connections.wait(posted)
-                with self._lock:
-                    start = 0
-                    while start < _PACKET_BYTES and packet[start]:  # no kind is 0
-                        start = self._handle(peer, packet, start)
-                free.append(packet)
+                posted = self._read_packet(peer, packet, posted)
         except PeerLost as error:
             with self._lock:
                 self._lose(peer, PeerLost(*error.args))  # a copy, which holds no frames
 
-    def _handle(self, peer: int, packet: bytearray, start: int) -> int:
-        """Act on the frame that starts here, and return where it ends."""
+    def _read_packet(self, peer: int, packet: bytearray, posted: Posted) -> Posted:
+        """Wait for a packet, act on its frames, and return the receive for the next."""
+        connections, start = self._connections, 0
+        payloads: list[tuple[Posted, Completion]] = []
+        connections.wait(posted)
+        with self._lock:
+            while start < _PACKET_BYTES and packet[start]:  # no kind is 0
+                start = self._handle(peer, packet, start, payloads)
+        # Their sender may have exited. Posting a receive would then reset the connection, and lose the rest.
+        outcomes = [connections.outcome(*each) for each in payloads]
+        try:
+            return connections.recv(as_tensor(packet), peer)
+        finally:
+            for tell in outcomes:
+                tell()
+
+    def _handle(
+        self, peer: int, packet: bytearray, start: int, payloads: list[tuple[Posted, Completion]]
+    ) -> int:
+        """Act on the frame that starts here, add any payload that is on its way, and return where it ends."""
         kind, tag, payload_tag, ticket, numel, nbytes, dtype = _HEADER.unpack_from(packet, start)
         end: int = start + _HEADER.size + nbytes
         if kind == Kind.ACCEPT:
@@ -204,15 +209,17 @@ class Frames:
             self._learnt[peer, tag, contents] = payload_tag
         arrival = Arrival(peer, payload_tag, ticket, contents, bytes(packet[end - nbytes : end]))
         if receive := self._mailbox.arrive(peer, tag, arrival):
-            if not receive.early:
+            if receive.payload is None:
                 self._unposted[key := (receive.message.peer, tag)] -= 1
                 if not self._unposted[key]:
                     del self._unposted[key]
-            self._deliver(arrival, receive)
+            if payload := self._deliver(arrival, receive):
+                payloads.append((payload, receive.completion))
         return end
 
-    def _deliver(self, arrival: Arrival, receive: Receive) -> None:
-        message, completion, early = receive
+    def _deliver(self, arrival: Arrival, receive: Receive) -> Posted | None:
+        """Return gloo's receive for a large message, for which the caller must have a thread wait."""
+        message, completion = receive.message, receive.completion
         tensor, message.peer = message.tensor, arrival.peer
         if self._problem is None and (expected := _contents_of(tensor)) != arrival.contents:
             sender = self._group.global_ranks[arrival.peer]
@@ -225,21 +232,22 @@ class Frames:
             completion.step()
         else:
             try:
-                posted = early or [self._connections.recv(tensor, arrival.peer, arrival.payload_tag)]
-                self._connections.follow(posted, completion)
+                payload = receive.payload or self._connections.recv(tensor, arrival.peer, arrival.payload_tag)
                 if arrival.ticket:
                     frame = _HEADER.pack(Kind.ACCEPT, 0, 0, arrival.ticket, 0, 0, b"")
                     self._outboxes[arrival.peer].put(frame, Completion(1))
+                return payload
             except PeerLost as error:
                 completion.fail(error)
+        return None
 
     def _lose(self, peer: int, error: PeerLost) -> None:
         self._gone[peer] = error
         for posted, completion in self._unaccepted.values():
             if posted.peer == peer:
                 completion.fail(error)
-        for message, completion, _ in self._mailbox.waiting():
-            self._fail_if_hopeless(message, completion)
+        for receive in self._mailbox.waiting():
+            self._fail_if_hopeless(receive.message, receive.completion)
 
     def _fail_if_hopeless(self, message: Message, completion: Completion) -> None:
         senders = self._peers if message.peer < 0 else [message.peer]

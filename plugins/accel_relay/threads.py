@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 #: An idle thread ends only in a process with many: Python 3.12 could start no other for ``atexit``.
 _IDLE_SECONDS, _MANY_THREADS = 2.0, 16
-_JOIN_SECONDS = 5.0
 
 #: It may return a last, short step. Its thread counts as free by then, so whoever that wakes starts no other.
 Job = Callable[[], Callable[[], None] | None]
@@ -25,8 +25,8 @@ class Threads:
         self._threads: set[threading.Thread] = set()
         self._lock = threading.RLock()
 
-    def reserve(self) -> bool:
-        """Return whether a job would start at once, and start a thread for it if need be."""
+    def has_free_thread(self) -> bool:
+        """Say whether a job would start at once. This starts a thread if it takes one."""
         with self._lock:
             if len(self._threads) < min(self._unfinished + 1, self._limit):
                 thread = threading.Thread(target=self._work, name="relay", daemon=True)
@@ -40,19 +40,19 @@ class Threads:
     def submit(self, job: Job) -> bool:
         """Return False if the job needs a thread that can't start."""
         with self._lock:
-            if not self.reserve() and len(self._threads) < self._limit:
+            if not self.has_free_thread() and len(self._threads) < self._limit:
                 return False
             self._unfinished += 1
             self._jobs.put(job)
         return True
 
-    def stop(self) -> None:
+    def stop(self, deadline: float) -> None:
         with self._lock:
             threads = list(self._threads)
         for _ in threads:
             self._jobs.put(None)
         for thread in threads:
-            thread.join(_JOIN_SECONDS)
+            thread.join(max(deadline - time.monotonic(), 0))
 
     def _work(self) -> None:
         while job := self._next_job():

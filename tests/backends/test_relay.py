@@ -1,9 +1,14 @@
-"""``relay`` posts some of gloo's receives before it knows what is sent. That must never change a match."""
+"""``relay`` posts some receives before it knows what is sent, and has threads wait in gloo."""
 
 import contextlib
+import gc
 import os
 import random
+import signal
+import subprocess
+import threading
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -11,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ranks import run_ranks
+from toy_backends import store
 
 SMALL, LARGE = 8, 5000
 
@@ -104,3 +110,51 @@ def test_only_gloos_thread_gets_another_scheduling_policy():
         return names
 
     assert run_ranks(main, 2, "relay") == [{"gloo_tcp_loop"}] * 2
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("call", ["send", "broadcast"])
+def test_a_peer_that_dies_half_way_through_a_message_leaves_no_thread_and_no_tensor(call, victim):
+    def main(rank, size):
+        tensor = full(16 << 20, 1 - rank)
+        storage = weakref.ref(tensor.untyped_storage())
+        store().set(f"pid{rank}", str(os.getpid()))
+        pid = int(store().get(f"pid{victim}"))
+        with contextlib.suppress(dist.DistBackendError):  # under load it may get through
+            if call == "broadcast":
+                work = dist.broadcast(tensor, 0, async_op=True)
+            else:
+                work = (dist.irecv if rank else dist.isend)(tensor, 1 - rank)
+            if rank == 1:
+                while not tensor[0]:
+                    pass
+                os.kill(pid, signal.SIGKILL)
+            work.wait()
+        time.sleep(60 * (rank == victim))
+        dist.destroy_process_group()
+        tensor = work = None
+        gc.collect()
+        return [thread for thread in map(str, threading.enumerate()) if "(relay," in thread], storage()
+
+    assert run_ranks(main, 2, "relay", may_die=[victim])[1 - victim] == ([], None)
+
+
+def test_a_sender_may_exit_while_its_receiver_has_yet_to_read():
+    def main(rank, size):
+        length = 3 << 17
+        make_known(rank, [length] * 8)
+        tensors = [full(length, 1 - rank) for _ in range(2)]
+        works = [dist.irecv(tensor, 0) for tensor in tensors if rank]
+        store().set(f"pid{rank}", str(os.getpid()))
+        dist.barrier()
+        if rank == 0:
+            os.kill(pid := int(store().get("pid1")), signal.SIGSTOP)
+            subprocess.Popen(["sh", "-c", f"sleep 0.4; kill -CONT {pid}"])
+            for tensor in tensors:
+                dist.send(tensor, 1)
+            os._exit(0)
+        for work in works:
+            work.wait()
+        assert all(tensor.all() for tensor in tensors)
+
+    run_ranks(main, 2, "relay")

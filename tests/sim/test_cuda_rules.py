@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import DistBackendError
 
+from losing_ranks import meet
 from sim_ranks import run_on_sim
+from timing import shorten_timeout
 
 BACKENDS = ["simccl", "relay"]
 POOL_SIZE = 32
@@ -68,9 +70,9 @@ def messages(rank):
 
 
 def timeout(rank):
-    dist.barrier()  # the short timeout is for making the group too
-    group, tensor = dist.new_group(timeout=timedelta(seconds=2)), full(1)
+    group, tensor = dist.new_group(), full(1)
     if rank == 1:
+        shorten_timeout(group, 2)
         with pytest.raises(RuntimeError, match=r"timed out|sim stream failed"):
             dist.all_reduce(tensor, group=group, async_op=True).get_future().wait()[0].cpu()
         with contextlib.suppress(RuntimeError):
@@ -87,6 +89,7 @@ def destroy(rank):
 def abort(rank):
     work = dist.irecv(full(0), 1 - rank)
     dist.barrier()
+    meet("passed", rank, range(2))
     dist.distributed_c10d._abort_process_group()
     with pytest.raises(DistBackendError):
         work.wait()

@@ -80,7 +80,7 @@ class CollectiveCheck:
         size = len(self._global_ranks)
         if implements(type(transport.communicator), "all_gather_bytes"):
             self._exchange_headers = transport.communicator.all_gather_bytes
-        elif size > FEW_RANKS or size.bit_count() == 1:  # otherwise it takes two steps more
+        elif size > FEW_RANKS or size.bit_count() == 1:  # at other sizes, doubling takes a step more
             self._exchange_headers = self._merge_by_doubling
 
     def guard(

@@ -66,7 +66,7 @@ class _Staging:
             self._rows = [span.equal_parts(role.rows) if span else [] for span, role in spans]
         self._like = max(self._rows, key=len)[0].buffer
         capabilities, fit = declaration.capabilities, declaration.fit("transfer", self._like.dtype)
-        #: A longer batch can neither deadlock nor need more memory.
+        #: Only then is a longer batch sure not to deadlock, and to need no more memory.
         self._can_join = (
             capabilities.independent_p2p and not capabilities.blocking_only and fit and fit.is_direct
         )
