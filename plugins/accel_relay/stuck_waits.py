@@ -26,7 +26,8 @@ def wake(work: Work) -> None:
 @functools.cache
 def _aborts() -> dict[int, Callable[[int], None]]:
     """Return each class's method, by the pointer to its virtual table with which its objects start."""
-    library, found = ctypes.CDLL(torch._C.__file__), {}
+    library = ctypes.CDLL(torch._C.__file__)
+    found: dict[int, Callable[[int], None]] = {}
     for name in ("N4c10d16ProcessGroupGloo8SendWork", "N4c10d16ProcessGroupGloo8RecvWork"):
         with contextlib.suppress(AttributeError, ValueError):  # this build of torch doesn't export it
             table = ctypes.addressof(ctypes.c_char.in_dll(library, f"_ZTV{name}E"))

@@ -134,9 +134,10 @@ def test_a_peer_that_dies_half_way_through_a_message_leaves_no_thread_and_no_ten
         dist.destroy_process_group()
         tensor = work = None
         gc.collect()
-        return [thread for thread in map(str, threading.enumerate()) if "(relay," in thread], storage()
+        assert [thread for thread in threading.enumerate() if thread.name == "relay"] == []
+        return storage() is None
 
-    assert run_ranks(main, 2, "relay", may_die=[victim])[1 - victim] == ([], None)
+    assert run_ranks(main, 2, "relay", may_die=[victim])[1 - victim]
 
 
 def test_a_sender_may_exit_while_its_receiver_has_yet_to_read():
