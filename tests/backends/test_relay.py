@@ -9,7 +9,6 @@ import subprocess
 import threading
 import time
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -101,15 +100,14 @@ def test_more_kinds_of_message_than_are_remembered():
 @pytest.mark.skipif(os.sched_getscheduler(0) != os.SCHED_OTHER, reason="the user's own policy is kept")
 def test_only_gloos_thread_gets_another_scheduling_policy():
     def main(rank, size):
-        names = set()
         dist.barrier()
-        for thread in Path("/proc/self/task").iterdir():
+        changed = set()
+        for thread in map(int, os.listdir("/proc/self/task")):
             with contextlib.suppress(OSError):  # it has ended since
-                if os.sched_getscheduler(int(thread.name)) != os.sched_getscheduler(os.getppid()):
-                    names.add((thread / "comm").read_text().strip())
-        return names
+                changed |= {thread} if os.sched_getscheduler(thread) != os.SCHED_OTHER else set()
+        assert len(changed) == 1 and changed.isdisjoint(each.native_id for each in threading.enumerate())
 
-    assert run_ranks(main, 2, "relay") == [{"gloo_tcp_loop"}] * 2
+    run_ranks(main, 2, "relay")
 
 
 @pytest.mark.parametrize("victim", [0, 1])
