@@ -25,9 +25,9 @@ print(imported - start, time.perf_counter() - imported)
 
 
 def measure() -> Iterator[Figure]:
-    environment = {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    environment = {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "PYTHONDONTWRITEBYTECODE": ""}
     runs = [subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment) for _ in range(6)]
-    # The first run may have to write bytecode.
+    # The first run may have to write the bytecode that an installed package comes with.
     seconds = [[float(word) for word in output.split()] for output in runs[1:]]
     torch, hook = (statistics.median(part) for part in zip(*seconds, strict=True))
     print(f"import torch {torch * 1e3:.0f} ms, hook {hook * 1e3:.1f} ms")
