@@ -163,7 +163,7 @@ class Health:
             return ""
         keys = [presence_key(rank) for rank in range(len(self._global_ranks))]
         if (reached := self._ask_store(lambda store: store.multi_get(keys))) is None:
-            return " The store is gone, so the missing ranks are unknown."
+            return " The store is gone or too slow, so the missing ranks are unknown."
         late = [rank for rank, seq in enumerate(reached) if int(seq) < record.seq and rank != self._rank]
         absent = [self._global_ranks[rank] for rank in late]
         return f" Ranks that never arrived: {absent}." if absent else " Every rank had arrived."
