@@ -22,7 +22,8 @@ from accel_shm import libc
 FOLDER = "/dev/shm"
 #: A rank that exits at once after its last call looks dead. Its peers get this long to finish that call.
 _DEATH_GRACE_SECONDS = 0.3
-_LOOK_SECONDS = 0.1
+#: A look at the peers takes two system calls for each, and a process may have hundreds of idle groups.
+_LOOK_SECONDS = 0.2
 # The segment starts with these words for each rank. The address is that of the rank's own mapping.
 _WORDS = _STATE, _PID, _ADDRESS, _IS_READER = range(4)
 # Having left, a rank's state is _LEFT plus the number of rounds that the rank took part in.

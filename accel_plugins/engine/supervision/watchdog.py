@@ -78,15 +78,18 @@ class Watch:
 
     def _check_deadlines(self) -> None:
         running, now = self._running(), time.monotonic()
+        if not running:
+            self._was_running = False
+            return
         if late := next((record for record in running if now - record.started > record.timeout), None):
             what = f"timed out after {late.timeout:g} s (raise the timeout if it only needs longer)"
             self._investigate(lambda: self._health.fail(what, late, "TIMEOUT"))
             return
         for record in running:
             self._health.announce_wait(record)
-        self._was_running = bool(running)
+        self._was_running = True
         self._log_stalls(running, now)
-        if running and now > max(self._next_inquiry, running[0].started + 1):
+        if now > max(self._next_inquiry, running[0].started + 1):
             self._next_inquiry = now + 1
             start_daemon("inquiry", lambda: self._fail_if_a_peer_has(running[0]))
 
