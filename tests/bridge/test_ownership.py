@@ -123,13 +123,15 @@ def test_a_group_that_failed_and_was_destroyed_gives_back_all_that_it_had(backen
             group, tensor = dist.new_group(timeout=timedelta(seconds=30)), torch.ones(1 << 16, device=device)
             dist.all_reduce(tensor, group=group, async_op=True).get_future().then(lambda _: None).wait()
             dist.irecv(tensor, 1 - rank, group)
-            dist.barrier()
+            dist.barrier(bystander)
             dist.distributed_c10d._abort_process_group(group)
             return weakref.ref(tensor.untyped_storage())
 
         def left_over():
             return [*(resources() - before), *(each for each in storages if each() is not None)]
 
+        # The world starts its threads on need, so a barrier on it could add one that rightly stays.
+        bystander = dist.new_group(backend="gloo")
         dist.barrier()
         before, storages = resources(), [fail_once() for _ in range(3)]
         deadline = time.monotonic() + 20
