@@ -36,6 +36,7 @@ def prepare_bridge(plugin: Plugin) -> None:
     patches.apply("group_methods:guard_split_group")
     patches.apply("works:see_through_holders")
     patches.apply("lazy_bits:pass_to_engine")
+    patches.apply("coalescing:keep_to_their_threads")
     patches.apply("recorder:add_to_dumps")
     note_self_recording(plugin.name)
     patches.apply("reconfiguring:let_rank_and_size_change")

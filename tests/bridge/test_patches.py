@@ -4,6 +4,7 @@ import faulthandler
 import os
 import signal
 import types
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -53,6 +54,13 @@ def _():
 def _():
     dist.all_gather_into_tensor(output := torch._neg_view(torch.zeros(1)), torch.ones(1))
     return output.item() == 0
+
+
+@fault_of("coalescing:keep_to_their_threads")
+def _():
+    with dist._coalescing_manager(), ThreadPoolExecutor(1) as pool:
+        pool.submit(dist.all_gather_into_tensor, output := torch.zeros(1), torch.ones(1)).result()
+        return output.item() == 0
 
 
 @fault_of("default_backend:hide_our_names")

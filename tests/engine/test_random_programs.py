@@ -118,4 +118,4 @@ def test_every_program_ends_in_right_values_or_a_clear_error(backend, env, may_r
     for errors, checked in run_on(backend, main, SIZE, env=env):
         assert checked >= (1 if errors else 3 * threads * STEPS)
         assert not errors or (may_race and backend != "simccl")
-        assert all("order depends on timing" in error for error in errors), errors
+        assert all("order depends on timing" in error for error in errors), "\n".join(errors)

@@ -51,6 +51,9 @@ PATCHES = {
         None,
         "An output with the lazy conjugate or negative bit is replaced by a copy, so its result is lost.",
     ),
+    "coalescing:keep_to_their_threads": Patch(
+        None, "While one thread is in a batch, another's all_reduce on that group returns without running."
+    ),
     "default_backend:hide_our_names": Patch(
         "C++", 'Once any backend is registered, a group such as "cpu:gloo" gets no default backend.'
     ),
