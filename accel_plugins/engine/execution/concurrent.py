@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import threading
 import time
@@ -41,7 +42,7 @@ class ConcurrentExecutor(Executor):
         #: In the order in which they are next polled.
         self._started: OrderedDict[Operation, None] = OrderedDict()
         self._awaited: list[Operation] = []
-        self._is_worker_awake = False
+        self._is_worker_awake, self._last_busy = False, -math.inf
         self._newest_timeout = 0.0
         #: Some pending operation may time out before an older one.
         self._may_overtake = False
@@ -84,9 +85,13 @@ class ConcurrentExecutor(Executor):
         self._worker.submit(self._work)
 
     def _work(self) -> None:
-        idle_naps = 0
-        while self.health.failure is None and idle_naps < _IDLE_NAPS:
-            idle_naps = 0 if self.pending else idle_naps + 1
+        # Naps are wasted where batches are further apart than they last, as in most of a job's many groups.
+        is_frequent = time.monotonic() - self._last_busy < _IDLE_NAPS * self.nap_seconds
+        idle_naps, self._last_busy = 0, time.monotonic()
+        while self.health.failure is None and idle_naps < (_IDLE_NAPS if is_frequent else 1):
+            idle_naps += 1
+            if self.pending:
+                idle_naps, self._last_busy = 0, time.monotonic()
             if not self.pending or self._awaited or not self._advance(None, _SLICE_SECONDS):
                 time.sleep(self.nap_seconds)
         self._is_worker_awake = False
