@@ -1,26 +1,18 @@
-"""Shows, with none of the SDK's code, what torch keeps of a thread that has used gloo. Needs glibc 2.33."""
+"""Shows, with none of the SDK's code, what torch keeps of a thread that has waited in gloo."""
 
 from __future__ import annotations
 
-import ctypes
 import gc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+import heap
 import torch
 import torch.distributed as dist
 
 RANKS, GROUPS = 3, 500
 Gloo: Any = dist.ProcessGroupGloo
-
-
-class MallocInfo(ctypes.Structure):
-    _fields_ = (
-        ("_before", ctypes.c_size_t * 7),
-        ("in_use", ctypes.c_size_t),
-        ("_after", ctypes.c_size_t * 2),
-    )
 
 
 def use_group(store: dist.Store, rank: int, device: object) -> object:
@@ -33,8 +25,6 @@ def use_group(store: dist.Store, rank: int, device: object) -> object:
 
 
 def growth(has_new_threads: bool) -> float:
-    malloc_info = ctypes.CDLL(None).mallinfo2
-    malloc_info.restype = MallocInfo
     devices, in_use = [Gloo.create_device(interface="lo") for _ in range(RANKS)], []
     with ThreadPoolExecutor(RANKS) as kept:
         for count in (100, GROUPS):
@@ -43,7 +33,7 @@ def growth(has_new_threads: bool) -> float:
                     threads = new if has_new_threads else kept
                     list(threads.map(partial(use_group, dist.HashStore()), range(RANKS), devices))
             gc.collect()
-            in_use.append(malloc_info().in_use)
+            in_use.append(heap.bytes_in_use())
     return (in_use[1] - in_use[0]) / GROUPS / RANKS
 
 

@@ -21,7 +21,13 @@ from figure import MIB, Figure
 from accel_plugins.launch import RankFailure, Ranks, resolve_target, values
 
 #: How much each resource may grow once a tenth of the work has warmed the caches.
-ALLOWED_GROWTH = {"memory (MiB)": 8, "descriptors": 0, "threads": 0, "/dev/shm (MiB)": 0}
+ALLOWED_GROWTH = {
+    "memory (MiB)": 8,
+    "heap in use (MiB)": 8,
+    "descriptors": 0,
+    "threads": 0,
+    "/dev/shm (MiB)": 0,
+}
 
 
 def operations(ranks: Ranks, scale: float) -> Iterator[Figure]:
@@ -39,8 +45,11 @@ def watch_growth(ranks: Ranks, what: str, count: int) -> Iterator[Figure]:
         share = max(1, count // 10)
         wrong += sum(values(ranks.call(f"soak_ranks:{what}", share, tenth, timeout=600 + share / 20)))
         usage.append(values(ranks.call("soak_ranks:usage", timeout=60)))
-        memory = ", ".join(f"{each['memory (MiB)']:.1f}" for each in usage[-1])
-        print(f"{'':7} {share * (tenth + 1)} {what}: {wrong} wrong, MiB by rank {memory}", flush=True)
+        by_rank = "; ".join(
+            f"{name} {' '.join(f'{each[name]:.5g}' for each in usage[-1])}"
+            for name in ("memory (MiB)", "heap in use (MiB)", "threads")
+        )
+        print(f"{'':7} {share * (tenth + 1)} {what}: {wrong} wrong; {by_rank}", flush=True)
     values(ranks.stop())
     yield Figure(f"{count} {what}, wrong elements", wrong, "", at_most=0)
     for name, allowed in ALLOWED_GROWTH.items():

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import heap
 import numpy.random  # noqa: F401 - a worker that is forked while a thread imports it would hang
 import torch
 import torch.distributed as dist
@@ -111,11 +112,12 @@ def until_killed(rank: Rank, victim: int, with_loader: bool, seed: int) -> tuple
 
 def usage(rank: Rank) -> dict[str, float]:
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # what malloc keeps for reuse is no leak
+    ctypes.CDLL(None).malloc_trim(0)  # it leaves the free end of each thread's arena, often 2 MiB
     # Let threads that were told to end do so.
     time.sleep(0.5)
     return {
         "memory (MiB)": status_bytes("RssAnon") / MIB,
+        "heap in use (MiB)": heap.bytes_in_use() / MIB,
         "descriptors": len(os.listdir("/proc/self/fd")),
         "threads": len(os.listdir("/proc/self/task")),
         "/dev/shm (MiB)": shutil.disk_usage("/dev/shm").used / MIB,
