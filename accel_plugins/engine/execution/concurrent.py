@@ -20,7 +20,7 @@ from accel_plugins.engine.transport.transport import poll
 
 #: How long a thread stays inside one handle before it lets new batches start.
 _SLICE_SECONDS = 0.001
-#: The worker naps this many times after the last batch before it sleeps: waking it costs more than a send.
+#: Between frequent batches the worker naps this many times before it sleeps: waking costs more than a send.
 _IDLE_NAPS = 100
 #: How many handles that nobody is waiting for are polled in one slice.
 _POLLS_PER_SLICE = 16
