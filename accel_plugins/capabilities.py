@@ -145,14 +145,15 @@ class Capabilities:
     :param supports_splitting: ``split_group`` works.
     :param tags: A receive matches by tag. Otherwise messages from a peer arrive in the order they were sent.
     :param any_source: A receive may leave its peer open.
-    :param abort: Blocked calls can be interrupted. Otherwise they run on a thread that a timeout abandons.
+    :param abort: ``abort`` stops every call. Otherwise they run on a thread that a timeout
+        abandons, and are given a copy of any tensor that can't be left to that thread.
     :param multi_host: The Communicator joins ranks on different hosts. Otherwise it is given one island's
         ranks, and the engine joins the islands.
     :param blocking_only: ``transfer`` takes one message at a time, and may block until the peer takes part.
     :param independent_p2p: ``transfer`` returns at once, and may be called again while handles are pending.
     :param stream_ordered: Calls are queued on the device's current stream. Otherwise the engine waits for the
         stream before a call, and the call's data is in place when it ends.
-    :param always_check: Compare the ranks' calls before each collective, without ``ACCEL_PLUGINS_CHECK=1``.
+    :param always_check: Compare the ranks' calls before they run, whatever ``ACCEL_PLUGINS_CHECK`` says.
     :param checks_messages: ``transfer`` raises if a receive's size or dtype is not its send's. It is then
         given empty messages too.
     :param device_stores: The dtypes that the device holds unchanged. ``None`` means all.
@@ -166,6 +167,9 @@ class Capabilities:
         Or a function of a part's bytes and the group's size, which may leave the choice open with ``None``.
     :param ordered_launches: The calls of all groups on a device must reach the library in one order. Each
         then waits until those that the program started before it have ended, or are queued on a stream.
+    :param raises_on_stream: With ``stream_ordered``: a call that fails or is aborted makes the device raise
+        at its next synchronisation. Otherwise a failure ends the process, unless the program handles it.
+    :param max_tag: With ``tags``: returns the library's largest. A larger or a negative one is refused.
     """
 
     ops: Mapping[str, Support | Sequence[Support]] = field(default_factory=dict)
@@ -188,6 +192,8 @@ class Capabilities:
     local_reductions: Support | Sequence[Support] = ()
     algorithms: Mapping[str, str | Callable[[int, int], str | None]] = field(default_factory=dict)
     ordered_launches: bool = False
+    raises_on_stream: bool = False
+    max_tag: Callable[[], int] | None = None
 
     def supports(self, op: str) -> Sequence[Support]:
         """Return every ``Support`` declared for ``op``."""

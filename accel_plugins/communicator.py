@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -212,8 +212,18 @@ class Communicator(_Base):
     def check(self) -> None:
         """Raise if the transport has failed. Called a few times a second, and must not block."""
 
+    def dead_peers(self) -> Collection[int]:
+        """Return the peers whose connection has closed with no goodbye. Called just before ``abort``.
+
+        It lets ``lost_ranks`` name a rank on another host at once, and must not block.
+        """
+        return ()
+
     def abort(self) -> None:
-        """Make every blocked call and pending handle return or raise. Declare it with ``abort=True``."""
+        """Make every blocked call and pending handle return or raise. Declare it with ``abort=True``.
+
+        Once this and they have returned, nothing may read or write their tensors.
+        """
 
     def close(self) -> None:
         """Release everything, pending handles included. Called once, when no call is running."""

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
+import grp
 import hashlib
 import importlib.util
 import itertools
 import os
 import platform
+import pwd
 import shlex
 import shutil
+import stat
 import subprocess
 import sys
 import sysconfig
 import threading
+import uuid
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -24,7 +31,9 @@ from accel_plugins.plugin import BasePlugin
 #: The SDK's own sources, and the header for those of plugins.
 SOURCES, INCLUDE = Path(__file__).with_name("csrc"), Path(__file__).with_name("include")
 VARIABLE = "ACCEL_PLUGINS_COMPILED"
+_CHECKSUM_BYTES = 32
 _loading = threading.Lock()
+_usable: set[Path] = set()
 
 
 def build_extension(source: Path, *, python_module: bool = False, alternative: str = "") -> Path:
@@ -78,7 +87,9 @@ class Build:
             torch.__version__,
             torch.version.git_version,
             sys.implementation.cache_tag,
+            sys.abiflags,
             platform.machine(),
+            os.confstr("CS_GNU_LIBC_VERSION") if "CS_GNU_LIBC_VERSION" in os.confstr_names else "",
             self.is_tuned,
         ]
         files = [self.source, *sorted(self.source.parent.glob("*.h")), *INCLUDE.glob("*.h")]
@@ -95,16 +106,22 @@ class Build:
         """Return the library if the compiled path is to be used."""
         if (setting := compiled_path_setting()) is False:
             return None
-        if os.path.exists(library := cache_folder() / _library_name(self)):
-            return library
-        return self.make(f"unset {VARIABLE}") if setting else None
+        if setting:
+            return self.make(f"unset {VARIABLE}")
+        try:
+            library = cache_folder() / _library_name(self)
+        except SetupError:
+            return None
+        if (problem := self.problem(library)) and os.path.lexists(library):
+            warnings.warn(f"{library} is not used, since {problem}. Run `accel-plugins build`.", stacklevel=1)
+        return None if problem else library
 
     def make(self, alternative: str = "") -> Path:
         import torch
         from filelock import FileLock
 
         source, library = self.source, self.library
-        if library.exists():
+        if self.problem(library) is None:
             return library
         compiler = shlex.split(os.environ.get("CXX") or "c++")
         if shutil.which(compiler[0]) is None:
@@ -114,17 +131,37 @@ class Build:
                 + (f", or {alternative}." if alternative else ".")
             )
         try:
-            library.parent.mkdir(parents=True, exist_ok=True)
+            _make_folder(library.parent)
+            if problem := _open_to_others(library.parent):
+                raise PermissionError(problem)
             # The kernel drops this lock with its holder, and the rename shows only a whole library.
             with FileLock(library.with_suffix(".lock")):
-                if not library.exists():
+                if self.problem(library):
                     _compile([*compiler, str(source), *self._flags()], library)
+            if problem := self.problem(library):
+                raise OSError(problem)
         except OSError as error:
             raise SetupError(
                 f"could not build {source.name} in {library.parent}: {error}. "
-                "Set ACCEL_PLUGINS_CACHE to a folder that you can write to."
+                "Set ACCEL_PLUGINS_CACHE to a folder that only you can write to, and whose files can be run."
             ) from error
         return library
+
+    def problem(self, library: Path) -> str | None:
+        """Say why the cache's library can't be used, if it can't."""
+        if library in _usable:
+            return None
+        try:
+            if problem := _open_to_others(library):
+                return problem
+            if not _is_whole(library.read_bytes()):  # the loader would crash on it
+                return "it is damaged"
+            if self.python_module or self.is_tuned:  # loading any other may do more than its user wants yet
+                ctypes.CDLL(str(library))
+        except OSError as error:
+            return f"it can't be loaded ({error})"
+        _usable.add(library)
+        return None
 
     def _flags(self) -> list[str]:
         import torch
@@ -171,7 +208,48 @@ def load_module(library: Path) -> ModuleType:
 def cache_folder() -> Path:
     if folder := os.environ.get("ACCEL_PLUGINS_CACHE"):
         return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "accel-plugins"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "accel-plugins"
+    except RuntimeError:
+        raise SetupError("this user has no home folder. Set ACCEL_PLUGINS_CACHE to a folder.") from None
+
+
+def _open_to_others(path: Path) -> str | None:
+    """Say how a user other than this one and root could have written or replaced a file, if one could."""
+    real = path.resolve()
+    for each in dict.fromkeys(
+        (real, *real.parents, *(parent.resolve() for parent in path.absolute().parents))
+    ):
+        status = each.stat()
+        if status.st_uid not in (0, os.geteuid()):
+            return f"{each} belongs to another user"
+        is_shared = status.st_mode & stat.S_IWOTH or (
+            status.st_mode & stat.S_IWGRP and not _is_own_group(status.st_gid)
+        )
+        # In a sticky folder, such as /tmp, nobody can replace another's files.
+        if is_shared and not (stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_ISVTX):
+            return f"other users can write to {each}"
+    return None
+
+
+def _is_own_group(number: int) -> bool:
+    """Many systems give each user a group, and let it write all that the user makes."""
+    with contextlib.suppress(KeyError):
+        group, user = grp.getgrgid(number), pwd.getpwuid(os.geteuid())
+        return (number, group.gr_name) == (user.pw_gid, user.pw_name) and {*group.gr_mem} <= {user.pw_name}
+    return False
+
+
+def _make_folder(folder: Path) -> None:
+    """Whatever the umask is, only this user may write to it."""
+    for each in (*reversed(folder.absolute().parents), folder):
+        if not each.is_dir():
+            each.mkdir(0o755, exist_ok=True)
+
+
+def _is_whole(contents: bytes) -> bool:
+    """A build ends with the checksum of all before it, which the loader ignores."""
+    return contents[-_CHECKSUM_BYTES:] == hashlib.sha256(contents[:-_CHECKSUM_BYTES]).digest()
 
 
 @functools.cache
@@ -190,7 +268,7 @@ def _load_once(library: Path) -> ModuleType:
 
 def _compile(command: list[str], library: Path) -> None:
     # A compiler can outlive the process that started it, so each build has its own output.
-    partial = library.with_suffix(f".{os.getpid()}.partial")
+    partial = library.with_suffix(f".{uuid.uuid4().hex}.partial")
     result = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True, check=False)
     if result.returncode:
         # From the first error on: the includes that led to it can fill pages.
@@ -199,4 +277,7 @@ def _compile(command: list[str], library: Path) -> None:
             "compiling failed. It needs a C++20 compiler and Python's headers (python3-dev).\n"
             f"{shlex.join(command)}\n{(errors or result.stderr)[:4000]}"
         )
+    with partial.open("r+b") as file:
+        file.write(hashlib.sha256(file.read()).digest())
+    partial.chmod(0o755)
     partial.replace(library)

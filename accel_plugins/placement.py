@@ -92,3 +92,11 @@ def _launcher_local_rank(rank: int, world_size: int) -> tuple[int, int] | None:
         if world_size <= started:
             return local_rank, max(number(launcher.local_size) or 0, local_rank + 1)
     return None
+
+
+def local_rank_in_job(rank: int, world_size: int) -> int:
+    """Return this process's local rank. Once it has a world, that counts, and not the group that is given."""
+    import torch.distributed as dist
+
+    place = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (rank, world_size)
+    return find_placement(*place, None, None).local_rank

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 _HAS_CALLBACKS = "_ZN2at12hasCallbacksEv"
+RESIZABLE_FLAG = "StorageImpl::resizable_"
 _FRAMES = "_C._dynamo.eval_frame"
+#: Every release's ``StorageImpl`` is at least this long.
+_STORAGE_BYTES = 64
 _OPTIONAL = {
     _HAS_CALLBACKS: "Execution Traces lack the SDK's records unless the profiler runs too",
     **dict.fromkeys(
@@ -21,7 +25,7 @@ _OPTIONAL = {
         "Ctrl-C is not seen while DDP waits for its gradients",
     ),
     **dict.fromkeys(
-        ["_C._construct_storage_from_data_pointer", "UntypedStorage._swap_data_ptr_"],
+        [RESIZABLE_FLAG, "UntypedStorage._swap_data_ptr_"],
         "resizing a storage waits for the operations that use it, and `Tensor.resize_` is not guarded",
     ),
     "_C._distributed_c10d._allow_inflight_collective_as_graph_input": "torch's registry may keep Works",
@@ -34,6 +38,8 @@ def find(name: str) -> Any:
     assert name in _OPTIONAL, f"list {name} with what depends on it"
     if name == _HAS_CALLBACKS:
         return _has_callbacks()
+    if name == RESIZABLE_FLAG:
+        return _resizable_flag()
     found: Any = torch
     for part in name.split("."):
         found = getattr(found, part, None)
@@ -56,6 +62,20 @@ def hide_from_dynamo(*functions: Any) -> None:
     for function in functions if strategy and action and apply else ():
         if code := getattr(function, "__code__", None):
             apply(code, strategy(action.SKIP, action.SKIP))
+
+
+def _resizable_flag() -> Callable[[Any], ctypes.c_bool] | None:
+    """Return a function that finds a storage's flag. ``numpy()`` clears it, and nothing in Python sets it."""
+    tensor = torch.empty(1, device="cpu")
+    address = tensor.untyped_storage()._cdata
+    before = ctypes.string_at(address, _STORAGE_BYTES)
+    tensor.numpy()
+    after = ctypes.string_at(address, _STORAGE_BYTES)
+    changes = [(offset, *pair) for offset, pair in enumerate(zip(before, after, strict=True))]
+    match [change for change in changes if change[1] != change[2]]:
+        case [(offset, 1, 0)]:
+            return lambda storage: ctypes.c_bool.from_address(storage._cdata + offset)
+    return None
 
 
 def _has_callbacks() -> Any:

@@ -141,6 +141,8 @@ def _capability_problems(capabilities: object) -> Iterator[str]:
             yield from _unknown_names(f"capabilities.algorithms[{op!r}]", [name], ALGORITHMS[op])
     if not all(isinstance(fault, KnownFault) for fault in capabilities.known_faults):
         yield "`capabilities.known_faults` holds something else than KnownFault(...) objects."
+    if not (capabilities.max_tag is None or callable(capabilities.max_tag)):
+        yield f"`capabilities.max_tag` is {capabilities.max_tag!r}. Set it to a function that returns it."
     if capabilities.blocking_only and capabilities.independent_p2p:
         yield "`capabilities` has both blocking_only and independent_p2p. Keep the one that is true."
     if capabilities.ordered_launches and capabilities.independent_p2p:

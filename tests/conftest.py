@@ -5,8 +5,6 @@ import pytest
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# A rank that is starved of CPU must not be taken for lost. Nobody waits for one that has died on this host.
-os.environ["ACCEL_PLUGINS_LOST_SECONDS"] = "60"
 # A shell has its background jobs ignore Ctrl-C, and the commands that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -13,6 +13,8 @@ import cloudpickle
 #: For ``env``. The tests otherwise take the compiled path, unless their own environment says this.
 IN_PYTHON = {"ACCEL_PLUGINS_COMPILED": "0"}
 COMPILED = {"ACCEL_PLUGINS_COMPILED": "1"}
+#: For a test that counts what a Communicator is given.
+UNCHECKED = {"ACCEL_PLUGINS_CHECK": "0"}
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch.distributed", "pytest", "cloudpickle"])
 

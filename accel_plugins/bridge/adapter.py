@@ -72,7 +72,7 @@ class Adapter:
         group = self.groups[0] if len(self.groups) == 1 else self.group_for(outputs or inputs)
         make_work = functools.partial(_work_for, group)
         if name not in ("send", "recv"):
-            if op is not None and op not in _REDUCTIONS:
+            if (op is not None and op not in _REDUCTIONS) or (name == "barrier" and len(self.groups) > 1):
                 return False
             reduction = None if op is None else _REDUCTIONS[op]
             return group.collectives.find_program(name, outputs, inputs, reduction, rank, make_work)
@@ -152,7 +152,12 @@ class Adapter:
         return self._collective("all_to_all_single", [output], [input], opts, None, None, splits)
 
     def barrier(self, opts: Any = _OPTIONS) -> Work:
-        return self._collective("barrier", (), (), opts)
+        """With several devices it is one on each, since the ranks' options may name different ones."""
+        if len(self.groups) == 1:
+            return self._collective("barrier", (), (), opts)
+        works = [self._collective("barrier", (), (), opts, group=group) for group in self.groups]
+        operations = [each.operations for each in works if isinstance(each, EngineWork)]
+        return EngineWork(self.groups[0], lambda: [each for started in operations for each in started()])
 
     def monitored_barrier(self, timeout: Any, wait_all_ranks: bool = False) -> None:
         """Any barrier names the ranks that it times out on. C++ passes options in place of the timeout."""
@@ -188,7 +193,12 @@ class Adapter:
         if not isinstance(batch := self._open.pop(threading.get_ident(), None), Batch):
             raise RuntimeError("no batch is open: one of its calls was waited for before the batch's end")
         work = _work_of(batch, self.groups[0])
-        batch.end()
+        try:
+            batch.end()
+        except BaseException:
+            for group in self.groups:
+                group.health.note_report()
+            raise
         return work
 
     def _start_time_estimate(self) -> None:
@@ -217,8 +227,9 @@ class Adapter:
         reduce_op: Any = None,
         root: int | None = None,
         splits: Splits | None = None,
+        group: Group | None = None,
     ) -> Work:
-        group = self.groups[0] if len(self.groups) == 1 else self.group_for(outputs or inputs)
+        group = group or (self.groups[0] if len(self.groups) == 1 else self.group_for(outputs or inputs))
         batch = None
         if self.front:
             self.take_over_batch()
@@ -237,6 +248,7 @@ class Adapter:
             )
         except BaseException as error:
             if batch is None:
+                group.health.note_report()
                 raise
             batch.error = batch.error or error
             return _work_of(batch, group)
@@ -260,8 +272,12 @@ class Adapter:
                 batch = self._start_batch(listed) if listed else None
         channel = group.messages
         if batch is None:
-            calls = [(channel.describe(name, tensor, peer, tag), tensor) for tensor in tensors]
-            return EngineWork(group, channel.start(calls, is_batch=False))
+            try:
+                calls = [(channel.describe(name, tensor, peer, tag), tensor) for tensor in tensors]
+                return EngineWork(group, channel.start(calls, is_batch=False))
+            except BaseException:
+                group.health.note_report()
+                raise
         try:
             for tensor in tensors:
                 batch.messages.setdefault(group, []).append(

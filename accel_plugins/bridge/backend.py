@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import ErrorType
 from torch.distributed import PrefixStore, ProcessGroup, Store, Work, distributed_c10d
 
 from accel_plugins import compiler
-from accel_plugins.bridge import estimates
+from accel_plugins.bridge import callers, estimates
 from accel_plugins.bridge.adapter import Adapter
 from accel_plugins.bridge.membership import UNCONNECTED, Membership
 from accel_plugins.bridge.release import bridge_name
@@ -131,6 +131,8 @@ class EngineBackend(Adapter):
 
     def get_error(self) -> ErrorType:
         kinds = [group.health.kind for group in self.groups]
+        for group in self.groups:
+            group.health.is_reported |= group.health.kind != "SUCCESS"
         return getattr(ErrorType, next((kind for kind in kinds if kind != "SUCCESS"), "SUCCESS"))
 
     def register_abort_hook(self, hook_id: int, hook: Callable[[], None]) -> None:
@@ -152,7 +154,8 @@ class EngineBackend(Adapter):
                 )
         self._is_suspended = True
         for group in self.groups:
-            group.shutdown(because=_SUSPENDED)
+            if unseen := group.shutdown(because=_SUSPENDED):
+                raise unseen
 
     def resume(self) -> None:
         """Connect again. Every rank must call this."""
@@ -180,10 +183,13 @@ class EngineBackend(Adapter):
         self._forget()
 
     def shutdown(self) -> None:
-        for group in self.groups:
-            group.shutdown(self._patience)
+        unseen = [error for group in self.groups if (error := group.shutdown(self._patience))]
         self.membership.end()
         self._forget()
+        if unseen:
+            if destroy := callers.destroy_being_run():
+                destroy()  # or the error would leave torch's tables half cleared
+            raise unseen.pop(0)
 
     def _get_sequence_number_for_group(self) -> int:
         return sum(group.recorder.collectives.count for group in self.groups)

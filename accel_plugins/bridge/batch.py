@@ -33,13 +33,14 @@ class Batch:
     def end(self) -> Sequence[Operation]:
         self._abandon = self.work = None
         messages, self.messages = self.messages, {}
-        if self.error is not None:
-            try:
+        try:
+            if self.error is not None:
                 raise self.error
-            finally:
-                self.error = RuntimeError(f"this call's batch was never started: {self.error!r}")
-        for group, calls in messages.items():
-            self.operations += group.messages.start(calls, is_batch=True)
+            for group, calls in messages.items():
+                self.operations += group.messages.start(calls, is_batch=True)
+        except BaseException as error:
+            self.error = RuntimeError(f"this call's batch was never started: {error!r}")
+            raise
         return self.operations
 
     def started(self) -> Sequence[Operation]:

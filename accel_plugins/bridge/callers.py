@@ -5,9 +5,11 @@ Nothing here depends on a function's name, since vendors replace torch's functio
 
 from __future__ import annotations
 
+import functools
+import inspect
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 import torch.distributed as dist
@@ -47,11 +49,11 @@ def is_in_ddp_hook() -> bool:
     )
 
 
-def is_torchs_own_hook() -> bool:
-    """Say whether the nearest caller outside the SDK is one of the communication hooks that torch ships."""
-    modules = (frame.f_globals.get("__name__", "") for frame in _frames())
-    caller = next((module for module in modules if not module.startswith("accel_plugins.")), "")
-    return caller.startswith("torch.distributed.algorithms.ddp_comm_hooks.")
+def destroy_being_run() -> Callable[[], None] | None:
+    """Return what repeats the call of ``destroy_process_group`` that this thread is in, if it is in one."""
+    destroy = inspect.unwrap(distributed_c10d.destroy_process_group)
+    frame = next((each for each in _frames() if each.f_code is destroy.__code__), None)
+    return frame and functools.partial(destroy, frame.f_locals[destroy.__code__.co_varnames[0]])
 
 
 def _frames() -> Iterator[FrameType]:

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from accel_plugins.bridge.backend import engine_backend
 from accel_plugins.engine.transport.devices import is_accelerator
 from accel_plugins.errors import SetupError
-from accel_plugins.placement import find_placement
+from accel_plugins.placement import local_rank_in_job
 from accel_plugins.plugin import BasePlugin, Plugin, Probe
 
 
@@ -36,4 +36,4 @@ def choose_device(
     if is_accelerator(torch.device(device_type)) and probe.devices > 1:
         return torch.device(device_type)
     # A launcher may show each rank only its own device.
-    return plugin.bind(find_placement(global_rank, world_size, None, None).local_rank % probe.devices)
+    return plugin.bind(local_rank_in_job(global_rank, world_size) % probe.devices)

@@ -35,6 +35,8 @@ def prepare_bridge(plugin: Plugin) -> None:
     patches.apply("group_methods:forward_gather_single")
     patches.apply("group_methods:guard_split_group")
     patches.apply("works:see_through_holders")
+    patches.apply("names:name_our_backends")
+    patches.apply("names:place_tensors_without_shards")
     patches.apply("lazy_bits:pass_to_engine")
     patches.apply("coalescing:keep_to_their_threads")
     patches.apply("recorder:add_to_dumps")
@@ -63,7 +65,9 @@ def create_backend(name: str, options: Any, pg_options: Any) -> Any:
     elif any(group.plugin is plugin for group in backend.groups):
         return backend.for_torch()
     global_ranks = tuple(options.global_ranks_in_group or range(options.group_size))
-    world_size = dist.get_world_size() if dist.is_initialized() else options.group_size
+    # A group that joins several jobs is a world of its own.
+    is_subgroup = dist.is_initialized() and bool(options.global_ranks_in_group)
+    world_size = dist.get_world_size() if is_subgroup else options.group_size
     info = GroupInfo(
         store=options.store,
         rank=options.group_rank,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,11 +12,11 @@ import torch
 from torch.futures import Future
 
 from accel_plugins import torch_internals
-from accel_plugins.bridge.callers import is_in_ddp_hook, is_torchs_own_hook
+from accel_plugins.bridge.callers import is_in_ddp_hook
 from accel_plugins.engine.execution import callbacks
 from accel_plugins.engine.execution.callbacks import Callback, Callbacks
 from accel_plugins.engine.execution.operation import Operation
-from accel_plugins.engine.supervision.health import log, unraised
+from accel_plugins.engine.supervision.health import Health, log, unraised
 from accel_plugins.engine.transport.devices import has_streams, make_current
 
 _backward_id = torch_internals.find("_C._current_graph_task_id")
@@ -42,9 +43,11 @@ class OrderedFuture(Future):
         outputs = [output for operation in operations for output in operation.outputs]
         devices |= {output.device for output in outputs if not output.is_cpu and has_streams(output.device)}
         future = cls(operations, turns, list(devices))
-        # An all_gather's value is its list, as on gloo. torch's quantization hooks expect NCCL's one tensor.
+        # An all_gather's value is its list on the CPU, as on gloo, and elsewhere one tensor, as on NCCL.
         future._is_stacked = (
-            any(each.records[0].call.name == "all_gather" for each in operations) and is_torchs_own_hook()
+            [each.records[0].call.name for each in operations] == ["all_gather"]
+            and len({output.shape for output in outputs}) == 1
+            and not outputs[0].is_cpu
         )
         if not future.done():
             for operation in operations:
@@ -66,6 +69,7 @@ class OrderedFuture(Future):
             self._turns.wait(self._callback)
         for operation in self._operations:
             operation.join()
+            operation.note_wait()
             callbacks.note_wait(operation)
         self.done()
         return super().wait()
@@ -134,7 +138,7 @@ class OrderedFuture(Future):
     def _fail(self, error: BaseException) -> None:
         """As ``set_exception``, but each caller gets a copy, so that the future holds nobody's frames."""
         if not super().done():
-            self._set_unwrap_func(_raise_copy)
+            self._set_unwrap_func(functools.partial(_raise_copy, self._turns.health))
             with contextlib.suppress(RuntimeError):
                 self.set_result(error)
 
@@ -145,7 +149,8 @@ def wait_at_end_of_backward(wait: Callable[[], object]) -> None:
         _at_end_of_backward(wait)
 
 
-def _raise_copy(error: BaseException) -> None:
+def _raise_copy(health: Health, error: BaseException) -> None:
+    health.note_report()
     raise unraised(error)
 
 

@@ -54,7 +54,14 @@ class Membership:
     def enrol(self) -> None:
         """Begin the roster of newly connected groups."""
         first = self._groups[0]
-        self._roster = Roster(first.health.label, first.token, self._own_seat(), first.seats)
+        self._roster = Roster(
+            first.health.label,
+            first.token,
+            self._own_seat(),
+            first.seats,
+            first.collectives.timeout,
+            self._groups,
+        )
 
     def note_abort(self, timeout: timedelta) -> None:
         for group in self._groups:
@@ -71,6 +78,8 @@ class Membership:
         roster = self._own_roster()
         for group in self._groups:
             group.health.is_excused |= group.health.failure is not None
+            group.health.note_report()
+        roster.timeout = self._groups[0].collectives.timeout
         return roster.lost()
 
     def shrunk(
@@ -113,7 +122,7 @@ class Membership:
         seats, ranks = self._read(handles, is_world)
         token = _digest([number, seats])
         store = self._store_for(token)
-        roster = Roster(label, token, self._own_seat(), seats)
+        roster = Roster(label, token, self._own_seat(), seats, timeout.total_seconds())
         attempt = Regrouping("the reconfigure", store, roster, range(len(seats)))
         if number in self._uuids:
             problem = f"the uuid {number} was already used. Give each reconfigure a new one."
@@ -126,6 +135,8 @@ class Membership:
             attempt, token, roster.rank, ranks, is_world, patience, {"timeout": timeout}, self._own_seat()
         )
         self._is_reconfiguring = False
+        for group in self._groups:
+            group.health.is_handled = True
         self.enrol()
         return token
 
@@ -175,7 +186,7 @@ class Membership:
 
     def _give_up(self, patience: float, because: str) -> None:
         for group in self._groups:
-            group.health.is_excused = True
+            group.health.is_excused = group.health.is_reported = True
             group.shutdown(patience if group.health.failure is None else 0, because)
 
     def _connect(
@@ -226,10 +237,10 @@ class Membership:
         return self._roster
 
 
-def _progress(groups: list[Group]) -> float:
+def _progress(groups: list[Group]) -> list[float]:
     """A rank that is held up in another group is not absent: it may be waiting there for the one that is."""
     is_excused = watchdog.is_held_up() or any(group.health.is_excused for group in groups)
-    return math.inf if is_excused else groups[0].recorder.collectives.count
+    return [math.inf if is_excused else group.recorder.collectives.count for group in groups]
 
 
 def _device_of(group: Group) -> torch.device:

@@ -6,7 +6,8 @@ import atexit
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections import UserList
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +25,26 @@ _placeholders: dict[str, Callable[[Any, Any], Any]] = {}
 default_backend.hidden.append(lambda name: name in _our_names or _is_placeholder(name))
 
 
+class _PresentDevices(UserList[str]):
+    """Those of a backend's types of device that this host has. It looks when it is read, not on import."""
+
+    def __init__(self, candidates: Iterable[str] = ()) -> None:
+        self._candidates = list(candidates)
+
+    @property
+    def data(self) -> list[str]:  # type: ignore[override]
+        slot = torch._C._get_privateuse1_backend_name()
+        named = dict.fromkeys(slot if each == "privateuseone" else each for each in self._candidates)
+        return [each for each in named if each == "cpu" or _is_present(each)]
+
+
+def _is_present(device_type: str) -> bool:
+    module = getattr(torch, device_type, None)
+    if hasattr(module, "device_count"):  # unlike is_available, it starts no driver, which a fork would spoil
+        return module.device_count() > 0  # type: ignore[union-attr]
+    return module is not None or f"torch_{device_type}" in sys.modules
+
+
 def announce(name: str, prepare: Callable[[NativePlugin], None]) -> None:
     """Bring torch up to date with the plugins called ``name``.
 
@@ -36,6 +57,8 @@ def announce(name: str, prepare: Callable[[NativePlugin], None]) -> None:
             # A broken plugin keeps its name, so that using it gives the reason.
             devices = [device for plugin in built_with_sdk for device in device_types(plugin)] or ["cpu"]
             register_name(name, functools.partial(_create_backend, name), devices)
+            if any(plugin.any_device for plugin in built_with_sdk):
+                Backend.backend_capability[name] = _PresentDevices(Backend.backend_capability[name])  # type: ignore[assignment]
     else:
         for plugin in built_with_sdk:
             problem = "torch.distributed already uses that name. Give the plugin another `name`."
@@ -158,7 +181,8 @@ def _create_backend(name: str, options: Any, pg_options: Any) -> Any:
 
     # The slot may have been renamed since, and `split_group(backend=name)` knows it only by its new name.
     slot, devices = torch._C._get_privateuse1_backend_name(), Backend.backend_capability[name]
-    devices[:] = dict.fromkeys(slot if each == "privateuseone" else each for each in devices)
+    if isinstance(devices, list):
+        devices[:] = dict.fromkeys(slot if each == "privateuseone" else each for each in devices)
     return create_backend(name, options, pg_options)
 
 

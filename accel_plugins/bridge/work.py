@@ -71,7 +71,11 @@ class EngineWork(Work):
         seconds = (timeout.total_seconds() if isinstance(timeout, timedelta) else timeout) or None
         deadline = seconds and time.monotonic() + seconds
         for operation in self.operations():
-            operation.wait(seconds)
+            try:
+                operation.wait(seconds)
+            except BaseException:
+                operation.owner.health.note_report()
+                raise
             note_wait(operation)
             if tracing.is_active():
                 tracing.waited(self.group.recorder, operation.records)
@@ -90,11 +94,14 @@ class EngineWork(Work):
         return self.exception() is None
 
     def exception(self) -> BaseException | None:
-        return next(filter(None, (operation.error() for operation in self.operations())), None)
+        for operation in self.operations():
+            if error := operation.error():
+                operation.owner.health.note_report()
+                return error
+        return None
 
     def result(self) -> list[Tensor]:
-        for operation in self.operations():
-            operation.wait()
+        self.wait()
         return [tensor for operation in self.operations() for tensor in operation.outputs]
 
     def _source_rank(self) -> int:

@@ -47,6 +47,7 @@ class CclCommunicator(Communicator):
         self._inside: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self._acquired: list[tuple[Tensor, int]] = []
         self._in_flight: deque[tuple[torch.Event, list[tuple[Tensor, int]]]] = deque()
+        self._captured: list[tuple[Tensor, int]] = []
         self._releases = type(self).release is not CclCommunicator.release
         self._compiled: CompiledTable | None = None
         self._comm: int | None = None
@@ -193,6 +194,8 @@ class CclCommunicator(Communicator):
                 for event, _ in self._in_flight:
                     event.synchronize()
                 self._release_ended()
+                captured, self._captured = self._captured, []
+                self._release_all(captured)
 
     @property
     def _is_nonblocking(self) -> bool:
@@ -322,6 +325,11 @@ class CclCommunicator(Communicator):
             return
         import torch
 
+        from accel_plugins.engine.transport.devices import is_capturing
+
+        if is_capturing(self.group.device):  # its graph may be replayed at any time
+            self._captured += buffers
+            return
         event = torch.Event(self.group.device)
         event.record(torch.accelerator.current_stream(self.group.device))
         self._in_flight.append((event, buffers))

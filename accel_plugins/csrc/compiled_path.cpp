@@ -24,8 +24,10 @@ Step to_step(const py::tuple& step) {
   auto kind = step[0].cast<std::string>();
   auto number = [&](int index) { return step[index].cast<uint64_t>(); };
   if (kind == "allocate") return Allocate{step[1].cast<int>(), number(2)};
-  if (kind == "copy") return Copy{to_place(step[1]), to_place(step[2]), number(3)};
-  if (kind == "compare") return Compare{number(1), step[2].cast<std::string>(), step[3].cast<std::string>()};
+  if (kind.starts_with("copy")) return Copy{to_place(step[1]), to_place(step[2]), number(3), kind != "copy"};
+  if (kind == "compare") {
+    return Compare{number(1), step[2].cast<std::string>(), step[3].cast<std::string>(), step[4].cast<int64_t>()};
+  }
   if (kind == "collective") {
     return Collective{number(1), to_place(step[2]), to_place(step[3]), number(4), step[5].cast<int64_t>()};
   }
@@ -41,11 +43,11 @@ Step to_step(const py::tuple& step) {
 void bind_jobs(py::module_& module) {
   py::class_<Program, std::shared_ptr<Program>>(module, "Program")
       .def(py::init([](std::shared_ptr<Lane> lane, py::object plan, py::list steps, size_t slots,
-                       std::vector<int> writes, std::vector<std::pair<int, int>> apart, bool copies_input,
+                       std::vector<int> writes, std::vector<int> apart, bool copies_input, std::string logged,
                        py::object make_work) {
         auto program = std::make_shared<Program>();
         program->lane = std::move(lane);
-        program->plan.set(plan), program->copies_input = copies_input;
+        program->plan.set(plan), program->copies_input = copies_input, program->logged = logged;
         program->make_work.set(make_work);
         for (py::handle step : steps) program->steps.push_back(to_step(step.cast<py::tuple>()));
         std::tie(program->slots, program->writes, program->apart) = std::tie(slots, writes, apart);
@@ -58,6 +60,8 @@ void bind_jobs(py::module_& module) {
              return py::make_tuple(entry.program->plan.object(), entry.tag, entry.seq, entry.timeout,
                                    entry.created);
            })
+      .def_property_readonly("is_awaited", [](Entry& entry) { return entry.is_awaited.load(); })
+      .def("note_wait", [](Entry& entry) { entry.is_awaited = true; })
       .def("times", [](Entry& entry) { return std::pair(entry.started.load(), entry.finished.load()); });
 
   // To Python it is the event at which the job ends.
@@ -71,6 +75,7 @@ void bind_jobs(py::module_& module) {
   py::class_<Job, JobPtr>(module, "Job")
       .def_readonly("flight", &Job::flight)
       .def("check_for_lost_output", &Job::check_for_lost_output)
+      .def_readonly("is_on_caller", &Job::is_on_caller)
       .def_readonly("stamp", &Job::stamp)
       .def_readonly("status", &Job::status)
       .def_readonly("outputs", &Job::outputs)
@@ -105,7 +110,6 @@ void bind_lane(py::module_& module) {
         auto flag = [&](const char* name) { return given[name].cast<bool>(); };
         Lane::Settings settings{flag("is_concurrent"),
                                 flag("may_block"),
-                                flag("can_abort"),
                                 flag("only_on_caller"),
                                 flag("names_streams"),
                                 flag("has_fixed_streams"),
@@ -117,6 +121,10 @@ void bind_lane(py::module_& module) {
       .def("sweep", &Lane::sweep)
       .def("last_on_device", [](Lane& lane) { return lane.streams().last(); })
       .def("note_call_in_python", [](Lane& lane) { lane.streams().note_call_in_python(); })
+      .def("on_device", [](Lane& lane) { return lane.streams().unfinished(); })
+      .def("count_ended", [](Lane& lane) { return lane.streams().count_ended.load(); })
+      .def("log", &Lane::log)
+      .def("take_log", [](Lane& lane) { return py::bytes(lane.take_log()); })
       .def("set_timeout", [](Lane& lane, double seconds) { lane.timeout = seconds; })
       .def("add_to_count", [](Lane& lane, uint64_t number) { return lane.sequence() += number; })
       .def("adopt", &Lane::adopt)

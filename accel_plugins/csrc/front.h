@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <c10/util/irange.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "work.h"
@@ -29,24 +30,22 @@ class Front {
   template <class Options>
   WorkPtr collective(const Request& request, const Options& options) {
     if (is_diverted() || own_batch()) return nullptr;
-    auto program = find(request, options.asyncOp);
+    auto program = find(request);
     if (!program) return nullptr;
     auto job = std::make_shared<Job>();
     for (auto* side : {&request.outputs, &request.inputs}) {
-      for (auto* tensor : *side) job->memory.emplace_back(*tensor, options.asyncOp);
+      for (auto* tensor : *side) job->memory.emplace_back(*tensor);
     }
-    for (auto [output, input] : program->apart) {
-      if (job->memory[output].overlaps(job->memory[input])) return nullptr;
-    }
-    for (auto* tensor : options.asyncOp ? request.outputs : TensorRefs()) job->add_output(*tensor);
     job->add(program);
+    if (!job->holds_its_memory() || job->has_overlap(program->apart)) return nullptr;
+    for (auto* tensor : options.asyncOp ? request.outputs : TensorRefs()) job->add_output(*tensor);
     if (!program->lane->submit(job, options.asyncOp, options.timeout.count() / 1000.0)) return nullptr;
     return options.asyncOp ? work_for(job) : finished_;
   }
 
   WorkPtr message(const char* name, const Tensors& tensors, int peer, int tag) {
     if (is_diverted() || tensors.size() != 1) return nullptr;
-    auto program = find({.name = name, .outputs = {&tensors[0]}, .root = peer, .tag = tag}, true);
+    auto program = find({.name = name, .outputs = {&tensors[0]}, .root = peer, .tag = tag});
     if (!program) return nullptr;
     Batch* batch = own_batch();
     if (!batch) return start({{name, tensors[0], peer, tag, program}}, nullptr);
@@ -120,13 +119,13 @@ class Front {
     return forks != forks_ || !open_.is_empty() || allow_inflight_collective_as_graph_input();
   }
 
-  std::shared_ptr<Program> find(const Request& request, bool outlasts_call) {
+  std::shared_ptr<Program> find(const Request& request) {
     auto op = request.op ? std::optional<int64_t>(request.op->op_) : std::nullopt;
     Key key{(int64_t)request.name, op.value_or(0), request.root.value_or(0), request.tag != 0,
             (int64_t)request.outputs.size()};
     for (auto* side : {&request.outputs, &request.inputs}) {
       for (auto* tensor : *side) {
-        if (!tensor->defined() || !Memory::is_plain(*tensor, outlasts_call)) return nullptr;
+        if (!tensor->defined() || !Memory::is_plain(*tensor)) return nullptr;
         key.append({(int64_t)tensor->scalar_type(), (int64_t)std::hash<c10::Device>()(tensor->device()),
                     tensor->dim()});
         key.append(tensor->sizes().begin(), tensor->sizes().end());
@@ -161,9 +160,10 @@ class Front {
     for (auto& each : messages) {
       // A batch's earlier tensors may have changed since their calls.
       auto& planned = std::get<Exchange>(each.program->steps[0])[0];
-      if (!Memory::is_plain(each.tensor, true) || each.tensor.numel() != planned.count) return nullptr;
+      if (!Memory::is_plain(each.tensor) || each.tensor.numel() != planned.count) return nullptr;
       if (each.program->lane != messages[0].program->lane) return nullptr;
-      Memory& memory = job->memory.emplace_back(each.tensor, !each.program->copies_input);
+      Memory& memory = job->memory.emplace_back(each.tensor);
+      if (!memory.is_held()) return nullptr;
       if (each.program->copies_input) memory.take_copy();
       void* data = memory.data;
       job->messages.push_back(
@@ -171,6 +171,7 @@ class Front {
       if (planned.is_receive) job->add_output(each.tensor);
       job->add(each.program, each.tag);
     }
+    if (messages.size() > 1 && job->has_overlap(c10::irange(int(messages.size())))) return nullptr;
     if (!job->program().lane->submit(job, true, 0)) return nullptr;
     return work_for(job, std::move(work));
   }

@@ -2,7 +2,9 @@
 
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <accel_plugins.h>
+#include <c10/core/InferenceMode.h>
 
 #include <array>
 #include <atomic>
@@ -34,6 +36,7 @@ struct Allocate {
 struct Copy {
   Place target, source;
   size_t nbytes;
+  bool is_on_device;
 };
 
 struct Collective {
@@ -57,6 +60,7 @@ using Exchange = std::vector<Message>;
 struct Compare {
   uint64_t code;
   std::string header, agreed;
+  int64_t rank;  // if they travel as messages, and otherwise -1
 };
 
 using Step = std::variant<Allocate, Copy, Collective, Exchange, Compare>;
@@ -68,8 +72,8 @@ struct Program {
   std::shared_ptr<Lane> lane;
   Target plan, make_work;
   std::vector<Step> steps;  // a send or a receive has one Exchange of one Message
-  std::vector<int> writes;
-  std::vector<std::pair<int, int>> apart;
+  std::vector<int> writes, apart;
+  std::string logged;
   size_t slots;
   bool copies_input;
 };
@@ -81,6 +85,7 @@ struct Entry {
   uint64_t seq = 0;
   double timeout = 0, created = 0;
   std::atomic<double> started = 0, finished = 0;
+  std::atomic<bool> is_awaited = false;
 };
 
 // One collective, or one batch of messages. Only the thread that has claimed it may advance it.
@@ -118,7 +123,28 @@ struct Job {
 
   bool writes(size_t slot) const {
     if (messages.size()) return messages[slot].is_receive;
-    return std::find(program().writes.begin(), program().writes.end(), slot) != program().writes.end();
+    return std::binary_search(program().writes.begin(), program().writes.end(), slot);
+  }
+
+  bool holds_its_memory() const {
+    return std::all_of(memory.begin(), memory.end(), [](auto& each) { return each.is_held(); });
+  }
+
+  // Says whether one of these slots is written, and shares memory with another.
+  template <class Slots>
+  bool has_overlap(const Slots& slots) const {
+    c10::SmallVector<int, 8> sorted;
+    for (int slot : slots) sorted.push_back(slot);
+    std::sort(sorted.begin(), sorted.end(), [&](int a, int b) { return memory[a].data < memory[b].data; });
+    const char *end = nullptr, *end_of_written = nullptr;
+    for (int slot : sorted) {
+      const Memory& each = memory[slot];
+      if (!each.nbytes) continue;
+      if (each.data < (writes(slot) ? end : end_of_written)) return true;
+      end = std::max<const char*>(end, each.data + each.nbytes);
+      if (writes(slot)) end_of_written = std::max<const char*>(end_of_written, each.data + each.nbytes);
+    }
+    return false;
   }
 
   // Goes on until the end, or until the Communicator has been waited for for about this long.
@@ -147,7 +173,7 @@ struct Job {
   // Returns how the job has ended.
   State conclude() {
     for (size_t slot = 0; slot < memory.size(); ++slot) {
-      has_lost_output |= writes(slot) && !error.object() && !memory[slot].deliver();
+      has_lost_output |= writes(slot) && !error.object() && !memory[slot].deliver(is_async);
     }
     release();
     if (has_lost_output || error.object()) return kUnsuccessful;
@@ -193,6 +219,12 @@ struct Job {
     return (slot < memory.size() ? memory[slot].data : (char*)scratch_[slot].get()) + place.offset;
   }
 
+  Tensor part(Place place, size_t nbytes) const {
+    const Tensor& whole = memory[place.slot].tensor;
+    int64_t length = nbytes / whole.itemsize(), start = place.offset / whole.itemsize();
+    return whole.as_strided({length}, {1}, whole.storage_offset() + start);
+  }
+
   int64_t start(const Allocate& step, accel_calls*) {
     scratch_.resize(program().slots);
     scratch_[step.slot] = c10::GetCPUAllocator()->allocate(step.nbytes);
@@ -200,7 +232,13 @@ struct Job {
   }
 
   int64_t start(const Copy& step, accel_calls*) {
-    if (step.nbytes) std::memmove(address(step.target), address(step.source), step.nbytes);
+    if (step.is_on_device) {
+      c10::InferenceMode outside_autograd;
+      at::AutoDispatchBelowADInplaceOrView keeps_versions;
+      part(step.target, step.nbytes).copy_(part(step.source, step.nbytes));
+    } else if (step.nbytes) {
+      std::memmove(address(step.target), address(step.source), step.nbytes);
+    }
     return ACCEL_ENDED;
   }
 
@@ -224,9 +262,20 @@ struct Job {
   }
 
   int64_t start(const Compare& step, accel_calls* calls) {
-    headers.resize(step.agreed.size());
-    accel_collective call{step.code, headers.data(), step.header.data(), step.header.size(), 0};
-    return calls->collective(calls, &call, &ticket_);
+    size_t length = step.header.size();
+    headers = step.agreed;
+    if (step.rank < 0) {
+      accel_collective call{step.code, headers.data(), step.header.data(), length, 0};
+      return calls->collective(calls, &call, &ticket_);
+    }
+    c10::SmallVector<accel_message, 8> listed;
+    for (bool is_receive : {false, true}) {
+      for (int64_t peer = 0; peer < int64_t(headers.size() / length); ++peer) {
+        char* data = &headers[(is_receive ? peer : step.rank) * length];
+        if (peer != step.rank) listed.push_back({step.code, data, length, 0, peer, is_receive});
+      }
+    }
+    return calls->transfer(calls, listed.data(), listed.size(), &ticket_);
   }
 
   std::vector<c10::DataPtr> scratch_;

@@ -45,7 +45,6 @@ class Lane {
   struct Settings {
     bool is_concurrent;  // jobs start at once, and end in any order
     bool may_block;      // starting a call may wait for a peer
-    bool can_abort;
     bool only_on_caller;     // a job that would wait in the lane is left to Python
     bool names_streams;      // the Communicator is asked for each job's stream
     bool has_fixed_streams;  // its answer depends only on the current stream
@@ -81,7 +80,7 @@ class Lane {
     if (has_stopped() || is_observed() || inside_ == this) return false;
     WithoutGil released;
     job->is_async = is_async;
-    job->is_on_caller = settings_.can_abort && (!is_async || (streams_ && streams_->takes_async));
+    job->is_on_caller = !is_async || (streams_ && streams_->takes_async);
     if ((settings_.only_on_caller && !job->is_on_caller) || (streams_ && streams_->is_capturing()))
       return false;
     bool starts_here = job->is_on_caller || settings_.is_concurrent;
@@ -97,6 +96,11 @@ class Lane {
         entry->timeout = call_timeout > 0 ? call_timeout : timeout.load();
         entry->created = time;
         if (starts_here || job->messages.size()) entry->started = time;
+        entry->is_awaited = !is_async;
+        if (auto& header = entry->program->logged; header.size()) {
+          int64_t number = job->messages.size() ? entry->tag : entry->seq;
+          log_.append(header).append((const char*)&number, sizeof number);
+        }
         history_.push_back(entry);
         if (history_.size() > settings_.history_length) {
           forgotten.push_back(std::move(history_.front()));
@@ -115,23 +119,23 @@ class Lane {
     // Otherwise the server's next look is soon enough. The caller may well wait first, and run the job
     // itself.
     if (!is_helpable()) hurry(*job);
-    if (!is_async && !wait(job, true)) wait_in_python(job);
     return true;
   }
 
   // Returns whether the job has succeeded. If not, Python's `wait` has the last word.
-  bool wait(const JobPtr& job, bool is_blocking_call = false) {
+  bool wait(const JobPtr& job) {
     if (is_observed() || inside_ == this) return false;
     WithoutGil released;
     for (bool helps = is_helpable(); !job->is_done() && !has_stopped(); helps &= settings_.is_concurrent) {
       if (!(helps && help(job, kSliceSeconds))) sleep_until_done(*job);
       if (job->is_done()) break;
       hurry(*job);
-      on_signal(false, [&](py::handle) { owner_.call<void>("note_interruption", job, is_blocking_call); });
+      on_signal(false, [&](py::handle) { owner_.call<void>("note_interruption", job); });
     }
     if (!(job->state & Job::kSucceeded) || job->check_for_lost_output()) return false;
     if (job->flight && has_stopped()) return false;
     if (job->flight) job->flight->order(streams_->current());
+    for (auto& entry : job->entries) entry->is_awaited = true;
     return true;
   }
 
@@ -271,6 +275,16 @@ class Lane {
     return {history_.begin(), history_.end()};
   }
 
+  // The channel's calls, Python's included, as `engine/dispatch/deferred.py` reads them.
+  void log(const std::string& entry) {
+    std::lock_guard lock(mutex_);
+    log_ += entry;
+  }
+  std::string take_log() {
+    std::lock_guard lock(mutex_);
+    return std::exchange(log_, {});
+  }
+
   size_t backlog() {
     std::lock_guard lock(mutex_);
     return jobs_.size();
@@ -287,7 +301,7 @@ class Lane {
   static constexpr size_t kMostJobs = 4096, kPollsPerSlice = 16;
 
   // A caller could not be got out of a call that blocks, by Ctrl-C or by a timeout.
-  bool is_helpable() const { return settings_.can_abort && !settings_.may_block; }
+  bool is_helpable() const { return !settings_.may_block; }
 
   template <class Condition>
   static bool yield_until(Condition condition) {
@@ -501,6 +515,7 @@ class Lane {
   std::condition_variable work_, changed_;
   std::list<JobPtr> jobs_;
   std::deque<std::shared_ptr<Entry>> history_;
+  std::string log_;
   size_t claims_ = 0;
   uint64_t urgent_until_ = 0;
 

@@ -24,11 +24,16 @@ class Pins {
     return deleter == &free || deleter == torchs_deleter();
   }
 
-  static void pin(const c10::Storage& storage) {
+  // Returns the storage's memory and sets its size, or returns null if it has just lost it.
+  static void* pin(const c10::Storage& storage, size_t& nbytes) {
     (void)storage.mutable_data_ptr().compare_exchange_deleter(torchs_deleter(), &free);
     std::lock_guard lock(table().mutex);
-    Use& use = table().uses[storage.data()];
+    void* memory = storage.mutable_data();
+    nbytes = storage.nbytes();
+    if (!memory || storage.data_ptr().get_deleter() != &free || storage.data() != memory) return nullptr;
+    Use& use = table().uses[memory];
     ++use.count, use.storage = storage.unsafeGetStorageImpl();
+    return memory;
   }
 
   // Returns the address of the new memory that a storage was given in place of this.
@@ -85,41 +90,42 @@ class Pins {
 class Memory {
  public:
   // Says whether the tensor's memory holds exactly its values. Python stages or refuses any other.
-  static bool is_plain(const Tensor& tensor, bool outlasts_call) {
+  static bool is_plain(const Tensor& tensor) {
     if (tensor.layout() != at::kStrided || !tensor.has_storage()) return false;
     if (tensor.is_nested() || tensor.is_conj() || tensor.is_neg() || !tensor.is_contiguous()) return false;
     const auto& storage = tensor.storage();
     if (!tensor.numel()) return true;
-    return tensor.storage_offset() * tensor.itemsize() + tensor.nbytes() <= storage.nbytes() &&
-           storage.data() && (!outlasts_call || !tensor.is_cpu() || Pins::can_pin(storage));
+    return end_of(tensor) <= storage.nbytes() && storage.data() &&
+           (!tensor.is_cpu() || Pins::can_pin(storage) || !storage.resizable());
   }
 
-  Memory(const Tensor& tensor, bool outlasts_call)
-      : tensor(tensor), data(static_cast<char*>(tensor.data_ptr())), nbytes(tensor.nbytes()) {
-    if (outlasts_call && nbytes && tensor.is_cpu()) {
-      storage_ = tensor.storage(), storage_nbytes_ = storage_.nbytes();
-      Pins::pin(storage_);
-      pinned_.reset(storage_.mutable_data());
+  explicit Memory(const Tensor& tensor) : tensor(tensor), nbytes(tensor.nbytes()) {
+    if (!nbytes || !tensor.is_cpu() || !Pins::can_pin(tensor.storage())) {
+      data = static_cast<char*>(tensor.mutable_data_ptr());
+      return;
     }
+    storage_ = tensor.storage();
+    pinned_.reset(Pins::pin(storage_, storage_nbytes_));
+    data = static_cast<char*>(pinned_.get()) + tensor.storage_offset() * tensor.itemsize();
   }
 
-  bool overlaps(const Memory& other) const {
-    return data < other.data + other.nbytes && other.data < data + nbytes;
-  }
+  // Another thread may have resized the storage since it was found plain.
+  bool is_held() const { return !nbytes || (storage_ ? pinned_ && end_of(tensor) <= storage_nbytes_ : !!data); }
 
   // From now on the job reads a copy, so the caller may change the tensor.
   void take_copy() {
     copy_.reset(new char[nbytes]);
     data = static_cast<char*>(std::memcpy(copy_.get(), data, nbytes));
+    pinned_.reset();
   }
 
   // Returns whether what was written is in the tensor. torch moves even a storage that is resized to its own
   // size.
-  bool deliver() const {
+  bool deliver(bool is_async) const {
     if (!pinned_) return true;
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    if (!is_known_to_python(*storage_.unsafeGetStorageImpl()) && storage_.data() == pinned_.get())
-      return true;
+    bool may_be_moving = is_async && is_known_to_python(*storage_.unsafeGetStorageImpl());
+    if (!may_be_moving && storage_.data() == pinned_.get()) return true;
     // Python's `resize_` may be copying the old values right now. It holds the GIL until it has moved the
     // storage.
     py::gil_scoped_acquire gil;
@@ -142,6 +148,8 @@ class Memory {
   size_t nbytes;
 
  private:
+  static size_t end_of(const Tensor& tensor) { return tensor.storage_offset() * tensor.itemsize() + tensor.nbytes(); }
+
   static bool is_known_to_python(const auto& storage) {
     if constexpr (requires { storage.pyobj_slot()->load_pyobj(); }) {
       return storage.pyobj_slot()->load_pyobj();

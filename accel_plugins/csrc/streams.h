@@ -83,13 +83,22 @@ class Streams {
       if (!unfinished_.front().flight->end.query()) return unfinished_.front().entries[0];
       Queued ended = std::move(unfinished_.front());
       unfinished_.pop_front();
+      ++count_ended;
       // An aborted kernel leaves its stream just as a successful one does.
       for (auto& entry : ended.entries) entry->finished = has_failed() ? 0 : now();
       lock.unlock();  // before `ended` is dropped
     }
   }
 
+  std::vector<std::shared_ptr<Entry>> unfinished() {
+    std::vector<std::shared_ptr<Entry>> entries;
+    std::lock_guard lock(mutex_);
+    for (auto& each : unfinished_) entries.insert(entries.end(), each.entries.begin(), each.entries.end());
+    return entries;
+  }
+
   const bool takes_async;
+  std::atomic<uint64_t> count_ended = 0;
 
  private:
   struct Queued {

@@ -157,7 +157,7 @@ def _path(plugin: Plugin) -> Report:
         return {"compiled": False, "reason": "on a device the compiled path needs torch 2.12 or later"}
     if setting is False:
         return {"compiled": False, "reason": f"{compiler.VARIABLE} forbids the compiled path"}
-    if all(each.library.exists() for each in builds):
+    if not any(each.problem(each.library) for each in builds):
         return {"compiled": True, "reason": f"built in {compiler.cache_folder()}"}
     if setting:
         return {"compiled": True, "reason": "to be built on first use"}

@@ -7,8 +7,14 @@ import os
 from accel_plugins.errors import SetupError
 
 
-def checks_calls() -> bool:
-    return _is_on("ACCEL_PLUGINS_CHECK")
+def check_setting() -> bool | None:
+    """Say whether the user wants calls compared before they run, or not at all, or ``None`` for neither."""
+    return _is_on("ACCEL_PLUGINS_CHECK") if os.environ.get("ACCEL_PLUGINS_CHECK") else None
+
+
+def handles_failures() -> bool:
+    """Say whether the program has told torch's NCCL, and so us, not to end the process on a failure."""
+    return os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") in ("0", "2")
 
 
 def forbids_deriving() -> bool:
@@ -24,9 +30,9 @@ def stall_seconds() -> float:
     return _seconds("ACCEL_PLUGINS_STALL_SECONDS", 60)
 
 
-def lost_seconds() -> float:
-    """Return how long a rank has to answer a roll call."""
-    return _seconds("ACCEL_PLUGINS_LOST_SECONDS", 1.5)
+def lost_seconds() -> float | None:
+    """Return how long a rank may be silent before that alone makes it lost, if the user has said so."""
+    return _seconds("ACCEL_PLUGINS_LOST_SECONDS", 0) if os.environ.get("ACCEL_PLUGINS_LOST_SECONDS") else None
 
 
 def _is_on(name: str) -> bool:

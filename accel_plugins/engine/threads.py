@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import queue
 import threading
@@ -11,6 +12,9 @@ from typing import TypeVar
 Result = TypeVar("Result")
 #: An idle worker ends only in a process with many threads: Python 3.12 could start no other for ``atexit``.
 _IDLE_SECONDS, _MANY_THREADS = 2.0, 16
+
+
+_PREFIX = "accel-plugins "
 
 
 class Abandoned(Exception):
@@ -24,7 +28,7 @@ class EngineThread(threading.Thread):
     device: object = None
 
     def __init__(self, name: str, target: Callable[[], object]) -> None:
-        super().__init__(target=target, name=f"accel-plugins {name}", daemon=True)
+        super().__init__(target=target, name=_PREFIX + name, daemon=True)
 
 
 class Latch:
@@ -51,10 +55,14 @@ class Latch:
 
 
 class Worker:
-    """Runs jobs one after another, on a thread that starts on need. It calls ``prepare`` before each."""
+    """Runs jobs one after another, on a thread that starts on need.
 
-    def __init__(self, name: str, prepare: Callable[[], None]) -> None:
-        self._name, self._prepare = name, prepare
+    :param prepare: Is called before each job, which runs even if this raises.
+    :param fail: Is given whatever either raises.
+    """
+
+    def __init__(self, name: str, prepare: Callable[[], None], fail: Callable[[BaseException], None]) -> None:
+        self._name, self._prepare, self._fail = name, prepare, fail
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
@@ -67,9 +75,16 @@ class Worker:
                 self._jobs.put(job)
                 if self._thread is None:  # noted before it starts, so that a signal handler starts no second
                     self._thread = EngineThread(self._name, self._work)
-                    self._thread.start()
+                    try:
+                        self._thread.start()
+                    except RuntimeError:
+                        self._thread = None
+                        raise
                 return
         job()
+
+    def is_current(self) -> bool:
+        return self._thread is threading.current_thread()
 
     def stop(self, timeout: float) -> None:
         """Run what is queued, and end the thread."""
@@ -82,9 +97,15 @@ class Worker:
 
     def _work(self) -> None:
         while job := self._next_job():
-            self._prepare()
-            job()
+            self._run(self._prepare)
+            self._run(job)
             del job  # it may hold tensors
+
+    def _run(self, function: Callable[[], object]) -> None:
+        try:
+            function()
+        except BaseException as error:
+            self._fail(error)
 
     def _next_job(self) -> Callable[[], object] | None:
         while True:
@@ -95,6 +116,10 @@ class Worker:
                     if self._jobs.empty() and threading.active_count() > _MANY_THREADS:
                         self._thread = None
                         return None
+
+
+def is_programs_thread() -> bool:
+    return not isinstance(threading.current_thread(), EngineThread)
 
 
 def first(items: Iterable[Result]) -> Result | None:
@@ -129,3 +154,23 @@ def call_with_timeout(name: str, function: Callable[[], Result], timeout: float)
     if not results:
         raise Abandoned(name)
     return results[0]
+
+
+def _leave_garbage_to_the_program(phase: str, info: dict[str, int]) -> None:
+    """Have a collection on one of these threads find nothing, by holding all that it looks at.
+
+    A finalizer that waits for a Work would otherwise wait for the very thread that it has interrupted.
+    """
+    if phase == "stop":
+        _held.clear()
+        return
+    # Not current_thread(), which would make an object for a thread that Python didn't start.
+    thread = threading._active.get(threading.get_ident())  # type: ignore[attr-defined]
+    if thread and thread.name.startswith(_PREFIX) and thread.name != _PREFIX + CALLBACKS:
+        _held.extend(map(gc.get_objects, range(info["generation"] + 1)))
+
+
+#: The one thread that runs the program's code.
+CALLBACKS = "callbacks"
+_held: list[object] = []
+gc.callbacks.append(_leave_garbage_to_the_program)

@@ -94,11 +94,16 @@ class ProcessGroup(ProcessGroupWrapper):
         super().shutdown()
 
     def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> dist.ProcessGroup:
-        return create_group(
+        made = create_group(
             self._backend, store=store, rank=rank, size=world_size, timeout=self._timeout, device=self._device
         )
+        for group in _engine_groups(made):
+            group.health.is_handled = True  # the Manager asks `errored` before it commits a step
+        return made
 
     def _report(self, error: Exception) -> None:
+        for group in _engine_groups(self._pg):
+            group.health.is_reported = True
         self._error = self._error or error
 
 

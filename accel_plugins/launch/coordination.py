@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import os
-import pickle
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from accel_plugins import launcher_variables
 from accel_plugins.errors import SetupError
+from accel_plugins.launch import wire_format
 from accel_plugins.launch.process import START_SECONDS
 from accel_plugins.launch.reply import Reply
 from accel_plugins.launch.target import Placement
@@ -123,12 +123,14 @@ class Launched:
     def share(self, replies: list[Reply], timeout: float) -> list[Reply]:
         keys = [f"reply{self._call}/{rank}" for rank in range(self._place.world_size)]
         try:
-            self._store.set(keys[self._place.rank], pickle.dumps(replies[0]))  # type: ignore[arg-type]
+            self._store.set(keys[self._place.rank], wire_format.dumps(replies[0]))
             self._store.wait(keys, timedelta(seconds=timeout + _SLACK_SECONDS))
-            shared = [pickle.loads(reply) for reply in self._store.multi_get(keys)]
+            shared = [wire_format.loads(reply) for reply in self._store.multi_get(keys)]
             self._store.delete_key(f"reply{self._call - 1}/{self._place.rank}")
         except RuntimeError as error:
             raise SetupError(f"lost touch with the command on another rank: {error}") from error
+        except ValueError as error:
+            raise SetupError(f"another rank's reply in the store can't be read: {error}") from error
         self._call += 1
         return shared
 

@@ -8,19 +8,31 @@ from collections.abc import Mapping
 
 from accel_plugins import Capabilities, Plugin, Probe, Support
 
-# MPI counts in an int. The engine cuts up anything larger.
-_MOST_BYTES = 2**30
-_BYTES = Support(dtypes=["uint8"], max_bytes=_MOST_BYTES)
-_REDUCIBLE = (
-    # MPI_MIN and MPI_MAX may lose a NaN, and MPI has no 16-bit floats. The engine derives those.
-    Support(dtypes=["float32", "float64"], reduce_ops=["sum", "product"], max_bytes=_MOST_BYTES),
-    Support(
-        dtypes=["int8", "int16", "int32", "int64"],
-        reduce_ops=["sum", "product", "min", "max", "band", "bor", "bxor"],
-        max_bytes=_MOST_BYTES,
-    ),
-    # In MPI_MIN and MPI_MAX, MPICH 4.0.2 compares unsigned bytes as if they were signed.
-    Support(dtypes=["uint8"], reduce_ops=["sum", "product", "band", "bor", "bxor"], max_bytes=_MOST_BYTES),
+
+def _most_bytes(ranks: int) -> int:
+    """MPI counts in an int, and Open MPI multiplies a count by the ranks. The engine cuts what is larger."""
+    return 2**30 // ranks
+
+
+def _max_tag() -> int:
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
+
+
+_BYTES = Support(dtypes=["uint8"], max_bytes=_most_bytes)
+_BITWISE = ("band", "bor", "bxor")
+_REDUCIBLE = tuple(
+    Support(dtypes=dtypes, reduce_ops=reduce_ops, max_bytes=_most_bytes)
+    for dtypes, reduce_ops in (
+        # MPI_MIN and MPI_MAX may lose a NaN, and MPI has no 16-bit floats. The engine derives those.
+        (["float32", "float64"], ["sum", "product"]),
+        (["int32", "int64"], ["sum", "product", "min", "max", *_BITWISE]),
+        # Open MPI's vector kernels saturate a sum of these, where torch wraps round.
+        (["int8", "int16"], ["product", "min", "max", *_BITWISE]),
+        # In MPI_MIN and MPI_MAX, MPICH 4.0.2 compares unsigned bytes as if they were signed.
+        (["uint8"], ["product", *_BITWISE]),
+    )
 )
 _LAUNCHER_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID")
 
@@ -44,8 +56,9 @@ class Mpi(Plugin):
             "barrier": Support(),
         },
         tags=True,
+        max_tag=_max_tag,
         any_source=True,
-        abort=True,
+        # No `abort`: MPI can't cancel a collective, and goes on writing to its buffers.
         independent_p2p=True,
     )
 

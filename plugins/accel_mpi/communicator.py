@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 import zlib
 from collections.abc import Sequence
@@ -47,8 +46,6 @@ class Requests:
     def wait(self, timeout: float) -> bool:
         started = time.monotonic()
         while not self._test():
-            if self._owner.aborted.is_set():
-                raise RuntimeError("the MPI communicator was aborted")
             if (waited := time.monotonic() - started) >= timeout:
                 return False
             if waited < _SPIN_SECONDS:
@@ -81,7 +78,6 @@ class MpiCommunicator(Communicator):
         _check_threads()
         ranks = _ranks_in_world(group)
         self.pending: set[Requests] = set()
-        self.aborted = threading.Event()
         everyone = MPI.COMM_WORLD.Get_group()
         members = everyone.Incl(ranks)
         # Only the members make this call. The tag keeps apart groups that threads make at the same time.
@@ -91,9 +87,6 @@ class MpiCommunicator(Communicator):
         everyone.Free()
 
     def transfer(self, sends: Sequence[Message], recvs: Sequence[Message]) -> Handle:
-        for message in (*sends, *recvs):
-            if message.tag > _SAFE_TAG and message.tag > (limit := MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 0):
-                raise ValueError(f"the tag is {message.tag}, but this MPI library's largest is {limit}")
         requests = [
             self._comm.Irecv(_buffer(each.tensor), MPI.ANY_SOURCE if each.peer < 0 else each.peer, each.tag)
             for each in recvs
@@ -128,9 +121,6 @@ class MpiCommunicator(Communicator):
 
     def barrier(self) -> Handle:
         return Requests(self, [self._comm.Ibarrier()])
-
-    def abort(self) -> None:
-        self.aborted.set()
 
     def close(self) -> None:
         if MPI.Is_finalized():

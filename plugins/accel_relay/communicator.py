@@ -29,6 +29,9 @@ class RelayCommunicator(Communicator):
             self._carrier.notice_packets()
         self._connections.fates.check()
 
+    def dead_peers(self) -> list[int]:
+        return self._connections.fates.dead_peers()
+
     def abort(self) -> None:
         self._connections.abort()
         if isinstance(self._carrier, Frames):

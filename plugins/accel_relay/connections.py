@@ -64,8 +64,8 @@ class Connections:
     """One gloo group, and the threads that wait in it."""
 
     def __init__(self, group: GroupInfo) -> None:
-        mesh = Mesh(group)
-        self._gloo, self.fates = mesh.owner, Fates(group, mesh)
+        self._mesh = Mesh(group)
+        self.fates = Fates(group, self._mesh)
         self._one_thread, self.threads = Threads(limit=1), Threads()
         #: For sends whose receives may be long in coming.
         self.spare_threads = Threads(limit=4)
@@ -74,10 +74,10 @@ class Connections:
         self._is_cut = False
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> Posted:
-        return self._post(self._gloo.send, tensor, peer, tag)
+        return self._post(self._mesh.send, tensor, peer, tag)
 
     def recv(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> Posted:
-        return self._post(self._gloo.recv, tensor, peer, tag)
+        return self._post(self._mesh.recv, tensor, peer, tag)
 
     def wait(self, posted: Posted) -> None:
         try:
@@ -119,7 +119,7 @@ class Connections:
         deadline = time.monotonic() + _JOIN_SECONDS
         for threads in (self.threads, self.spare_threads, self._one_thread):
             threads.stop(deadline)
-        del self._gloo, self.fates
+        del self._mesh, self.fates
 
     def _end_waits(self) -> None:
         self._is_cut = True
@@ -128,7 +128,7 @@ class Connections:
 
     def _post(self, method: Callable[..., Any], tensor: torch.Tensor, peer: int, tag: int) -> Posted:
         try:
-            return Posted(method([tensor], peer, tag), peer)
+            return Posted(method(tensor, peer, tag), peer)
         except RuntimeError as error:
             raise self.fates.error(peer) from error
 

@@ -35,7 +35,7 @@ class Fates:
     """What has become of each peer, and this rank's own end."""
 
     def __init__(self, group: GroupInfo, mesh: Mesh) -> None:
-        self._mesh, self._gloo, self._global_ranks = mesh, mesh.owner, group.global_ranks
+        self._mesh, self._global_ranks = mesh, group.global_ranks
         self._peers = [peer for peer in range(group.size) if peer != group.rank]
         self._words = bytearray(group.size)
         self._connected = set(self._peers)
@@ -48,8 +48,8 @@ class Fates:
         words, receipt = torch.frombuffer(self._words, dtype=torch.uint8), _byte()
         for peer in self._peers:
             try:
-                self._posted.append(self._gloo.recv([words[peer : peer + 1]], peer, _WORD_TAG))
-                self._posted.append(self._gloo.send([receipt], peer, _RECEIPT_TAG))
+                self._posted.append(self._mesh.recv(words[peer : peer + 1], peer, _WORD_TAG))
+                self._posted.append(self._mesh.send(receipt, peer, _RECEIPT_TAG))
             except RuntimeError:
                 self._note_closed(peer)
 
@@ -67,13 +67,17 @@ class Fates:
             peer = next((each for each, _ in self._lost if self._words[each] == _SILENT), peer)
         return PeerLost(f"rank {self._global_ranks[peer]} has {_DEEDS[self._words[peer]]}")
 
+    def dead_peers(self) -> list[int]:
+        self._look()
+        return [peer for peer, _ in self._lost if self._words[peer] == _SILENT]
+
     def leave(self) -> None:
         """A peer's gloo sends the receipt once it has read all that came before the request for it."""
         self._say(_LEFT)
         deadline, receipts = time.monotonic() + _GOODBYE_SECONDS, []
         for peer in self._peers:
             with contextlib.suppress(RuntimeError):
-                receipts.append(self._gloo.recv([_byte()], peer, _RECEIPT_TAG))
+                receipts.append(self._mesh.recv(_byte(), peer, _RECEIPT_TAG))
         for receipt in receipts:
             with contextlib.suppress(RuntimeError):
                 receipt.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.002)))
@@ -86,13 +90,13 @@ class Fates:
     def _say(self, word: int) -> None:
         for peer in self._peers:
             with contextlib.suppress(RuntimeError):
-                self._posted.append(self._gloo.send([_byte(word)], peer, _WORD_TAG))
+                self._posted.append(self._mesh.send(_byte(word), peer, _WORD_TAG))
 
     def _cut(self) -> None:
         """Close every connection, which frees all waits here and at the peers. Gloo's abort frees none."""
         for peer in self._peers:
             with contextlib.suppress(RuntimeError):
-                self._gloo.recv([_byte()], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                self._mesh.recv(_byte(), peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def _look(self) -> None:
         with self._lock:
@@ -101,7 +105,7 @@ class Fates:
             if self._sockets < before or self._is_blind():
                 for peer in sorted(self._connected):
                     try:
-                        self._gloo.recv([_byte()], peer, _UNUSED_TAG)
+                        self._mesh.recv(_byte(), peer, _UNUSED_TAG)
                     except RuntimeError:
                         self._note_closed(peer)
             self._next_look = time.monotonic() + (_TRIAL_SECONDS if self._is_blind() else _LOOK_SECONDS)

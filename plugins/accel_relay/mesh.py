@@ -9,10 +9,11 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
+import torch
 from torch.distributed import ProcessGroupGloo, Store
 
 from accel_plugins import GroupInfo
@@ -34,6 +35,12 @@ class Mesh(Sockets[Any]):
     def __init__(self, group: GroupInfo) -> None:
         self._device = _device()
         super().__init__(lambda: self._connect(group))
+
+    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Any:
+        return _unprofiled(self.owner.send, tensor, peer, tag)
+
+    def recv(self, tensor: torch.Tensor, peer: int, tag: int) -> Any:
+        return _unprofiled(self.owner.recv, tensor, peer, tag)
 
     def _connect(self, group: GroupInfo) -> Any:
         options, store, ended = _Gloo._Options(), _TimedStore(group), threading.Event()
@@ -105,6 +112,15 @@ class _TimedStore(Store):
                 raise TimeoutError("a rank has not given its address within the group's timeout")
             time.sleep(pause)
             pause = min(pause * 1.3, 0.05)
+
+
+def _unprofiled(post: Callable[..., Any], tensor: torch.Tensor, peer: int, tag: int) -> Any:
+    """A Work that is made under the profiler writes to its events when it ends, though they may be freed."""
+    try:
+        torch.autograd._enable_record_function(False)
+        return post([tensor], peer, tag)
+    finally:
+        torch.autograd._enable_record_function(True)
 
 
 def _device() -> Sockets[Any]:

@@ -29,7 +29,7 @@ class Threads:
         """Say whether a job would start at once. This starts a thread if it takes one."""
         with self._lock:
             if len(self._threads) < min(self._unfinished + 1, self._limit):
-                thread = threading.Thread(target=self._work, name="relay", daemon=True)
+                thread = threading.Thread(target=self._work, name="accel-plugins relay", daemon=True)
                 try:
                     thread.start()
                 except RuntimeError:  # Python 3.12 starts none once the interpreter is exiting

@@ -83,6 +83,8 @@ class Simccl(Plugin):
         return common(
             ops={"transfer": Support(), "all_gather": Support(), "all_reduce": _REDUCED},
             stream_ordered=True,
+            # It is this library's kernels that raise, so a plugin with another doesn't inherit that.
+            raises_on_stream=type(self).communicator is Simccl.communicator,
             supports_coalescing=settings.coalesces(),
             independent_p2p=not settings.coalesces(),
         )

@@ -10,7 +10,7 @@ from torch._C._distributed_c10d import Backend, ErrorType
 
 import accel_plugins
 from accel_plugins.bridge import estimates
-from ranks import run_ranks
+from ranks import UNCHECKED, run_ranks
 from timing import shorten_timeout
 from toy_backends import TransferOnly, store, toy
 
@@ -220,4 +220,4 @@ def test_a_communicator_is_told_about_the_call_only_if_it_asks():
         return Curious.calls
 
     plugin = toy(Curious, ops={"barrier": accel_plugins.Support()})
-    assert run_ranks(main, 2, "toy", plugins=[plugin])[0] == [((), {}), ("broadcast", 2, 60), ("send", 1, 60)]
+    assert run_ranks(main, 2, "toy", plugins=[plugin], env=UNCHECKED)[0] == [((), {}), ("broadcast", 2, 60), ("send", 1, 60)]

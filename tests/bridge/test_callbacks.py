@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from losing_ranks import meet
-from ranks import run_ranks
+from ranks import UNCHECKED, run_ranks
 from sim_ranks import on_every_backend, run_on
 from timing import shorten_timeout
 from toy_backends import store, toy
@@ -158,7 +158,7 @@ def test_a_callback_and_the_program_never_pair_their_collectives_silently(backen
         store().set("failed", "")
         return str(raised.value)
 
-    message = run_ranks(main, 2, backend, plugins=[toy()])[0]
+    message = run_ranks(main, 2, backend, plugins=[toy()], env=UNCHECKED)[0]
     assert backend == "toy" or ("from the program" in message and "from a callback of" in message)
 
 
@@ -179,7 +179,7 @@ def test_on_a_stream_ordered_library_callbacks_run_in_program_order():
         order.append("program")
         return order
 
-    for env in ({}, {"ACCEL_PLUGINS_CHECK": "1"}):
+    for env in ({}, UNCHECKED):
         assert run_on("simccl", main, env=env) == [["nested", "program"]] * 2
 
 
@@ -246,6 +246,8 @@ def test_each_of_torchs_hooks_trains_with_several_buckets_as_it_does_one_bucket_
         for name, (hook, state) in _hooks().items():
             if "bf16" in name and not dist.is_nccl_available():
                 continue  # DDP refuses these hooks in such a build, whatever the backend
+            if name.startswith("per ") and device == "cpu":
+                continue  # these take NCCL's value of an all_gather's future, and fail on gloo too
             buckets = set()
 
             def one_at_a_time(state, bucket, hook=hook, buckets=buckets):

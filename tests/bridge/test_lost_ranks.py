@@ -76,7 +76,7 @@ def test_on_another_host_silence_tells_of_a_death_even_while_the_stores_connecti
         meet("made", rank, range(2))
         if rank == 0:
             die()
-        while not pulse._has_exited(int(store().get("pid"))):
+        while pulse._state(int(store().get("pid"))) != "ended":
             time.sleep(0.01)
         other = server.clone()
         asked = ThreadPoolExecutor().submit(lambda: (time.sleep(0.1), lost_ranks())[1])

@@ -50,6 +50,23 @@ def _():
     return os.waitpid(child, 0)[1] & 0x7F == signal.SIGSEGV
 
 
+@fault_of("names:name_our_backends")
+def _():
+    return dist.group.WORLD._get_backend_name() == "custom"
+
+
+@fault_of("names:place_tensors_without_shards")
+def _():
+    from torch.distributed._shard import sharded_tensor
+
+    tensor = sharded_tensor.init_from_local_shards([sharded_tensor.Shard.from_tensor_and_offsets(torch.ones(1), [0], 0)], 1)
+    tensor.local_shards().clear()
+    try:
+        return tensor.device.type == "cuda"
+    except (AssertionError, RuntimeError) as error:
+        return "CUDA" in str(error) or "NVIDIA" in str(error)
+
+
 @fault_of("lazy_bits:pass_to_engine")
 def _():
     dist.all_gather_into_tensor(output := torch._neg_view(torch.zeros(1)), torch.ones(1))

@@ -27,7 +27,7 @@ from accel_plugins import (
 from collective_checks import check_collectives
 from losing_ranks import meet
 from python_frames import engine_frames, everyday_calls
-from ranks import COMPILED, run_ranks
+from ranks import UNCHECKED, COMPILED, run_ranks
 from sim_ranks import run_on_sim
 
 REDUCED = ("int32", "int64", "float32", "float64", "bfloat16")
@@ -98,20 +98,35 @@ def test_every_collective_is_right_whatever_the_library_lacks(library, fields):
     [
         ({}, {}),
         (NONBLOCKING, {}),
-        ({"lacks": ("CommAbort", "AlltoAll")}, {}),
+        ({"lacks": ("AlltoAll",)}, {}),
+        ({"lacks": ("CommAbort",)}, {}),
         (NONBLOCKING, {"stream": lambda self: 1}),
         ({}, {"acquire": lambda self, tensor: tensor.data_ptr()}),
     ],
-    ids=["blocking", "like nccl", "no abort and a derived call", "a stream", "a hook"],
+    ids=["blocking", "like nccl", "a derived call", "no abort", "a stream", "a hook"],
 )
-def test_planned_calls_run_in_cpp_unless_a_hook_is_overridden(library, fields, hooks):
+def test_planned_calls_run_in_cpp_unless_a_hook_is_overridden_or_nothing_aborts_them(library, fields, hooks):
     def job(rank, size):
         everyday_calls(rank, size), everyday_calls(rank, size)
         with engine_frames() as frames:
             everyday_calls(rank, size)
-        assert ("call" in frames) == ("acquire" in hooks), frames
+        assert ("call" in frames) == ("acquire" in hooks or "CommAbort" in fields.get("lacks", ())), frames
 
-    run_ranks(job, 3, "tabled", plugins=[make_plugin(library, hooks, **fields)], env=COMPILED)
+    run_ranks(job, 3, "tabled", plugins=[make_plugin(library, hooks, **fields)], env=COMPILED | UNCHECKED)
+
+
+def test_the_comparison_of_collectives_runs_in_cpp_too_and_meets_a_rank_in_python(library):
+    def job(rank, size):
+        os.environ["ACCEL_PLUGINS_COMPILED"] = str(min(rank, 1))
+        init("tabled", rank, size)
+        dist.all_reduce(total := torch.ones(1))
+        with engine_frames() as frames:
+            dist.all_reduce(total)
+        with pytest.raises(dist.DistBackendError, match="mismatch"):
+            dist.broadcast(total, int(rank == 2))
+        return total.item(), "call" in frames
+
+    assert run_ranks(job, 3, plugins=[make_plugin(library)]) == [(9, True), (9, False), (9, False)]
 
 
 def test_the_declaration_follows_the_table_and_the_library(library):

@@ -17,7 +17,7 @@ import accel_plugins
 from accel_plugins import CclCommunicator, CclPlugin, CclTable
 from losing_ranks import meet
 from python_frames import engine_frames
-from ranks import COMPILED
+from ranks import UNCHECKED, COMPILED
 from sim_ranks import NARROW, run_on_sim
 from timing import shorten_timeout
 from toy_backends import init, store
@@ -45,6 +45,7 @@ def run(build_library):
             return main(rank)
 
         env = {"STREAMED_LIBRARY": build_library("streamed"), "ACCEL_PLUGINS_SIM_SCHEDULE": schedule}
+        env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
         return run_on_sim(in_rank, 2, env=COMPILED | env, **options)
 
     return run
@@ -177,6 +178,8 @@ def test_an_aborted_and_destroyed_group_keeps_nothing_alive(run):
     def main(rank):
         group = dist.new_group()
         dist.all_reduce(full(1), group=group)
+        torch.accelerator.synchronize()
+        time.sleep(0.3)  # for the library to be asked whether that went well
         meet("called", rank, range(2))
         backend = group._get_backend(torch.device("sim")).target
         kept = [weakref.ref(backend.groups[0].health)]
@@ -268,4 +271,4 @@ def test_a_library_that_is_not_stream_ordered_has_its_blocking_calls_compiled(bu
             dist.all_reduce(total := full(1).mul_(3))
         assert not frames and total.tolist() == [6] * 4
 
-    run_on_sim(main, 2, env=COMPILED | env)
+    run_on_sim(main, 2, env=COMPILED | UNCHECKED | env)

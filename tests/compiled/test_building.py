@@ -1,9 +1,12 @@
 """When the compiled path is built and used, and what ``doctor`` says of it."""
 
+import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -80,3 +83,45 @@ def test_a_setting_that_cannot_be_met_is_refused(cache, setting, words):
             init("shm", rank, size)
 
     run_ranks(main, 1, env={**cache, "ACCEL_PLUGINS_COMPILED": setting, "CXX": "no-such-compiler"})
+
+
+def spoil_by_cutting(library):
+    library.write_bytes(library.read_bytes()[:9000])
+
+
+def spoil_for_this_machine(library):
+    library.write_bytes((junk := b"another machine's") + hashlib.sha256(junk).digest())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (spoil_by_cutting, "it is damaged"),
+        (spoil_for_this_machine, "it can't be loaded"),
+        (lambda library: library.chmod(0o666), "other users can write to"),
+        pytest.param(
+            lambda library: os.chown(library, 12345, -1),
+            "belongs to another user",
+            marks=pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away"),
+        ),
+    ],
+)
+def test_a_library_that_is_spoilt_or_open_to_others_is_not_loaded_and_is_built_again(cache, spoil, words):
+    def main(rank, size):
+        with pytest.warns(UserWarning, match=words):
+            init("shm", rank, size)
+        return is_compiled(rank, size)
+
+    own = compiler.builds_for(registry.find("shm"))[0].make()
+    spoil(Path(shutil.copy(own, cache["ACCEL_PLUGINS_CACHE"])))
+    assert run_ranks(main, 2, env=cache) == [False] * 2
+    assert run_ranks(is_compiled, 2, "shm", env={**cache, "ACCEL_PLUGINS_COMPILED": "1"}) == [True] * 2
+
+
+def test_nothing_is_built_in_a_folder_that_others_can_write_to(cache):
+    def main(rank, size):
+        with pytest.raises(SetupError, match=r"other users can write to .*Set ACCEL_PLUGINS_CACHE"):
+            init("shm", rank, size)
+
+    os.chmod(cache["ACCEL_PLUGINS_CACHE"], 0o777)
+    run_ranks(main, 1, env={**cache, "ACCEL_PLUGINS_COMPILED": "1"})

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import accel_plugins
 from accel_plugins.cli import main as command
-from ranks import run_ranks
+from ranks import UNCHECKED, run_ranks
 from toy_backends import toy
 
 
@@ -85,4 +85,4 @@ def test_a_real_call_takes_the_explained_route_and_the_recorder_keeps_it(tmp_pat
                 f"{report['algorithm']} in {len(report['steps'])} step(s). The plugin has"
             )
 
-    run_ranks(main, 4, "toy", plugins=[toy()])
+    run_ranks(main, 4, "toy", plugins=[toy()], env=UNCHECKED)

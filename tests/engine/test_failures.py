@@ -13,7 +13,6 @@ from accel_plugins.engine.supervision import health
 from ranks import run_ranks
 from toy_backends import TransferOnly, init, store, toy
 
-CHECKED = {"ACCEL_PLUGINS_CHECK": "1"}
 
 
 def stick_in_c():
@@ -121,8 +120,8 @@ def test_a_failed_check_stops_an_idle_group():
     run_ranks(main, 1, "toy", plugins=[toy(Unplugged)])
 
 
-@pytest.mark.parametrize(("backend", "env"), [("toy", CHECKED), ("shm", {})])
-def test_a_mismatch_shows_each_ranks_call_and_leaves_the_group_usable(backend, env):
+@pytest.mark.parametrize("backend", ["toy", "shm"])
+def test_a_mismatch_shows_each_ranks_call_and_leaves_the_group_usable(backend):
     def main(rank, size):
         ones = torch.ones
         for first, second, call in [
@@ -148,24 +147,21 @@ def test_a_mismatch_shows_each_ranks_call_and_leaves_the_group_usable(backend, e
         dist.all_to_all_single(output := torch.empty(2), torch.full([2], float(rank)), *splits)
         assert output.tolist() == [0, 1]
 
-    run_ranks(main, 2, backend, plugins=[toy()], env=env)
+    run_ranks(main, 2, backend, plugins=[toy()])
 
 
-@pytest.mark.parametrize("late", [0, 1])
-def test_with_the_check_on_a_wrong_receive_never_reaches_the_vendor(late):
+def test_a_wrong_receive_never_reaches_the_vendor_and_its_sender_is_told():
     class Careless(TransferOnly):
         def transfer(self, sends, recvs):
-            store().set("posted", "")
+            assert all(each.tensor.nbytes != 8 for each in recvs)
             return super().transfer(sends, recvs)
 
     def main(rank, size):
-        if rank == late:
-            store().wait(["posted"])
-        with pytest.raises(DistBackendError, match=r"sends float32\[1000000\]"):
+        with pytest.raises(DistBackendError, match=r"rank 0 sent float32\[1000000\]"):
             dist.recv(torch.empty(2), 0) if rank else dist.send(torch.ones(1_000_000), 1)
         store().set(f"done{rank}", ""), store().wait(["done0", "done1"])
 
-    run_ranks(main, 2, "toy", plugins=[toy(Careless)], env=CHECKED)
+    run_ranks(main, 2, "toy", plugins=[toy(Careless)])
 
 
 def test_a_forked_child_is_told_not_to_wait_for_its_parents_work():

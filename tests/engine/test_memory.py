@@ -73,9 +73,7 @@ def test_an_output_that_is_resized_in_flight_is_an_error_on_that_rank_alone(back
             assert tensor.unique().tolist() == [2]
         else:
             works = dist.all_reduce(tensor, async_op=True), dist.irecv(received, 1)
-            with pytest.raises(RuntimeError, match="not resizable"):
-                received.resize_(2 * COUNT)
-            tensor.untyped_storage().resize_(0), received.untyped_storage().resize_(8 * COUNT)
+            tensor.untyped_storage().resize_(0), received.resize_(2 * COUNT)
             store().set("resized", "")
             for work in works:
                 with pytest.raises(dist.DistBackendError, match="resized while it ran"):

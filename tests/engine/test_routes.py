@@ -9,7 +9,7 @@ import accel_plugins
 from accel_plugins import Communicator, Support
 from accel_shm.communicator import ShmCommunicator
 from collective_checks import check_collectives
-from ranks import run_ranks
+from ranks import UNCHECKED, run_ranks
 from toy_backends import TransferOnly, toy
 
 SUM_AND_MAX = Support(dtypes=["float32", "uint8"], reduce_ops=["sum", "max"])
@@ -64,7 +64,7 @@ def test_the_vendors_collective_is_used_exactly_where_it_gives_the_right_answer(
             assert vendor.reductions == ([native] if native else [])
             assert bool(vendor.batches) == (native is None)
 
-    run_ranks(main, 2, "toy", plugins=[toy(WithAllReduce, ops={"all_reduce": SUM_AND_MAX})])
+    run_ranks(main, 2, "toy", plugins=[toy(WithAllReduce, ops={"all_reduce": SUM_AND_MAX})], env=UNCHECKED)
 
 
 def test_the_optional_hooks_hide_no_method_of_a_vendors_other_base_class():
@@ -101,7 +101,7 @@ def test_the_plugin_names_the_algorithm_for_each_size():
         with pytest.raises(ValueError, match=r"gives 'spiral' for 48 bytes and 4 rank.* one of: doubling"):
             dist.all_reduce(torch.ones(12))
 
-    run_ranks(main, 4, "toy", plugins=[toy(algorithms={"all_reduce": wish})])
+    run_ranks(main, 4, "toy", plugins=[toy(algorithms={"all_reduce": wish})], env=UNCHECKED)
 
 
 def test_native_only_names_what_would_be_derived_and_leaves_the_group_usable():
@@ -157,7 +157,7 @@ def test_a_native_uneven_all_to_all_serves_splits_and_lists():
         assert not accel_plugins.get_communicator().batches
 
     run_ranks(
-        main, 2, "toy", plugins=[toy(Uneven, ops={"all_to_all_v": Support(dtypes=["uint8"], aligned_to=256)})]
+        main, 2, "toy", plugins=[toy(Uneven, ops={"all_to_all_v": Support(dtypes=["uint8"], aligned_to=256)})], env=UNCHECKED
     )
 
 

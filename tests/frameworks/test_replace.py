@@ -45,7 +45,7 @@ def test_every_request_for_gloo_is_served_by_the_other_and_that_is_logged_once(b
         groups = [dist.group.WORLD, *(dist.new_group(backend=request) for request in requests)]
         assert {server(group) for group in groups} == {f"{backend.title()}Communicator"}
         assert (dist.get_backend(), dist.Backend("GLOO")) == (backend, "gloo")
-        assert {group.name() for group in groups} == {"custom"}  # the default backend, which DDP looks for
+        assert {group.name() for group in groups} == {backend}  # the default backend, which DDP looks for
         dist.monitored_barrier()
         dist.monitored_barrier(dist.new_group([0], backend="gloo"), wait_all_ranks=True)
         return [record.getMessage() for record in log.buffer]

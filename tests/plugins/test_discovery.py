@@ -52,7 +52,7 @@ def test_a_blocked_plugin_is_never_imported_and_the_others_work(tmp_path, monkey
     monkeypatch.setenv("ACCEL_PLUGINS_BLOCK", "crashccl, typo")
     script = """
 import accel_plugins, pytest, subprocess, sys
-assert init("goodccl") == "custom"
+assert init("goodccl") == "goodccl"
 with pytest.raises(accel_plugins.SetupError, match="blocked.*ake it out of ACCEL_PLUGINS_BLOCK"):
     accel_plugins.init_process_group("crashccl")
 doctor = subprocess.run([sys.executable, "-m", "accel_plugins", "doctor"], capture_output=True, text=True)
@@ -76,7 +76,7 @@ assert not {"accel_plugins.engine", "accel_shm.communicator", "rich", "click"} &
 assert dist.get_default_backend_for_device("mtia") == "cardccl"
 assert "ipu" not in dist.Backend.default_device_backend_map
 assert init(None) == init("cpu:gloo") == "gloo"
-assert init("goodccl") == init("cpu:goodccl") == "custom"
+assert init("goodccl") == init("cpu:goodccl") == "goodccl"
 assert "no libfoo.so" in init("raisesccl") and "SystemExit" in init("exitsccl")
 assert "twin1:Backend" in init("twinccl") and "twin2:Backend" in init("twinccl")
 assert "no_such_vendor is not installed" in init("absentccl")
@@ -90,7 +90,7 @@ assert "MPI" in init("mpi")
 )
 def test_a_plugin_that_imports_torch_may_be_imported_before_it(tmp_path, first):
     install(tmp_path, "eager", "eagerccl", top="import torch")
-    run(tmp_path, f"{first}\n{INIT}\nassert init('eagerccl') == 'custom', init('eagerccl')")
+    run(tmp_path, f"{first}\n{INIT}\nassert init('eagerccl') == 'eagerccl', init('eagerccl')")
 
 
 def test_registering_a_taken_name_is_refused_and_torchs_backend_still_works():

@@ -187,7 +187,7 @@ def test_a_handle_holds_its_tensors_until_it_ends_or_the_group_does():
         check_collectives(rank, size)
         assert not any(each.held for each in Holding.made)
         dist.irecv(torch.empty(3), 1 - rank)
-        assert sum(len(each.held) for each in Holding.made) == 1
+        assert sum(len(each.held) for each in Holding.made) == 2  # with its header
         dist.barrier()
         meet("passed", rank, range(size))  # leaving fails the peer's receive, and so its barrier
         dist.destroy_process_group()

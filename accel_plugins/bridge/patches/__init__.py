@@ -47,6 +47,13 @@ PATCHES = {
         "Python",
         "split_group copies a Python backend's options, and before 2.16 crashes on a rank that is left out.",
     ),
+    "names:name_our_backends": Patch(
+        None,
+        'A group calls every backend from outside torch "custom", for which TorchRec skips its all_to_all.',
+    ),
+    "names:place_tensors_without_shards": Patch(
+        None, "A ShardedTensor with no local shard takes every backend but gloo for CUDA's."
+    ),
     "lazy_bits:pass_to_engine": Patch(
         None,
         "An output with the lazy conjugate or negative bit is replaced by a copy, so its result is lost.",

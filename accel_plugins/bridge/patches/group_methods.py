@@ -72,7 +72,7 @@ def guard_split_group() -> None:
                 for device in more.get("device_types") or self._device_types
                 if not unwrap(self, device)
             ]
-            if others and self.name() != "custom":  # NCCL needs every rank to take part
+            if others and self.name() != backend.name:  # NCCL needs every rank to take part
                 original(self, ranks, timeout, opts, *rest, **{**more, "device_types": others})
             return None
 

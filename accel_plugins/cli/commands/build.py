@@ -32,7 +32,7 @@ def build(imports: tuple[str, ...]) -> None:
         except Exception as error:  # one broken plugin must not keep the others slow
             click.echo(f"Passing over {plugin.name}: {error}", err=True)
     for each in dict.fromkeys(builds):
-        was_built, start = each.library.exists(), time.monotonic()
+        was_built, start = each.problem(each.library) is None, time.monotonic()
         if not was_built:
             click.echo(f"Compiling {each.source.name}")
         library = each.make("do without: every backend also runs in Python")

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from accel_plugins.conformance.faults.scenario import Account, Scenario
 from accel_plugins.conformance.outcome import Outcome, Verdict
 from accel_plugins.launch import Rank
+from accel_plugins.plugin import Plugin
 
 #: How long a backend may take to notice a death, an abort, Ctrl-C or the end of a timeout.
 PROMPT_SECONDS = 2.0
@@ -241,6 +242,8 @@ def play(process: Rank, scenario: Scenario) -> Account:
     # Staged failures must not overwrite the flight records of a real one.
     os.environ["TORCH_FR_DUMP_TEMP_FILE"] = os.path.join(os.devnull, "rank_")
     os.environ.setdefault("ACCEL_PLUGINS_LOST_SECONDS", "10")  # a rank on a loaded host is not lost
+    if isinstance(process.plugin, Plugin):  # a trial handles the failures that it stages
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
     trial = Trial(process, scenario)
     try:
         pkgutil.resolve_name(scenario.function)(trial, *scenario.arguments)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,7 @@ from torch.distributed import DistBackendError
 
 from accel_plugins.engine import switches
 from accel_plugins.engine.call import Call
+from accel_plugins.engine.dispatch.deferred import ENTRY
 from accel_plugins.engine.execution.callbacks import Callbacks
 from accel_plugins.engine.execution.executor import Executor
 from accel_plugins.engine.execution.lane import Judge, Lane
@@ -24,6 +26,7 @@ from accel_plugins.engine.supervision.recorder import History, Record, Recorder
 from accel_plugins.engine.threads import call_with_timeout
 from accel_plugins.engine.transport import devices
 from accel_plugins.engine.transport.transport import Transport
+from accel_plugins.plugin import Plugin
 
 #: How many distinct calls a channel remembers. Sizes that depend on data never repeat.
 MAX_PLANS = 1024
@@ -39,6 +42,8 @@ class Channel:
     """
 
     _stream_priority: int
+    #: The ranks compare its calls after these have been queued.
+    compares_later: bool
     #: The group sets these. The first takes a call's device as this rank's, unless it has one. The second
     #: returns once the transports are attached, and is given a name for the call that needs them.
     settle_device: Callable[[torch.device | None], None]
@@ -54,6 +59,8 @@ class Channel:
         self._capabilities = self.declaration.capabilities
         self._plans: dict[tuple[Any, ...], Any] = {}
         self._streams: dict[tuple[torch.device, bool], Streams | None] = {}
+        #: Its calls, for the ranks to compare afterwards. A lane keeps the log in place of this.
+        self._log: deque[bytes] = deque()
         executor.quieten = self._quieten
 
     def attach(self, transports: list[Transport]) -> None:
@@ -82,9 +89,38 @@ class Channel:
         """Say whether a call has not returned, or a stream waits for one."""
         return self.executor.is_blocked() or any(streams.oldest() for streams in self._all_streams())
 
+    def owes_results(self) -> bool:
+        """Say whether a stream-ordered library has yet to finish a call that the program takes for made."""
+        pending = [record for each in self.unfinished() for record in each.records]
+        queued = [record for streams in self.ordered_streams() for record in streams.unfinished()]
+        return self._capabilities.stream_ordered and any(
+            record.is_awaited or record.call.name != "recv" for record in (*pending, *queued)
+        )
+
+    def ordered_streams(self) -> list[Streams]:
+        """Return those on which the library's calls are queued."""
+        keyed = list(self._streams.items())
+        return [each for (_, to_self), each in keyed if each and each.is_ordered and not to_self]
+
+    def check(self, plugin: Plugin) -> None:
+        """Ask that plugin's Communicators for errors. A call that ended on its stream is good only then."""
+        ended = [(streams, streams.count_ended()) for streams in self.ordered_streams()]
+        for transport in self.transports:
+            if transport.declaration.plugin is plugin:
+                transport.check()
+        if plugin is self.declaration.plugin and self.health.failure is None:
+            for streams, count in ended:
+                streams.confirmed = count
+
+    def take_log(self) -> bytes:
+        own = b"".join([self._log.popleft() for _ in range(len(self._log))])
+        return own + (lane.take_log() if (lane := self.executor.lane) else b"")
+
     def fail_pending(self) -> None:
-        self.executor.devices.make_current()  # the operations' events may be dropped here
-        self.executor.fail_pending()
+        try:
+            self.executor.devices.make_current()  # the operations' events may be dropped here
+        finally:
+            self.executor.fail_pending()
 
     def wait_for(self, operations: Iterable[Operation], patience: float) -> None:
         """Block the host until these operations and all that is on the device have ended, or have failed."""
@@ -93,7 +129,8 @@ class Channel:
             for operation in operations:
                 operation.join(deadline)
         if self.health.failure is None:
-            _wait_for_device([streams.drain for streams in self._all_streams()], min(patience, self.timeout))
+            busy = [streams for streams in self._all_streams() if streams.oldest()]
+            _wait_for_device([streams.drain for streams in busy], min(patience, self.timeout))
 
     def stop(self) -> list[Transport]:
         """End the threads of a group that has stopped. Return the transports that no call is still using."""
@@ -127,9 +164,8 @@ class Channel:
         if self.compiled is None or (calls := transport.compiled_calls) is None:
             return
         # A lane starts concurrent calls on the caller's thread.
-        can_start_here = self._capabilities.abort and not calls.may_block
         is_plain_host = transport.is_on_host and calls.stream is None
-        if not executor.is_concurrent or (can_start_here and is_plain_host):
+        if not executor.is_concurrent or (is_plain_host and not calls.may_block):
             self.lane = Lane(self.compiled, executor, transport, history, judge)
             executor.lane = self.lane.native
             self.set_timeout(self.timeout)
@@ -139,7 +175,11 @@ class Channel:
         lane, self.lane, self.executor.lane = self.lane, None, None
         return lane is None or lane.stop(timeout)
 
+    def _note_for_later(self, header: bytes, number: int) -> None:
+        (lane.log if (lane := self.executor.lane) else self._log.append)(ENTRY.pack(header, number))
+
     def _quieten(self) -> None:
+        self.health.wait_for_stop()
         for transport in self.transports:
             transport.wait_for_abort(GRACE_SECONDS)
         if self._capabilities.abort:

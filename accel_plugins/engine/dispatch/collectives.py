@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import DistBackendError
 
-from accel_plugins.engine import switches
 from accel_plugins.engine.call import Call, Reduction, Spec, Splits
-from accel_plugins.engine.dispatch import agreement, sparse
+from accel_plugins.engine.dispatch import agreement, headers, sparse
 from accel_plugins.engine.dispatch.channel import Channel, is_plain
 from accel_plugins.engine.execution import callbacks
 from accel_plugins.engine.execution.executor import MAX_BACKLOG
@@ -22,7 +20,6 @@ from accel_plugins.engine.execution.interpreter import Program, interpret
 from accel_plugins.engine.execution.lane import Planned
 from accel_plugins.engine.execution.lowering import lower
 from accel_plugins.engine.execution.operation import Operation, Stamps
-from accel_plugins.engine.execution.pins import pinned
 from accel_plugins.engine.execution.route import Route
 from accel_plugins.engine.execution.sequential import SequentialExecutor
 from accel_plugins.engine.execution.streams import Flight, Streams
@@ -39,20 +36,23 @@ class Plan:
     """A call that has been checked, and its route made ready to run.
 
     :param route: The route's summary, for the recorder.
-    :param writes: The slots of the tensors that it changes.
+    :param reads: The slots of the tensors whose values it needs. ``writes`` are those that it changes.
     :param guard: If there is one, ``run`` is its own, and first compares the ranks' calls.
     :param only_queues: ``run`` only queues work on a stream, so an async call can make it on its own thread.
     :param steps: The route itself, where a lane may run it.
+    :param logged: Its header, if the ranks compare their calls afterwards.
     """
 
     call: Call
     route: str
     run: Callable[..., None]
+    reads: range
     writes: range
     streams: Streams | None
     guard: agreement.Guard | None
     only_queues: bool
     steps: Route | None = None
+    logged: bytes = b""
 
 
 class CollectiveChannel(Channel):
@@ -68,6 +68,10 @@ class CollectiveChannel(Channel):
     def __init__(self, layout: Layout, *parts: Any) -> None:
         super().__init__(*parts)
         self._layout = layout
+        wire = layout.wire if len(layout.islands) > 1 else None
+        self.compares_later = (
+            layout.own.size > 1 and layout.own.compares_later and not (wire and wire.compares_first)
+        )
 
     def attach(self, transports: list[Transport]) -> None:
         super().attach(transports)
@@ -96,9 +100,11 @@ class CollectiveChannel(Channel):
             return False
         if plan.streams and name == "barrier":  # it holds back the host too
             return False
-        lowered = plan.steps and lower(plan.steps, transports[0], plan.guard and plan.guard.header)
+        header = plan.guard.header if plan.guard else None
+        if plan.steps is None or (lowered := lower(plan.steps, transports[0], header)) is None:
+            return False
         planned = Planned(plan.call, plan.route, key)
-        return lane.program(planned, lowered, plan.streams, make_work) if lowered else False
+        return lane.program(planned, lowered._replace(logged=plan.logged), plan.streams, make_work)
 
     def call(
         self,
@@ -123,15 +129,10 @@ class CollectiveChannel(Channel):
             tensors = (*outputs, *inputs)
             key = (name, reduction, root, splits, len(outputs), *_specs(tensors))
         plan: Plan = self._plans.get(key) or self._plan(key)
-        run, aliases = plan.run, []
-        for tensor in tensors:
-            if plan.route is sparse.SUMMARY:
-                aliases.append(tensor)  # its entries are replaced, which an alias would keep to itself
-            else:
-                if not is_plain(tensor):
-                    self._check_memory(name, tensor, len(aliases) in plan.writes)
-                # `.data` is an alias outside autograd: changing it doesn't count against the caller's tensor.
-                aliases.append(tensor.data)
+        run = plan.run
+        for slot, tensor in enumerate(tensors):
+            if plan.route is not sparse.SUMMARY and not is_plain(tensor):
+                self._check_memory(name, tensor, slot in plan.writes)
             if tensor.is_inference() and run is plan.run:
                 run = torch.inference_mode()(run)
         if plan.streams is not None and not plan.only_queues:
@@ -143,42 +144,52 @@ class CollectiveChannel(Channel):
         if len(executor.pending) >= MAX_BACKLOG and (oldest := first(executor.pending)):
             oldest.join()
         record = self.recorder.collectives.add(plan.call, plan.route, timeout or self.timeout)
-        is_traced = tracing.is_active()
-        if not (is_async or is_traced or executor.backlog() or plan.streams) and self._capabilities.abort:
-            executor.run(record, run, aliases)
-            record.finished = time.monotonic()
+        if plan.logged:
+            self._note_for_later(plan.logged, record.seq)
+        operation = Operation(executor, [record], outputs)
+        if not tracing.is_active():
+            return self._start(plan, operation, run, tensors, is_async)
+        with tracing.operation(self.recorder, record, is_async):
+            return self._start(plan, operation, run, tensors, is_async)
+
+    def _start(
+        self, plan: Plan, operation: Operation, run: Program, tensors: Sequence[Tensor], is_async: bool
+    ) -> Operation | None:
+        executor, (record,) = self.executor, operation.records
+        runs_here = not is_async and executor.can_run_here()
+        if runs_here and plan.only_queues:
+            # `.data` is an alias outside autograd: changing it doesn't count against the caller's tensor.
+            self._run_here(plan, record, functools.partial(run, [tensor.data for tensor in tensors]))
             return None
-        with tracing.operation(self.recorder, record, is_async) if is_traced else contextlib.nullcontext():
-            if not is_async and executor.can_run_here():
-                self._run_here(plan, record, functools.partial(run, aliases))
-                return None
-            operation = Operation(executor, [record], outputs)
-            try:
-                if is_async and plan.route is not sparse.SUMMARY:
-                    aliases = [
-                        pinned(each, operation, slot in plan.writes) for slot, each in enumerate(tensors)
-                    ]
-                self._submit(plan, operation, functools.partial(run, aliases))
-            except (
-                BaseException
-            ):  # after a signal's exception, the call must not run behind its caller's back
-                self.health.interrupt(record)
-                operation.finish(self.health.error(record))
-                raise
-            if is_async:
-                return operation
-            try:
-                operation.wait()
-            except BaseException:
-                executor.withdraw(operation)
-                raise
+        try:
+            if plan.route is not sparse.SUMMARY:  # whose entries are replaced, which an alias would hide
+                tensors = [
+                    operation.lend(each, slot in plan.reads, slot in plan.writes)
+                    for slot, each in enumerate(tensors)
+                ]
+            job = functools.partial(run, tensors)
+            self._run_here(plan, record, job) if runs_here else self._submit(plan, operation, job)
+        except BaseException as error:
+            if not (runs_here and isinstance(error, DistBackendError)):
+                self.health.interrupt(record)  # the call must not run behind its caller's back
+            operation.finish(self.health.error(record) if self.health.failure else error)
+            raise
+        if is_async:
+            return operation
+        if runs_here:
+            operation.finish()
+        try:
+            operation.wait()
+        except BaseException:
+            executor.withdraw(operation)
+            raise
         return None
 
-    def _judge(self, key: Any, record: Record, headers: bytes, tensors: Sequence[Tensor]) -> bool:
+    def _judge(self, key: Any, record: Record, joined: bytes, tensors: Sequence[Tensor]) -> bool:
         detours = []
 
         def settle() -> None:
-            if detour := (self._plans.get(key) or self._plan(key)).guard.detour(headers):  # type: ignore[union-attr]
+            if detour := (self._plans.get(key) or self._plan(key)).guard.detour(joined):  # type: ignore[union-attr]
                 detours.append(detour)
                 detour(tensors)
 
@@ -187,8 +198,6 @@ class CollectiveChannel(Channel):
 
     def _run_here(self, plan: Plan, record: Record, job: Callable[[], None]) -> None:
         self.executor.run(record, plan.streams.on_caller_stream([record])(job) if plan.streams else job)
-        if not plan.only_queues:
-            record.finished = time.monotonic()
 
     def _submit(self, plan: Plan, operation: Operation, job: Callable[[], None]) -> None:
         if plan.streams is not None:
@@ -219,13 +228,11 @@ class CollectiveChannel(Channel):
         record, source = caller.operations[0].records[0], caller.turns.recorder
         # The ranks can compare a group's name only if all of them are in it, and a message's number never.
         name = source.name if set(declaration.global_ranks) <= set(source.global_ranks) else ""
-        key = agreement.digest(f"{name} {0 if record.call.is_p2p else record.seq}", 3)
+        key = headers.digest(f"{name} {0 if record.call.is_p2p else record.seq}", 3)
         return agreement.Origin(key, callbacks.has_earlier_unfinished(caller), f"a callback of {record}")
 
     @functools.cached_property
     def _check(self) -> agreement.CollectiveCheck:
-        if len(self._layout.islands) > 1:
-            return agreement.CollectiveCheck(self.transports[1], None)
         return agreement.CollectiveCheck(self.transports[0], next(iter(self.transports[1:]), None))
 
     def stop(self) -> list[Any]:
@@ -239,7 +246,7 @@ class CollectiveChannel(Channel):
         call = Call(name, specs[:number_of_outputs], specs[number_of_outputs:], reduction, root, splits)
         declaration, route = self._layout.own, None
         if name == "barrier" and (meet := self.early_barrier):
-            return Plan(call, "in the store.", lambda tensors: meet(), range(0), None, None, False)
+            return Plan(call, "in the store.", lambda tensors: meet(), range(0), range(0), None, None, False)
         self.early_barrier = None
         self.settle_device(specs[0].device if specs else None)
         self.connect(name)
@@ -252,29 +259,33 @@ class CollectiveChannel(Channel):
         except (TypeError, ValueError) as error:
             raise self._refusal(name, error) from None
         streams = self.streams(specs[0].device if specs else declaration.device)
-        may_use_fallback = route is None or route.uses_fallback or len(self._layout.islands) > 1
-        carriers = self.transports if may_use_fallback else self.transports[:1]
-        is_checked = declaration.size > 1 and (
-            switches.checks_calls() or any(each.capabilities.always_check for each in carriers)
+        # An all-to-all's route may depend on the other ranks' calls, so none can go by its own.
+        may_use_fallback = (
+            route is None or route.uses_fallback or route.counts or len(self._layout.islands) > 1
         )
+        carriers = self.transports if may_use_fallback else self.transports[:1]
+        is_checked = declaration.size > 1 and any(each.declaration.compares_first for each in carriers)
         if name == "barrier" and streams is not None:
             run = _then_drain(run, streams.device)
         guard = None
         if is_checked:
-            # Empty splits are equal ones, which take the route that the ranks with splits take.
-            uneven = functools.cache(lambda: self._route(replace(call, splits=((), ())))[1])
+            uneven = functools.cache(lambda: self._route(call, is_uneven=True)[1])
             guard = self._check.guard(call, route, run, uneven)
             run = guard.run
         only_queues = bool(streams and self._capabilities.stream_ordered and route)
         only_queues = only_queues and not (is_checked or (route and route.blocks_host))
-        summary, writes = (route.summary(), route.writes) if route else (sparse.SUMMARY, range(1))
-        plan = Plan(call, summary, run, writes, streams, guard, only_queues, route if self.lane else None)
+        summary = route.summary() if route else sparse.SUMMARY
+        slots = (route.reads, route.writes) if route else (range(1), range(1))
+        logged = bytes(headers.Header.of(call, route, declaration.rank)) if self.compares_later else b""
+        plan = Plan(
+            call, summary, run, *slots, streams, guard, only_queues, route if self.lane else None, logged
+        )
         self._remember(key, plan)
         return plan
 
-    def _route(self, call: Call) -> tuple[Route, Program]:
+    def _route(self, call: Call, is_uneven: bool = False) -> tuple[Route, Program]:
         transport, fallback = self.transports[0], next(iter(self.transports[1:]), None)
-        route = forms.plan(call, self._layout.own, self._layout.wire, self._layout.islands)
+        route = forms.plan(call, self._layout.own, self._layout.wire, self._layout.islands, is_uneven)
         if route.derived and (route.uses_fallback or len(self._layout.islands) == 1):
             self._permit_derived(route.derived, route.uses_fallback)
         return route, interpret(route, transport, fallback)
@@ -282,6 +293,8 @@ class CollectiveChannel(Channel):
     def _all_gather(self, output: Tensor, input: Tensor) -> None:
         """For use inside another operation."""
         self._route(Call("all_gather_into_tensor", (Spec.of(output),), (Spec.of(input),)))[1]([output, input])
+        if self.health.failure is not None:  # a call that was abandoned must not go on to change its tensor
+            raise self.health.error()
 
 
 def _specs(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:

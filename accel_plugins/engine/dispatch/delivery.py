@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from accel_plugins.communicator import Handle, Message
-from accel_plugins.engine.dispatch.agreement import MessageCheck
+from accel_plugins.engine.dispatch.envelopes import Envelopes
+from accel_plugins.engine.dispatch.headers import MessageHeader
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.transport.devices import message_buffer
 from accel_plugins.engine.transport.fit import Epilogue, run_all
@@ -34,11 +35,11 @@ class Delivery:
         recvs: Sequence[Message],
         transport: Transport,
         limits: DeviceLimits,
-        check: MessageCheck | None,
+        envelopes: Envelopes | None,
         members: Sequence[int],
     ) -> None:
         self._operation, self._sends, self._recvs = operation, sends, recvs
-        self._transport, self._limits, self._check, self._members = transport, limits, check, members
+        self._transport, self._limits, self._envelopes, self._members = transport, limits, envelopes, members
         #: Makes the operation's stream current, where its executor leaves that to this object.
         self.on_stream: Callable[[bool], AbstractContextManager[None]] | None = None
         self._needs_inference_mode = False
@@ -57,11 +58,13 @@ class Delivery:
 
     def wait(self, timeout: float) -> bool:
         if self._handle is not None:
-            # A handle may write its receive buffers when it is polled.
-            if not (torch.inference_mode()(poll) if self._needs_inference_mode else poll)(
-                self._handle, timeout
+            # A handle may write its receive buffers when it is polled, and an envelope's uses the device.
+            with (
+                torch.inference_mode() if self._needs_inference_mode else _AS_IT_IS,
+                self.on_stream(False) if self.on_stream and self._envelopes else _AS_IT_IS,
             ):
-                return False
+                if not poll(self._handle, timeout):
+                    return False
             self._handle = None
         if self._epilogue or self.on_stream:
             self._in_its_modes(functools.partial(run_all, self._epilogue), is_last=True)
@@ -79,11 +82,15 @@ class Delivery:
         afterwards: Epilogue = []
         for receiving, messages in ((False, self._sends), (True, self._recvs)):
             for message in messages:
-                if self._check is not None:
-                    compare = functools.partial(_compare, self._check, message.tensor, message, receiving)
-                    compare() if message.peer >= 0 else afterwards.append(compare)
                 message.tensor = self._dense(message.tensor, receiving, afterwards)
-        self._handle = self._transport.start_exchange(self._sends, self._recvs, self._epilogue)
+        if self._envelopes is None:
+            self._handle = self._transport.start_exchange(self._sends, self._recvs, self._epilogue)
+        else:
+            headers = [MessageHeader.of(record.call) for record in self._operation.records]
+            self._handle = self._envelopes.start(
+                [*zip(self._sends, (each for each in headers if not each.is_receive), strict=True)],
+                [*zip(self._recvs, (each for each in headers if each.is_receive), strict=True)],
+            )
         self._epilogue += afterwards
 
     def _dense(self, tensor: Tensor, receiving: bool, afterwards: Epilogue) -> Tensor:
@@ -104,7 +111,3 @@ class Delivery:
 
 
 _AS_IT_IS = contextlib.nullcontext()
-
-
-def _compare(check: MessageCheck, tensor: Tensor, message: Message, receiving: bool) -> None:
-    check.compare(tensor, message.peer, message.tag, receiving)

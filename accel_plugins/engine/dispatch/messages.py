@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.distributed import DistBackendError, PrefixStore, Store
+from torch.distributed import DistBackendError
 
 from accel_plugins.communicator import Message
-from accel_plugins.engine import switches
 from accel_plugins.engine.call import Call, Spec
-from accel_plugins.engine.dispatch.agreement import MessageCheck
 from accel_plugins.engine.dispatch.channel import Channel, is_plain
 from accel_plugins.engine.dispatch.delivery import Delivery
+from accel_plugins.engine.dispatch.envelopes import Envelopes
+from accel_plugins.engine.dispatch.headers import MessageHeader
 from accel_plugins.engine.dispatch.loopback import Loopback
 from accel_plugins.engine.execution.executor import MAX_BACKLOG
 from accel_plugins.engine.execution.lane import Planned
@@ -27,7 +27,9 @@ from accel_plugins.engine.planning.layout import Layout
 from accel_plugins.engine.supervision import tracing
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import first
+from accel_plugins.engine.transport.tensors import sharing_memory
 from accel_plugins.engine.transport.transport import Transport
+from accel_plugins.plugin import Plugin
 
 _COPIED_BYTES = 16 << 10
 
@@ -40,37 +42,37 @@ class MessageChannel(Channel):
 
     _stream_priority = -2
 
-    def __init__(self, layout: Layout, store: Store, *parts: Any) -> None:
+    def __init__(self, layout: Layout, *parts: Any) -> None:
         super().__init__(*parts)
         carrier, own = self.declaration, layout.own
         self._own, self._loopback = own, Loopback(own.limits)
-        self._store: Any = store
         self._lacks_transfer = not layout.island.supports("transfer")
         through_host = self._lacks_transfer or carrier.device.type != own.device.type
         self._route = f"transfer of {carrier.plugin.name}{', through the host' * through_host}."
         #: The group ranks that the Communicator joins, and the rank that each has there.
         self._members: Sequence[int] = ()
         self._places: dict[int, int] = {}
-        self._check: MessageCheck | None = None
-        self.checks_through_store = not carrier.capabilities.checks_messages and (
-            carrier.capabilities.always_check or switches.checks_calls()
+        self._envelopes: Envelopes | None = None
+        # Afterwards, nothing would tell which send a receive from any source has taken.
+        can_wait = carrier.compares_later and not carrier.capabilities.any_source and len(layout.islands) == 1
+        is_compared = not carrier.capabilities.checks_messages and (
+            carrier.compares_first or carrier.compares_later
         )
+        self.compares_later, self.has_envelopes = is_compared and can_wait, is_compared and not can_wait
         self.runs_in_order = not carrier.capabilities.independent_p2p
         self._only_queues = (
-            carrier.capabilities.stream_ordered and self.runs_in_order and not self.checks_through_store
+            carrier.capabilities.stream_ordered and self.runs_in_order and not self.has_envelopes
         )
 
     def attach_ranks(self, members: Sequence[int], transports: list[Transport]) -> None:
         """Take the transport that joins these group ranks. There is none if no other rank is left."""
         self.attach(transports)
         self._members, places = members, {rank: place for place, rank in enumerate(members)}
-        for joined in (each.declaration for each in transports):
+        for transport in transports:
             places[-1] = -1
-            if self.checks_through_store:
-                store = PrefixStore(f"check/{joined.plugin.name}/{members[0]}", self._store)
-                self._check = MessageCheck(store, joined.rank, joined.global_ranks)
+            self._envelopes = Envelopes(transport) if self.has_envelopes else None
         self._places = places
-        if transports and not self.checks_through_store:
+        if transports and not self.has_envelopes:
             self._open_lane(self.recorder.messages)
 
     def find_program(
@@ -80,7 +82,12 @@ class MessageChannel(Channel):
         lane, transports = self.lane, self.transports
         if self.health.failure is not None or not transports:
             return None
-        if lane is None or peer in (self._own.rank, -1) or peer not in self._places:
+        if (
+            lane is None
+            or peer in (self._own.rank, -1)
+            or peer not in self._places
+            or (tag and self._capabilities.max_tag)
+        ):
             return False
         try:
             call = self._planned(name, tensor, peer, tag)
@@ -90,12 +97,18 @@ class MessageChannel(Channel):
         lowered = lower_message(transports[0], tensor.dtype, tensor.numel(), place, receives)
         if lowered is None or tensor.device != transports[0].device:
             return False
-        lowered = lowered._replace(copies_input=self._is_copied(call, tensor))
+        logged = bytes(MessageHeader.of(call)) if self.compares_later else b""
+        lowered = lowered._replace(copies_input=self._is_copied(call, tensor), logged=logged)
         return lane.program(Planned(call, self._route), lowered, self.streams(tensor.device), make_work)
 
     def running(self) -> list[Record]:
         oldest = first(self._loopback.pending)
         return [*super().running(), *(oldest.records if oldest else ())]
+
+    def check(self, plugin: Plugin) -> None:
+        if plugin is self.declaration.plugin and (envelopes := self._envelopes):
+            envelopes.check()
+        super().check(plugin)
 
     def fail_pending(self) -> None:
         super().fail_pending()
@@ -105,7 +118,7 @@ class MessageChannel(Channel):
         return [each for each in self.unfinished() if any(record.call.inputs for record in each.records)]
 
     def stop(self) -> list[Any]:
-        self._check = self._store = None
+        self._envelopes = None
         return super().stop()
 
     def describe(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Call:
@@ -137,6 +150,8 @@ class MessageChannel(Channel):
                     operations.append(Operation(self.executor, [record], [tensor.data]))
                     self._post_to_self(operations[-1], tensor)
                 else:
+                    if self.compares_later:
+                        self._note_for_later(bytes(MessageHeader.of(call)), call.tag)
                     records.append(record)
                     tensors.append(tensor)
             if records:
@@ -157,7 +172,7 @@ class MessageChannel(Channel):
 
     def _planned(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Call:
         # A program may give every message its own tag, and a backend that takes one takes them all.
-        any_tag = 0 if self._capabilities.tags else tag
+        any_tag = 0 if self._capabilities.tags and not self._capabilities.max_tag else tag
         key = (name, peer, any_tag, tensor.shape, tensor.dtype, tensor.device, tensor.layout)
         return self._plans.get(key) or self._plan(key)
 
@@ -202,13 +217,14 @@ class MessageChannel(Channel):
         transport, limits = self.transports[0], self._own.limits
         sends: list[Message] = []
         recvs: list[Message] = []
-        needs_delivery = self._check is not None or not tensors[0].is_cpu
-        for record, tensor in zip(operation.records, tensors, strict=False):
+        needs_delivery = self.has_envelopes or not tensors[0].is_cpu
+        overwritten = _overwritten_sends(operation.records, tensors) if len(tensors) > 1 else ()
+        for place, (record, tensor) in enumerate(zip(operation.records, tensors, strict=True)):
             call = record.call
-            if self._is_copied(call, tensor):
+            if self._is_copied(call, tensor) or place in overwritten:
                 alias = tensor.data.clone()
             else:
-                alias = pinned(tensor, operation, bool(call.outputs))
+                alias = operation.lend(tensor, bool(call.inputs), bool(call.outputs))
             view = None if needs_delivery or call.peer == -1 else transport.as_it_is(alias)
             needs_delivery = view is None
             assert call.peer is not None
@@ -220,7 +236,7 @@ class MessageChannel(Channel):
             operation.source = self._members[recvs[-1].peer] if recvs else None
             self.executor.submit(operation, not self.runs_in_order)
             return
-        delivery = Delivery(operation, sends, recvs, transport, limits, self._check, self._members)
+        delivery = Delivery(operation, sends, recvs, transport, limits, self._envelopes, self._members)
         if tensors[0].is_cpu or (streams := self.streams(tensors[0].device)) is None:
             operation.job = delivery.run if self.runs_in_order else delivery.start
             self.executor.submit(operation, may_start_here=not self.runs_in_order)
@@ -255,9 +271,17 @@ class MessageChannel(Channel):
                 raise ValueError(
                     f"`tag` is {tag}, but tags are not supported: messages match in order. Leave it out"
                 )
+            if tag and (max_tag := self._capabilities.max_tag) and not 0 <= tag <= max_tag():
+                raise ValueError(f"`tag` is {tag}, but this library's tags go from 0 to {max_tag()}")
         except (TypeError, ValueError) as error:
             raise self._refusal(name, error) from None
         if self._lacks_transfer and peer != declaration.rank:
             self._permit_derived(name, through_host=True)
         self._remember(key, call)
         return call
+
+
+def _overwritten_sends(records: Sequence[Record], tensors: Sequence[Tensor]) -> set[int]:
+    """Return the places of a batch's sends whose memory one of its receives writes."""
+    written = {place for place, record in enumerate(records) if record.call.outputs}
+    return {place for run in sharing_memory(dict(enumerate(tensors)), written) for place in run} - written

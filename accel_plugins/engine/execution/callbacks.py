@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from accel_plugins.engine.execution.operation import Operation, Stamps
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Recorder
-from accel_plugins.engine.threads import Latch, Worker, first, start_daemon
+from accel_plugins.engine.threads import CALLBACKS, Latch, Worker, first, start_daemon
 
 
 class Callback(Latch):
@@ -82,8 +82,9 @@ class Callbacks:
     def __init__(self, prepare: Callable[[], None], health: Health, recorder: Recorder) -> None:
         self.recorder = recorder
         #: Completes futures. It never waits for the callbacks, which may themselves wait for a future.
-        self.completer = Worker("futures", prepare)
-        self._worker, self._prepare, self._health = Worker("callbacks", prepare), prepare, health
+        self.completer = Worker("futures", prepare, health.fail_in_thread)
+        self._worker = Worker(CALLBACKS, prepare, health.fail_in_thread)
+        self._prepare, self.health = prepare, health
         #: Two heaps, of collectives' and of messages' callbacks, by the operation's stamp and then their own.
         self._queues: tuple[list[tuple[int, int, Callback]], ...] = ([], [])
         self._running: Callback | None = None
@@ -105,8 +106,8 @@ class Callbacks:
 
     def wait(self, callback: Callback) -> None:
         """Block until a callback has run, or raise if that can never be."""
-        if self._health.is_disowned and not callback.done:
-            raise self._health.error()
+        if self.health.is_disowned and not callback.done:
+            raise self.health.error()
         if current() is None:
             while not callback.done:
                 callback.pause()
@@ -199,7 +200,7 @@ class Callbacks:
                 return
             if ahead.thread == threading.get_ident():
                 raise RuntimeError(
-                    f"{self._health.label}: a callback waits for the result of another callback, which can "
+                    f"{self.health.label}: a callback waits for the result of another callback, which can "
                     "run only once the first has returned, since a group's callbacks run one at a time, in "
                     "order. Wait for the other operation's own future, or its Work, instead."
                 )
@@ -210,10 +211,10 @@ class Callbacks:
             f"a future's callback has not returned after {timeout:g} s, and later ones can't run before it. "
             "It must not wait for them (raise the timeout if it only needs longer)"
         )
-        self._health.fail(what, None, "TIMEOUT")
+        self.health.fail(what, None, "TIMEOUT")
         self._prepare()
         for callback in stuck:
-            self._call(callback, self._health.error())
+            self._call(callback, self.health.error())
 
 
 def has_earlier_unfinished(callback: Callback | None) -> bool:

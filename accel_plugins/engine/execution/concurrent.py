@@ -64,7 +64,7 @@ class ConcurrentExecutor(Executor):
         return [each.records[0] for each in (list(self.pending) if self._may_overtake else [oldest])]
 
     def help(self, operation: Operation) -> None:
-        if not self._is_interruptible:
+        if not (self._is_interruptible or self._worker.is_current()):
             return
         try:
             self._awaited.append(operation)

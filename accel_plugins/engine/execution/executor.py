@@ -39,7 +39,7 @@ class Executor:
         #: The C++ half of the channel's lane, whose calls came before any that are pending here.
         self.lane: Any = None
         self._turn = threading.RLock()
-        self._worker = Worker(name, devices.make_current)
+        self._worker = Worker(name, devices.make_current, health.fail_in_thread)
 
     def submit(self, operation: Operation, may_start_here: bool) -> None:
         """Have an operation's job run, without waiting for any peer."""
@@ -77,6 +77,8 @@ class Executor:
             lane.wait_until_quiet(_QUIET_SECONDS)
 
     def fail_pending(self) -> None:
+        if self.backlog():
+            self.quieten()
         for operation in list(self.pending):
             operation.finish(self.health.error(operation.records[0]))
             self.pending.pop(operation, None)

@@ -29,7 +29,7 @@ from accel_plugins.engine.execution.route import (
     Step,
 )
 from accel_plugins.engine.transport import devices
-from accel_plugins.engine.transport.tensors import flat_view, overlap
+from accel_plugins.engine.transport.tensors import flat_view, overlap, sharing_memory
 from accel_plugins.engine.transport.transport import Transport
 
 #: Carries out a call on its outputs and then its inputs, which may have any layout.
@@ -38,16 +38,31 @@ Program = Callable[[Sequence[Tensor]], None]
 Buffers = list[Any]
 
 
-def interpret(route: Route, transport: Transport, fallback: Transport | None) -> Program:
-    actions = [_action(step, transport, fallback) for step in route.steps]
+def interpret(
+    route: Route,
+    transport: Transport,
+    fallback: Transport | None,
+    exchange: Callable[..., None] | None = None,
+) -> Program:
+    """:param exchange: Takes the place of the transports' own."""
+    actions = [
+        _with_messages(step, exchange)
+        if exchange and isinstance(step, Exchange)
+        else _action(step, transport, fallback)
+        for step in route.steps
+    ]
     scratch = [None] * len({step.buffer.slot for step in route.steps if isinstance(step, Allocate)})
     limits = transport.declaration.limits
 
     def run(tensors: Sequence[Tensor]) -> None:
         buffers: Buffers = [*map(flat_view, tensors), *scratch, deque(), deque()]
         staged = []
-        for outputs, inputs in route.apart:
-            _separate(buffers, outputs, inputs)
+        if len(route.apart) > 1:
+            dense = {slot: buffers[slot] for slot in route.apart if buffers[slot] is not None}
+            for sharing in sharing_memory(dense, route.writes):
+                # The largest stays, as the output of an in-place all_gather does.
+                for slot in sorted(sharing, key=lambda slot: -dense[slot].nbytes)[1:]:
+                    buffers[slot] = None
         for slot, tensor in enumerate(tensors):
             if buffers[slot] is None:
                 buffers[slot] = (
@@ -82,15 +97,6 @@ def interpret(route: Route, transport: Transport, fallback: Transport | None) ->
 
             return run_out_of_place
     return run
-
-
-def _separate(buffers: Buffers, outputs: Sequence[int], inputs: Sequence[int]) -> None:
-    """Where an output and an input share memory, as in the in-place forms, have the smaller one staged."""
-    for output in outputs:
-        for input in inputs:
-            target, source = buffers[output], buffers[input]
-            if target is not None and source is not None and overlap(target, source):
-                buffers[input if source.nbytes <= target.nbytes else output] = None
 
 
 def _action(step: Step, transport: Transport, fallback: Transport | None) -> Callable[[Buffers], object]:

@@ -74,6 +74,7 @@ class CompiledRecord(Record):
         (call, self.route, self.key), tag, self.seq, self.timeout, self.created = entry.read()
         self.call, self._entry = replace(call, tag=tag) if tag != call.tag else call, entry
 
+    is_awaited = property(lambda self: self._entry.is_awaited, lambda self, value: self._entry.note_wait())  # type: ignore[assignment]
     started = property(lambda self: self._entry.times()[0], lambda self, time: None)  # type: ignore[assignment]
     finished = property(lambda self: self._entry.times()[1], lambda self, time: None)  # type: ignore[assignment]
 
@@ -99,7 +100,10 @@ class _CompiledStreams:
 
     def __init__(self, native: Any) -> None:
         self.last, self.note_call_in_python = native.last_on_device, native.note_call_in_python
-        self._sweep = native.sweep
+        self._sweep, self._unfinished, self.count_ended = native.sweep, native.on_device, native.count_ended
+
+    def unfinished(self) -> list[Record]:
+        return [*map(CompiledRecord, self._unfinished())]
 
     def oldest(self) -> Record | None:
         return CompiledRecord(entry) if (entry := self._sweep()) else None
@@ -121,10 +125,10 @@ class Lane:
     ) -> None:
         calls = transport.compiled_calls
         assert calls is not None
-        self.executor, self.health = executor, executor.health
+        self.executor, self.health, self.declaration = executor, executor.health, executor.declaration
         self._module, self._history, self._judge = module, history, judge
         self._transport: Transport | None = transport
-        self._worker = Worker("compiled calls", executor.devices.make_current)
+        self._worker = Worker("compiled calls", executor.devices.make_current, self.health.fail_in_thread)
         self._taking_streams = threading.Lock()
         #: A weak reference, since a cycle through C++ would never be collected.
         self._streams: Callable[[], Streams | None] = lambda: None
@@ -137,7 +141,6 @@ class Lane:
             callbacks.unfinished,
             is_concurrent=executor.is_concurrent,
             may_block=calls.may_block,
-            can_abort=transport.capabilities.abort,
             only_on_caller=bool(launches) or not transport.is_on_host,
             names_streams=calls.stream is not None,
             has_fixed_streams=calls.has_fixed_streams,
@@ -249,6 +252,8 @@ class Lane:
         assert self._transport is not None and self._transport.compiled_calls is not None
         error = RuntimeError(problem) if problem else self._transport.compiled_calls.error(job.status)
         job.set_error(unraised(self.health.fail_with(error, CompiledRecord(job.entries()[0]))))
+        if job.is_on_caller:
+            self.health.note_report()
 
     def settle_dispute(self, job: Any) -> bool:
         """The ranks' headers are not the ones that they last agreed on."""
@@ -270,11 +275,9 @@ class Lane:
             raise self.health.error(record)
         finally:
             del error
+            self.health.note_report()
             self.quieten()
 
-    def note_interruption(self, job: Any, is_blocking_call: bool) -> None:
+    def note_interruption(self, job: Any) -> None:
         if native := self.native:
-            operation = native.adopt(job)
-            if is_blocking_call and not operation.done:
-                self.health.interrupt(operation.records[0])
-            operation.note_interruption()
+            native.adopt(job).note_interruption()

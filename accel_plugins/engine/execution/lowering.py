@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from accel_plugins.communicator import implements
 from accel_plugins.engine.execution.route import Allocate, Copy, Exchange, Native, Route, Span, Step
 from accel_plugins.engine.transport.fit import roles
 from accel_plugins.engine.transport.transport import Transport
@@ -21,8 +21,10 @@ class Lowered(NamedTuple):
     steps: list[tuple[Any, ...]]
     slots: int = 0
     writes: Sequence[int] = ()
-    apart: Sequence[tuple[int, int]] = ()
+    apart: Sequence[int] = ()
     copies_input: bool = False
+    #: What the lane logs for each call, if the ranks compare theirs afterwards.
+    logged: bytes = b""
 
 
 class _NeedsPython(Exception):
@@ -36,13 +38,11 @@ def lower(route: Route, transport: Transport, header: bytes | None) -> Lowered |
     try:
         steps = [_step(step, transport) for step in route.steps]
         if header is not None:
-            code = _code(transport, "all_gather_bytes", torch.uint8)
-            steps.insert(0, ("compare", code, header, header * transport.declaration.size))
+            steps.insert(0, _comparison(header, transport))
     except _NeedsPython:
         return None
     slots = max((step.buffer.slot + 1 for step in route.steps if isinstance(step, Allocate)), default=0)
-    apart = [pair for sides in route.apart for pair in itertools.product(*sides)]
-    return Lowered(steps, slots, list(route.writes), apart)
+    return Lowered(steps, slots, list(route.writes), sorted(route.apart))
 
 
 def lower_message(
@@ -54,12 +54,22 @@ def lower_message(
         return None
 
 
+def _comparison(header: bytes, transport: Transport) -> tuple[Any, ...]:
+    rank, size = transport.declaration.rank, transport.declaration.size
+    if implements(type(transport.communicator), "all_gather_bytes"):
+        return "compare", _code(transport, "all_gather_bytes", torch.uint8), header, header * size, -1
+    code, *_ = _message(transport, torch.uint8, _NOWHERE, len(header), 0, False)
+    return "compare", code, header, header * size, rank
+
+
 def _step(step: Step, transport: Transport) -> tuple[Any, ...]:
     match step:
         case Allocate(buffer) if transport.is_on_host and buffer.device.type == "cpu":
             return "allocate", buffer.slot, buffer.whole().nbytes
         case Copy(target, source) if transport.is_on_host:
             return "copy", _place(target), _place(source), target.nbytes
+        case Copy(target, source) if transport.capabilities.stream_ordered and not (target.view or source.view):
+            return "copy on device", _place(target), _place(source), target.nbytes
         case Exchange(sends, recvs, on_fallback=False):
             return "exchange", [
                 _message(transport, _dtype(span), _place(span), _count(span), peer, receives)

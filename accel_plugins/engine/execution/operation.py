@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.distributed import DistBackendError
 
 from accel_plugins.communicator import Handle
-from accel_plugins.engine.execution.pins import Pin
+from accel_plugins.engine.execution.pins import Pin, can_abandon, pinned
+from accel_plugins.engine.execution.private_copy import PrivateCopy
 from accel_plugins.engine.execution.streams import Flight
 from accel_plugins.engine.supervision.health import Health, unraised
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import Abandoned, Latch, call_with_timeout
+from accel_plugins.engine.transport.declaration import Declaration
 
 #: Starts an operation's work, and returns a handle unless that has ended. It holds the tensors.
 Job = Callable[[], Handle | None]
@@ -33,6 +35,7 @@ class Owner(Protocol):
     """What an operation needs of its executor."""
 
     health: Health
+    declaration: Declaration
 
     def quieten(self) -> None:
         """Once the group has been stopped, return when its Communicator no longer touches any tensor."""
@@ -50,6 +53,7 @@ class Operation(Latch):
         "flight",
         "handle",
         "has_lost_output",
+        "is_abandoned",
         "is_queued_at_once",
         "job",
         "outputs",
@@ -66,8 +70,8 @@ class Operation(Latch):
         self.job: Job | None = None
         self.handle: Handle | None = None
         self.flight: Flight | None = None
-        self.pins: list[Pin] = []
-        self.has_lost_output = False
+        self.pins: list[Pin | PrivateCopy] = []
+        self.has_lost_output = self.is_abandoned = False
         #: A stream-ordered library only queues it, so its callbacks need not wait for the data.
         self.is_queued_at_once = False
         #: For a receive, the rank that it came from.
@@ -75,23 +79,36 @@ class Operation(Latch):
         self._outcomes: list[BaseException | None] = []
         self._listeners: list[Callable[[], None]] = []
 
+    def lend(self, tensor: Tensor, reads: bool, writes: bool) -> Tensor:
+        """Return what the job is to use for a tensor. Nothing reaches the tensor once this has ended."""
+        alias, declaration = pinned(tensor, self, writes), self.owner.declaration
+        if declaration.can_be_stopped or can_abandon(tensor):
+            return alias
+        # Before the tensor's pin, which it still needs when it is released.
+        self.pins.insert(0, copy := PrivateCopy(alias, reads, writes, declaration.limits))
+        return copy.values
+
     def finish(self, error: BaseException | None = None) -> None:
         """Wake the waiters and tell the listeners. The first outcome counts.
 
         It takes no lock, and a second call does whatever a Ctrl-C kept the first from doing.
         """
+        owner, outcomes = self.owner, self._outcomes
+        outcomes.append(None if error is None else unraised(error))
+        if outcomes[0] is not None and owner.health.failure is not None:
+            self.is_abandoned = not owner.declaration.can_be_stopped
         is_on_stream = self.flight is not None and self.flight.end is not None
         if not is_on_stream:
             self.release()
         elif self.flight.is_captured:  # type: ignore[union-attr]
             self._unpin()  # nothing would tell when to
-        if error is None and self.has_lost_output:
-            error = DistBackendError(
-                f"{self.owner.health.label}: the result of {self.records[0]} is lost, since its output's "
+        if outcomes[0] is None and self.has_lost_output:
+            outcomes[0] = DistBackendError(
+                f"{owner.health.label}: the result of {self.records[0]} is lost, since its output's "
                 "storage was resized while it ran. Wait for an operation before you resize its output."
             )
-        self._outcomes.append(None if error is None else unraised(error))
-        if self._outcomes[0] is not None:
+        outputs = self.outputs  # dropped last, since a tensor's finalizer may wait for this operation
+        if outcomes[0] is not None:
             self.outputs = ()
         elif not is_on_stream:
             for record in self.records:
@@ -99,6 +116,10 @@ class Operation(Latch):
         self.open()
         if self._listeners:
             self._tell_listeners()
+        del outputs
+
+    def has_failed(self) -> bool:
+        return bool(self._outcomes) and self._outcomes[0] is not None
 
     def release(self) -> None:
         """Let go of the inputs, and of every storage."""
@@ -165,10 +186,23 @@ class Operation(Latch):
             if self.owner.health.failure is not None and not self.records[0].finished:
                 raise self.owner.health.error(self.records[0])
             flight.order_caller()
+            self.note_wait()
+
+    def note_wait(self) -> None:
+        """The program has waited for it, though it may still be on its stream."""
+        for record in self.records:
+            record.is_awaited = True
+        for pin in self.pins:
+            pin.allow_resizing()
 
     def _unpin(self) -> None:
         for pin in self.pins:
-            pin.release(self)
+            try:
+                pin.release(self)
+            except RuntimeError as error:  # the device has failed, or there is no memory for a copy
+                self._outcomes[0] = DistBackendError(
+                    f"{self.owner.health.label}: {self.records[0]} failed with {error!r}"
+                )
         self.pins = []
 
     def _tell_listeners(self) -> None:

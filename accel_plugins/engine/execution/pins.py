@@ -14,8 +14,8 @@ from torch import Tensor, UntypedStorage
 
 from accel_plugins import torch_internals
 
-_borrow = torch_internals.find("_C._construct_storage_from_data_pointer")
 _swap = torch_internals.find("UntypedStorage._swap_data_ptr_")
+_resizable_flag = torch_internals.find(torch_internals.RESIZABLE_FLAG)
 #: The methods that move a storage to shared memory, and free what it had.
 _MOVES = ("_share_fd_cpu_", "_share_filename_cpu_")
 _lock = threading.RLock()
@@ -24,8 +24,10 @@ _lock = threading.RLock()
 class User(Protocol):
     """What a pin needs of an operation."""
 
-    pins: list[Pin]
+    pins: list[Any]
     has_lost_output: bool
+    #: It has failed, and its Communicator may go on using the memory.
+    is_abandoned: bool
 
     def wait(self) -> None: ...
 
@@ -33,57 +35,80 @@ class User(Protocol):
 class Pin:
     """Stands in for one storage's ``resize_`` method for as long as any operation uses that storage.
 
-    On the CPU it also takes over the memory, and leaves the storage a pointer that C++ refuses to resize.
-    ``resize_`` then gives the storage new memory at once. On a device it first waits for the operations.
+    On the CPU it takes over the memory, and leaves the storage a pointer that frees nothing, so a resize from
+    Python or C++ just gives the storage new memory. Elsewhere ``resize_`` waits for the operations, and on a
+    device C++ refuses to resize.
     """
 
-    __slots__ = ("memory", "storage", "users")
+    __slots__ = ("flag", "is_owner", "memory", "storage", "users")
 
     def __init__(self, storage: Any, is_cpu: bool) -> None:
         self.storage = storage
         #: Says of each operation whether it writes.
         self.users: dict[User, bool] = {}
-        self.memory: Any = None
-        if is_cpu and _borrow and _swap and not storage.is_shared():  # it would no longer look shared
-            self.memory = _borrow(storage.data_ptr(), storage.device, storage.nbytes())
+        #: What the operations' tensors are on, so that a vendor's ``numpy()`` doesn't freeze the storage.
+        self.memory: Any = storage[:] if is_cpu else None
+        self.is_owner = is_cpu and _can_take_over(storage)
+        self.flag = _resizable_flag and _resizable_flag(self.memory if is_cpu else storage)
+        if self.is_owner:
+            self.flag.value = True
             # In this order. The first storage's size is 0 for an instant, which another thread could see.
             _swap(self.memory, storage)
         elif is_cpu:
             for name in _MOVES:
                 setattr(storage, name, functools.partial(self._after_users, getattr(storage, name)))
-        self.storage.resize_ = self
+        storage.resize_ = self
 
     def __call__(self, nbytes: int) -> UntypedStorage:
-        if nbytes == self.storage.nbytes():
-            return self.storage
-        if self.memory is None:
-            self._wait_for_users()
-        with _lock:
-            if self.memory is None or not self.users:
-                return UntypedStorage.resize_(self.storage, nbytes)
-            _swap(UntypedStorage(0), self.storage)
-            self._detach()
-            kept = min(nbytes, self.memory.nbytes())
-            self.storage.resize_(nbytes)[:kept].copy_(self.memory[:kept])
+        if nbytes != self.storage.nbytes():
+            if not self.is_owner:
+                self._wait_for_users()
+            with _lock:
+                UntypedStorage.resize_(self.storage, nbytes)
         return self.storage
+
+    def add(self, user: User, writes: bool) -> None:
+        self.users[user] = writes or self.users.get(user, False)
+        user.pins.append(self)
+        if self.flag is not None:
+            self.flag.value = False
+
+    def allow_resizing(self) -> None:
+        """The program has waited for an operation that is still on its stream."""
+        if self.flag is not None and self.memory is None:
+            self.flag.value = True
 
     def release(self, user: User) -> None:
         with _lock:
             self.detach_if_moved()
-            if self.users.pop(user, None) is None or self.users:
+            if self.users.pop(user, None) is None:
                 return
-            for name in ("resize_", *_MOVES):
-                vars(self.storage).pop(name, None)
-            if self.memory is not None:
-                _swap(self.memory, self.storage)
-                self.memory.owner = self.storage  # a call that was abandoned may still be using it
+            if user.is_abandoned and self.is_owner:
+                self._move_storage()
+                self._detach()
+            elif not self.users:
+                self._detach()
+                self._give_back(user) if self.is_owner else self.allow_resizing()
 
     def detach_if_moved(self) -> bool:
-        """``share_memory_`` gives a storage other memory without resizing it."""
-        if self.memory is None or not self.users or self.storage.data_ptr() == self.memory.data_ptr():
+        """Say whether the storage has other memory now. The operations' own tensors keep the old alive."""
+        if not (self.is_owner and self.users) or self.storage.data_ptr() == self.memory.data_ptr():
             return False
         self._detach()
         return True
+
+    def _give_back(self, user: User) -> None:
+        self.flag.value = self.storage.resizable()  # the program may have called numpy() meanwhile
+        _swap(self.memory, self.storage)
+        if self.storage.data_ptr() != self.memory.data_ptr():  # C++ has just resized it, without the GIL
+            _swap(self.memory, self.storage)
+            user.has_lost_output = True
+
+    def _move_storage(self) -> None:
+        """Leave the memory to the Communicator, and give the storage a copy."""
+        if not self.storage.resizable():
+            self.storage.memory_of_array = self.memory
+        _swap(self.memory.clone(), self.storage)
 
     def _after_users(self, method: Callable[..., Any], *arguments: Any) -> Any:
         self._wait_for_users()
@@ -95,11 +120,12 @@ class Pin:
                 user.wait()
 
     def _detach(self) -> None:
-        """The storage has other memory now. The operations' own tensors keep the old one alive."""
         for user, writes in self.users.items():
             user.has_lost_output |= writes
         self.users.clear()
-        del self.storage.resize_
+        attributes = vars(self.storage)
+        for name in ("resize_",) if self.is_owner else ("resize_", *_MOVES):
+            attributes.pop(name, None)
 
 
 def pinned(tensor: Tensor, user: User, writes: bool) -> Tensor:
@@ -111,13 +137,23 @@ def pinned(tensor: Tensor, user: User, writes: bool) -> Tensor:
             if not storage.resizable() or not tensor.numel():
                 return tensor.data
             pin = Pin(storage, tensor.is_cpu)
-        pin.users[user] = writes or pin.users.get(user, False)
-        user.pins.append(pin)
+        pin.add(user, writes)
     if pin.memory is None:
         return tensor.data
     alias = _empty(tensor.dtype).data.set_(pin.memory, tensor.storage_offset(), tensor.shape, tensor.stride())
     alias = alias.conj() if tensor.is_conj() else alias
     return torch._neg_view(alias) if tensor.is_neg() else alias
+
+
+def can_abandon(tensor: Tensor) -> bool:
+    """Say whether a pin could leave the tensor's memory to a Communicator, and no other tensor lose by it."""
+    storage = tensor.untyped_storage()
+    is_whole = tensor.nbytes == storage.nbytes() and tensor.is_contiguous()
+    return tensor.is_cpu and is_whole and storage.resizable() and _can_take_over(storage)
+
+
+def _can_take_over(storage: UntypedStorage) -> bool:
+    return bool(_swap and _resizable_flag) and not storage.is_shared()  # it would no longer look shared
 
 
 @functools.cache

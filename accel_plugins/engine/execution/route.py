@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -199,9 +199,10 @@ class Route:
     :param chosen: The algorithm's parts, outermost first, each with the reason for it.
     :param passed_over: The ways that would have come first, each with the reason against it.
     :param reads: The slots of the caller's tensors whose values are needed. ``writes`` are those that change.
-    :param apart: Outputs and inputs, by slot, that the steps need in separate memory.
+    :param apart: The slots of the tensors that must not share memory, unless both are only read.
     :param shared: The dtypes and sizes that are the same on every rank that makes this call.
     :param counts: For an all-to-all, the elements that this rank expects from and sends to each rank.
+    :param assumes_even: It is right only if every rank's parts are equal, which a check must find out.
     :param derived: Names what the vendor can't do itself, if there is such a part.
     :param uses_fallback: Another backend carries the data through host memory.
     :param blocks_host: The steps wait for the device, even on a stream-ordered library.
@@ -212,9 +213,10 @@ class Route:
     steps: Sequence[Step]
     reads: range
     writes: range
-    apart: Sequence[tuple[Sequence[int], Sequence[int]]]
+    apart: Collection[int]
     shared: object
     counts: tuple[Sequence[int], Sequence[int]] | None
+    assumes_even: bool
     derived: str | None
     uses_fallback: bool
     blocks_host: bool

@@ -32,15 +32,20 @@ class SequentialExecutor(Executor):
 
     def run(self, record: Record, job: Callable[..., object], *arguments: Any) -> None:
         """Run an operation to its end on this thread."""
-        with self._turn:
-            if (lane := self.lane) is None:
-                self.run_in_turn(record, job, *arguments)
-                return
-            try:
-                lane.hold()
-                self.run_in_turn(record, job, *arguments)
-            finally:
-                lane.let_go()
+        try:
+            with self._turn:
+                if (lane := self.lane) is None:
+                    self.run_in_turn(record, job, *arguments)
+                    return
+                try:
+                    lane.hold()
+                    self.run_in_turn(record, job, *arguments)
+                finally:
+                    lane.let_go()
+        except BaseException:
+            if self.health.failure is not None:
+                self.quieten()
+            raise
 
     def run_in_turn(self, record: Record, job: Callable[..., object], *arguments: Any) -> None:
         """As ``run``, on a thread that has the Communicator to itself."""
@@ -75,6 +80,11 @@ class SequentialExecutor(Executor):
         if self._launches is not None:
             self._launches.add(operation)
         self._worker.submit(self._run_next)
+
+    def help(self, operation: Operation) -> None:
+        """A finalizer that runs on the worker, between two operations, waits for one of its own."""
+        while self._worker.is_current() and operation in self.pending:
+            self._run_next()
 
     def withdraw(self, operation: Operation) -> None:
         """Keep an interrupted call from running. Peers expect it, so the group fails in its turn."""

@@ -24,6 +24,8 @@ class CompiledStreams(Protocol):
 
     def note_call_in_python(self) -> None: ...
     def oldest(self) -> Record | None: ...
+    def unfinished(self) -> list[Record]: ...
+    def count_ended(self) -> int: ...
 
 
 class Flight:
@@ -82,6 +84,9 @@ class Streams:
         self._flights: deque[Flight] = deque()
         self._kept: deque[tuple[torch.Event, object]] = deque()
         self._sweeping = threading.RLock()
+        #: How many calls had ended before the Communicator last said that all is well.
+        self.confirmed = self._ended = 0
+        self._has_captured = False
 
     @property
     def _last(self) -> torch.Event | None:
@@ -111,6 +116,8 @@ class Streams:
         else:
             self.follow_last()
         yield
+        for record in records:
+            record.is_awaited = True
         self._queued(flight, flight.origin)
 
     @contextlib.contextmanager
@@ -156,6 +163,7 @@ class Streams:
                 self._kept.popleft()
             while self._flights and self._flights[0].has_ended():
                 ended = self._flights.popleft()
+                self._ended += 1
                 ended.land()
                 # An aborted kernel leaves its stream just as a successful one does.
                 if self._health.failure is None:
@@ -163,6 +171,21 @@ class Streams:
                         record.finished = time.monotonic()
             own = self._flights[0].records[0] if self._flights else None
         return compiled if own is None or (compiled and compiled.seq < own.seq) else own
+
+    def unfinished(self) -> list[Record]:
+        self.oldest()
+        own = [record for flight in self._flights.copy() for record in flight.records]
+        return own + (self.compiled.unfinished() if self.compiled else [])
+
+    def count_ended(self) -> int:
+        return self._ended + (self.compiled.count_ended() if self.compiled else 0)
+
+    def is_in_doubt(self) -> bool:
+        """Say whether a failure now could have spoilt a call. A graph's may be running at any time."""
+        try:
+            return bool(self.oldest()) or self._has_captured or self.count_ended() != self.confirmed
+        except RuntimeError:  # the device itself has failed
+            return True
 
     def drain(self) -> None:
         """Block the host until every queued operation has ended."""
@@ -193,6 +216,7 @@ class Streams:
     def _queued(self, flight: Flight, stream: torch.Stream) -> None:
         flight.end = stream.record_event()
         if flight.is_captured:  # no timeout applies, since nobody knows when it will be replayed
+            self._has_captured = True
             for record in flight.records:
                 record.finished = time.monotonic()
         else:

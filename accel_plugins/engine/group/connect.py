@@ -49,6 +49,7 @@ class Note(NamedTuple):
     doorbell: str
     trusts_store: bool
     seat: str
+    check_setting: bool | None
 
 
 class Connector:

@@ -8,7 +8,7 @@ import weakref
 
 import torch
 
-from accel_plugins.placement import find_placement
+from accel_plugins.placement import local_rank_in_job
 from accel_plugins.plugin import Plugin, is_guessing
 
 _lock = threading.RLock()
@@ -50,9 +50,7 @@ class DeviceChoice:
         if self.is_settled:
             return
         # A launcher may show each rank only its own device.
-        self._local_index = (
-            find_placement(global_rank, world_size, None, None).local_rank % plugin.probe().devices
-        )
+        self._local_index = local_rank_in_job(global_rank, world_size) % plugin.probe().devices
         is_kept = any_has_chosen if self._was_in_use is None else self._was_in_use
         if not (self.has_chosen() or is_kept or self._has_guessed):
             context = contextvars.copy_context()

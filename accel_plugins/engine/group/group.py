@@ -2,37 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
+import threading
 import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
-from torch.distributed import Store
+from torch.distributed import DistBackendError, Store
 
 from accel_plugins.communicator import Communicator, GroupInfo
 from accel_plugins.engine import switches
 from accel_plugins.engine.dispatch.channel import GRACE_SECONDS
 from accel_plugins.engine.dispatch.collectives import CollectiveChannel
+from accel_plugins.engine.dispatch.deferred import DeferredCheck
 from accel_plugins.engine.dispatch.messages import MessageChannel
 from accel_plugins.engine.dispatch.switch import MessageSwitch
 from accel_plugins.engine.execution.callbacks import Callbacks
 from accel_plugins.engine.execution.concurrent import ConcurrentExecutor
 from accel_plugins.engine.execution.lane import compiled_module
 from accel_plugins.engine.execution.sequential import SequentialExecutor
-from accel_plugins.engine.group import doorbell, lifetime, rendezvous
+from accel_plugins.engine.group import doorbell, ending, lifetime, rendezvous
 from accel_plugins.engine.group.connect import Connector, Note
 from accel_plugins.engine.group.device import DeviceChoice
 from accel_plugins.engine.planning.layout import Layout, island_name
 from accel_plugins.engine.supervision import dump
-from accel_plugins.engine.supervision.health import Health
+from accel_plugins.engine.supervision.health import Health, log
 from accel_plugins.engine.supervision.pulse import Seat
 from accel_plugins.engine.supervision.recorder import Record, Recorder
 from accel_plugins.engine.supervision.watchdog import Watch
+from accel_plugins.engine.threads import Abandoned, call_with_timeout, is_programs_thread
 from accel_plugins.engine.transport.declaration import Declaration
 from accel_plugins.engine.transport.devices import GroupDevices
+from accel_plugins.errors import SetupError
 from accel_plugins.plugin import Plugin
 
 DESTROYED = "the group has been destroyed. Make a new one."
@@ -51,6 +56,12 @@ class Group:
 
     #: Holds the group's watch until one thread takes it out, and so becomes the one to release the group.
     _watches: list[Watch]
+    _is_closing = False
+    #: The group has failed, and a call that had returned to the program may be spoilt.
+    _is_in_doubt = False
+    _deferred: DeferredCheck | None = None
+    #: The global ranks that a Communicator had seen die when the group stopped.
+    dead_ranks: frozenset[int] = frozenset()
 
     def __init__(
         self,
@@ -78,6 +89,7 @@ class Group:
                 bell.name if bell else "",
                 trusts_store,
                 self.seat.name,
+                switches.check_setting(),
             )
             meeting = rendezvous.meet(
                 info.store,
@@ -89,6 +101,8 @@ class Group:
                 is_called_off,
             )
             notes = [Note(*json.loads(each)) for each in meeting.notes]
+            if len({each.check_setting for each in notes}) > 1:
+                raise SetupError(f"{_label(plugin, info)}: set ACCEL_PLUGINS_CHECK alike on all ranks.")
             self.seats, self.token = [each.seat for each in notes], meeting.token
             self.seat.groups[self.token] = info.size
             self._info = replace(info, name=info.name or meeting.token[:8])
@@ -131,18 +145,31 @@ class Group:
         if self._watches:
             self.collectives.wait_for(self.collectives.unfinished(), patience)
 
-    def shutdown(self, patience: float = float("inf"), because: str = DESTROYED) -> None:
-        """Let started work end, and release everything."""
-        if self._watches:
-            self.wait_for_collectives(patience)
-            for channel in self._message_channels:
-                channel.wait_for(channel.pending_sends(), min(patience, GRACE_SECONDS))
-            self._connector.leave(min(patience, GRACE_SECONDS))
-            self.health.stop(because, "SUCCESS")
-            self._release()
+    def shutdown(self, patience: float = float("inf"), because: str = DESTROYED) -> DistBackendError | None:
+        """Let started work end, and release everything. Return a failure that the program has yet to see.
+
+        :param patience: Doesn't hold for a call that is on a stream, which the program takes for made.
+        """
+        if not self._watches:
+            return None
+        health, self._is_closing = self.health, True
+        was_busy = health.failure is None and self._owes_results()
+        self.wait_for_collectives(patience)
+        for channel in self._message_channels:
+            channel.wait_for(channel.pending_sends(), min(patience, GRACE_SECONDS))
+        if not health.is_reported:
+            self._finish_streams()
+        self._connector.leave(min(patience, GRACE_SECONDS))
+        health.stop(because, "SUCCESS")
+        is_unseen = self._is_in_doubt and not health.is_reported
+        if is_unseen and self._raises_on_stream() and not (was_busy or health.has_wrong_results):
+            is_unseen = ending.has_error(self.info.device, GRACE_SECONDS)
+        self._release()
+        return health.error() if is_unseen else None
 
     def abort(self) -> None:
         """Make every pending call raise, and release everything."""
+        self.health.is_reported = True
         self.health.stop("the group was aborted. Destroy it and make a new one.", "COMM_ERROR")
         self._release()
 
@@ -167,7 +194,7 @@ class Group:
         channels: list[MessageChannel] = []
         for carrier in layout.carriers():
             executor = ConcurrentExecutor if carrier.capabilities.independent_p2p else SequentialExecutor
-            channels.append(MessageChannel(layout, store, executor("p2p", carrier, health, devices), *shared))
+            channels.append(MessageChannel(layout, executor("p2p", carrier, health, devices), *shared))
         self.messages = (
             MessageSwitch(channels[0], channels[1], layout.neighbours) if len(channels) > 1 else channels[0]
         )
@@ -178,47 +205,109 @@ class Group:
             channel.compiled = self.compiled
         self._connector = Connector(layout, info, health, choice, self.collectives, channels, is_called_off)
 
-        health.on_failure = self._interrupt
+        health.owner = self
         dump.live.append(self.recorder)
-        plugins = [each.plugin for each in (layout.island, layout.wire) if each is not None]
+        self._plugins = [each.plugin for each in (layout.island, layout.wire) if each is not None]
+        checks = [(f"checks of {each.name}", functools.partial(self._check, each)) for each in self._plugins]
+        if any(channel.compares_later for channel in self._channels):
+            logs = self.collectives.take_log, channels[0].take_log
+            self._deferred = DeferredCheck(
+                self.seat, self.token, info.rank, info.global_ranks, self.recorder.collectives, logs
+            )
+            checks.append(("comparisons", self._deferred.look))  # type: ignore[arg-type]
         self._watches = [
             Watch(
                 health,
                 self._running,
-                [(each.name, functools.partial(self._check, each)) for each in plugins],
-                asks_store=len(layout.islands) > 1 or any(each.checks_through_store for each in channels),
+                checks,
+                asks_store=len(layout.islands) > 1 or any(each.has_envelopes for each in channels),
                 messages=lambda: [each.records[0] for channel in channels for each in channel.unfinished()],
-                logs_failure=any(each.capabilities.stream_ordered for each in plugins),
             )
         ]
         lifetime.add(self)
 
     def _check(self, plugin: Plugin) -> None:
         for channel in self._channels:
-            for transport in channel.transports:
-                if transport.declaration.plugin is plugin:
-                    transport.check()
+            channel.check(plugin)
 
     def _running(self) -> list[Record]:
         self.callbacks.expire(self.collectives.timeout)
         return [*self.collectives.running(), *self.messages.running()]
 
-    def _interrupt(self) -> None:
+    def _owes_results(self) -> bool:
+        try:
+            return any(channel.owes_results() for channel in self._channels)
+        except RuntimeError as error:  # the device itself has failed
+            self.health.fail_with(error, None)
+            return True
+
+    def _raises_on_stream(self) -> bool:
+        capabilities = [plugin.capabilities for plugin in self._plugins]
+        return all(each.raises_on_stream for each in capabilities if each.stream_ordered)
+
+    def _finish_streams(self) -> None:
+        """Wait for the calls that are on a stream, and find out whether they went well."""
+        health, timeout = self.health, self.collectives.timeout
+        deadline = (
+            time.monotonic() + timeout + 1
+        )  # the watchdog, which knows more, may have no thread at exit
+        while health.failure is None and self._owes_results():
+            if time.monotonic() > deadline:
+                health.fail(f"a call on a stream timed out after {timeout:g} s", None, "TIMEOUT")
+            time.sleep(0.002)
+        deadline = time.monotonic() + GRACE_SECONDS
+
+        def look() -> None:
+            if any(each.is_in_doubt() for channel in self._channels for each in channel.ordered_streams()):
+                for plugin in self._plugins:
+                    self._check(plugin)
+            if self._deferred is not None:
+                self._deferred.settle(lambda: health.failure is not None or time.monotonic() > deadline)
+
+        if health.failure is None and any(each.capabilities.stream_ordered for each in self._plugins):
+            try:
+                call_with_timeout("check", look, GRACE_SECONDS + 1)
+            except Abandoned:
+                pass
+            except Exception as error:
+                health.fail_with(error, None)
+
+    # What Health calls.
+
+    def take_stock(self) -> None:
+        doubts = [each.is_in_doubt() for channel in self._channels for each in channel.ordered_streams()]
+        self._is_in_doubt = any(doubts) or self.health.has_wrong_results
+
+    def abort_transports(self) -> None:
+        health = self.health
+        self._is_in_doubt &= health.kind != "SUCCESS"
+        if self._is_in_doubt and not (health.is_reported or is_programs_thread()):
+            self._warn_of_undefined_results()
         with self._connector.handover:
             for lane in filter(None, (channel.executor.lane for channel in self._channels)):
                 lane.stop()
+            transports = [each for channel in reversed(self._channels) for each in channel.transports]
         # At an orderly end, idle Communicators are left to `close`, so that peers see a goodbye and no death.
-        if self.health.kind != "SUCCESS" or any(channel.is_blocked() for channel in self._channels):
-            with self._connector.handover:
-                transports = [each for channel in reversed(self._channels) for each in channel.transports]
+        if health.kind != "SUCCESS" or any(channel.is_blocked() for channel in self._channels):
             for transport in transports:
                 transport.abort()
-            # A caller that is let go may change a tensor, which must then reach no peer.
-            deadline = time.monotonic() + _THREAD_SECONDS
             for transport in transports:
-                transport.wait_for_abort(max(deadline - time.monotonic(), 0))
+                transport.wait_for_abort(_THREAD_SECONDS)
+            self.dead_ranks = frozenset(rank for each in transports for rank in each.dead_ranks)
+
+    def fail_pending(self) -> None:
         for channel in self._channels:
-            channel.fail_pending()
+            with contextlib.suppress(
+                Exception
+            ):  # from the vendor's prepare_thread, once the calls have failed
+                channel.fail_pending()
+
+    def _warn_of_undefined_results(self) -> None:
+        health, main = self.health, threading.main_thread().ident
+        will_raise = self._is_closing or any(each.executor.thread_inside == main for each in self._channels)
+        if not (will_raise or self._raises_on_stream() or health.is_handled or switches.handles_failures()):
+            ending.end_process(health.error())
+        log.error("%s The results of unfinished operations are undefined.", health.error())
 
     def _release(self) -> None:
         try:
@@ -233,6 +322,7 @@ class Group:
         unused = [transport for channel in reversed(self._channels) for transport in channel.stop()]
         self.callbacks.stop(GRACE_SECONDS)
         self.health.release()
+        self._deferred = None
         for transport in unused:
             try:
                 transport.close(GRACE_SECONDS)

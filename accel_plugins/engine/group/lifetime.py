@@ -8,7 +8,9 @@ import os
 import threading
 from typing import Protocol
 
+from accel_plugins.engine.group import ending
 from accel_plugins.engine.supervision import dump, watchdog
+from accel_plugins.engine.supervision.health import Health
 
 #: At exit, work that nobody waited for gets this long, and a recorder's dump the second.
 _EXIT_SECONDS, _DUMP_SECONDS = 2.0, 10.0
@@ -17,7 +19,9 @@ _EXIT_SECONDS, _DUMP_SECONDS = 2.0, 10.0
 class Member(Protocol):
     """What this module needs of a group."""
 
-    def shutdown(self, patience: float) -> None: ...
+    health: Health
+
+    def shutdown(self, patience: float) -> BaseException | None: ...
     def disown(self) -> None: ...
 
 
@@ -37,10 +41,14 @@ def remove(group: Member) -> None:
 
 def shut_down_all() -> None:
     """A thread that is still inside torch when the interpreter ends would abort the process."""
+    unseen = None
     for group in reversed(list(_groups)):
-        group.shutdown(_EXIT_SECONDS)
+        group.health.is_reported |= ending.is_crashing()  # so nothing is worth waiting for
+        unseen = group.shutdown(_EXIT_SECONDS) or unseen
     dump.finish(_DUMP_SECONDS)
     watchdog.join_threads(_EXIT_SECONDS)
+    if unseen is not None:
+        ending.fail_exit(unseen)
 
 
 @functools.cache

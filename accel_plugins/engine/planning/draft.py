@@ -23,10 +23,10 @@ class Draft:
         self.steps: list[Step] = []
         self.chosen: dict[str, str] = {}
         self.passed_over: dict[str, str] = {}
-        self.apart: list[tuple[list[int], list[int]]] = []
+        self.apart: set[int] = set()
         self.counts: tuple[Sequence[int], Sequence[int]] | None = None
         self.derived: str | None = None
-        self.uses_fallback = self.blocks_host = False
+        self.uses_fallback = self.blocks_host = self.assumes_even = False
 
     def choose(self, algorithm: str, reason: str) -> None:
         self.chosen.setdefault(algorithm, reason)
@@ -74,7 +74,7 @@ class Draft:
             self.copy(span, part)
 
     def keep_apart(self, outputs: Sequence[Span], inputs: Sequence[Span]) -> None:
-        self.apart.append(([span.buffer.slot for span in outputs], [span.buffer.slot for span in inputs]))
+        self.apart.update(span.buffer.slot for span in (*outputs, *inputs))
 
     def route(self, shared: object) -> Route:
         return Route(

@@ -19,11 +19,16 @@ from accel_plugins.engine.transport.declaration import Declaration
 
 
 def plan(
-    call: Call, declaration: Declaration, fallback: Declaration | None, islands: Sequence[Sequence[int]] = ()
+    call: Call,
+    declaration: Declaration,
+    fallback: Declaration | None,
+    islands: Sequence[Sequence[int]] = (),
+    is_uneven: bool = False,
 ) -> Route:
     """Return this rank's route for a collective on dense tensors.
 
     :param islands: The ranks of each. If there are several, ``fallback`` joins them.
+    :param is_uneven: It is an all-to-all, and another rank's parts are known to differ in size.
     :raises TypeError, ValueError: If the call's tensors don't go together.
     """
     draft = Draft(call)
@@ -32,8 +37,17 @@ def plan(
         if fallback and len(islands) > 1
         else Router(draft, declaration, fallback)
     )
+    draft.assumes_even = not is_uneven and compares_parts(declaration, fallback)
     form = _Form(call, draft.outputs, draft.inputs, draft, router, declaration)
     return draft.route(shared=getattr(form, call.name)())
+
+
+def compares_parts(declaration: Declaration, fallback: Declaration | None) -> bool:
+    """Say whether the ranks find out before an all-to-all if all their parts are equal.
+
+    No rank can tell from its own call. Unless they compare, all take the route for parts of any size.
+    """
+    return declaration.size == 1 or declaration.compares_first or bool(fallback and fallback.compares_first)
 
 
 class _Form:
@@ -122,11 +136,12 @@ class _Form:
         output_splits, input_splits = self._call.splits or ((), ())
         input_counts = split_counts("input", input, input_splits, self._size)
         counts = self._note_counts(split_counts("output", output, output_splits, self._size), input_counts)
-        if self._call.splits:
+        self._draft.assumes_even &= len({*counts[0], *counts[1]}) == 1
+        if self._draft.assumes_even:
+            self._out_of_place("all_to_all", input)
+        else:
             self._draft.keep_apart(self._outputs, self._inputs)
             self._add("all_to_all_v", *self._outputs, *self._inputs, *counts)
-        else:
-            self._out_of_place("all_to_all", input)
         return self._dtype()
 
     def all_to_all(self) -> object:
@@ -134,6 +149,7 @@ class _Form:
         expect_length("input_tensor_list", self._call.inputs, self._size)
         self._note_counts(*([span.length for span in side] for side in (self._outputs, self._inputs)))
         self._draft.keep_apart(self._outputs, self._inputs)
+        self._draft.assumes_even = False
         self._add("all_to_all_list", self._outputs, self._inputs)
         return self._dtype()
 
@@ -152,6 +168,8 @@ class _Form:
     def _one_by_one(self, name: str, number: int, outputs_each: int) -> object:
         """Plan ``number`` calls. Call i has input i, and every ``number``-th output from output i on."""
         expect_length("the list of outputs", self._call.outputs, number * outputs_each)
+        if number > 1:
+            self._draft.keep_apart(self._outputs, self._inputs)
         shared = []
         for own in (slice(index, None, number) for index in range(number)):
             call = replace(self._call, outputs=self._call.outputs[own], inputs=self._call.inputs[own])
@@ -160,7 +178,7 @@ class _Form:
             )
             shared.append(getattr(form, name)())
             self._draft.reuse_scratch()
-        return shared
+        return shared[0] if number == 1 else shared
 
     def _in_place(self, op: str, writes: bool) -> object:
         expect_length("the list of tensors", self._call.outputs, 1)

@@ -19,6 +19,7 @@ from accel_plugins.compiler import cache_folder
 from accel_plugins.engine.call import Call, Spec
 from accel_plugins.engine.supervision.recorder import Record, Recorder
 from accel_plugins.engine.threads import Latch, start_daemon
+from accel_plugins.errors import SetupError
 
 #: An error waits this long for its dump, which is enough for about this many records.
 _PATIENCE_SECONDS, _PROMPT_RECORDS = 0.25, 40_000
@@ -64,8 +65,10 @@ class _Dump(Latch):
         if self.load <= _PROMPT_RECORDS:
             self.due.open()
         rank = self.recorders[0].global_ranks[self.recorders[0].rank]
-        prefix = os.environ.get("TORCH_FR_DUMP_TEMP_FILE") or cache_folder() / "flight" / "rank_"
-        self.path: Path | None = Path(f"{prefix}{rank}")
+        self.path: Path | None = Path(os.devnull, "nowhere")
+        with contextlib.suppress(SetupError):  # there is no home folder
+            prefix = os.environ.get("TORCH_FR_DUMP_TEMP_FILE") or cache_folder() / "flight" / "rank_"
+            self.path = Path(f"{prefix}{rank}")
 
     def write(self) -> None:
         latest = time.monotonic() + _LATEST_SECONDS

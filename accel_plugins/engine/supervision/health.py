@@ -7,15 +7,15 @@ import logging
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from typing import Literal, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, Protocol, TypeVar
 
 from torch.distributed import DistBackendError, Store
 
 from accel_plugins.engine import switches
 from accel_plugins.engine.supervision.dump import dump
 from accel_plugins.engine.supervision.recorder import Record
-from accel_plugins.engine.threads import call_with_timeout, start_daemon
+from accel_plugins.engine.threads import call_with_timeout, is_programs_thread, start_daemon
 
 Result = TypeVar("Result")
 #: The names of torch's ``ErrorType``.
@@ -23,14 +23,14 @@ Kind = Literal["SUCCESS", "TIMEOUT", "COMM_ERROR", "REMOTE_ERROR"]
 # The store may have died with a peer, and an error is wanted more than its explanation.
 _STORE_PATIENCE = 0.5
 _START_AFRESH = "Destroy this group and make a new one."
-#: The key that holds the sequence number of a collective that has timed out.
+#: The key that holds the sequence number of a collective that has timed out, or 0 for a message.
 TIMED_OUT_IN = "timed out in"
 
 log = logging.getLogger("accel_plugins")
 
 
 class Mismatch(Exception):
-    """The ranks' calls differ. All of them know, and nothing else was sent, so the group is still in step."""
+    """The ranks' calls differ. If that is found before they run, the group is still in step."""
 
 
 def presence_key(rank: int) -> str:
@@ -38,10 +38,20 @@ def presence_key(rank: int) -> str:
     return f"here/{rank}"
 
 
+class Owner(Protocol):
+    """What a group does when it stops, in this order."""
+
+    def take_stock(self) -> None:
+        """Note which calls have ended, before an abort ends the others."""
+
+    def abort_transports(self) -> None: ...
+    def fail_pending(self) -> None: ...
+
+
 class Health:
     """The first failure is final: it stops the group, and every later call reports it.
 
-    Whoever finds a failure tells this object, which calls ``on_failure``. Nothing else stops a group.
+    Whoever finds a failure tells this object, which has its ``owner`` stop. Nothing else stops a group.
     """
 
     def __init__(self, label: str, store: Store, rank: int, global_ranks: tuple[int, ...]) -> None:
@@ -52,15 +62,22 @@ class Health:
         self.is_disowned = False
         #: The rank knows that the group has stopped, so it isn't absent for making no more calls.
         self.is_excused = False
+        #: The program has been given the failure, or has itself aborted the group.
+        self.is_reported = False
+        #: The program has said that it handles failures, so none ends the process.
+        self.is_handled = False
+        #: Calls that have ended were found to differ between the ranks.
+        self.has_wrong_results = False
         #: Where the group's roster looks for a timeout.
         self.ledger: Store | None = None
-        self.on_failure: Callable[[], None] | None = None
+        self.owner: Owner | None = None
         #: The user's functions to call before a timeout or an error stops the group.
         self.abort_hooks: dict[int, Callable[[], None]] = {}
         self._cause: BaseException | None = None
         self._store: Store | None = store
         self._rank, self._global_ranks = rank, global_ranks
         self._failing = threading.RLock()
+        self._asking = threading.Lock()
         self._announced = 0
         self._stall_seconds = switches.stall_seconds()
         switches.lost_seconds()  # a wrong value is refused now, and not when a rank has died
@@ -80,13 +97,14 @@ class Health:
         self, what: str, record: Record | None, kind: Kind = "COMM_ERROR", cause: BaseException | None = None
     ) -> None:
         """Stop the group because of ``what``, which happened during the operation of ``record``."""
-        with self._failing:
+        with self._stopping():
             if self.kind != "SUCCESS" or self.failure is not None:
                 return
             text = f"{record} {what}" if record else what
             self.is_excused |= record is not None
-            if kind == "TIMEOUT" and record and not record.call.is_p2p and (ledger := self.ledger):
-                self._ask_store(lambda _: ledger.compare_set(TIMED_OUT_IN, "", str(record.seq)))
+            if kind == "TIMEOUT" and record and (ledger := self.ledger):
+                seq = 0 if record.call.is_p2p else record.seq
+                self._ask_store(lambda _: ledger.compare_set(TIMED_OUT_IN, "", str(seq)))
             details = "" if isinstance(cause, ValueError) else self.absentees(record)
             details += self._share(text) + _where_to_look(" ")
             self.kind = kind
@@ -94,35 +112,55 @@ class Health:
                 for hook in list(self.abort_hooks.values()):
                     _call_hook(hook)
             finally:
-                self.stop(f"{text}.{details} {_START_AFRESH}", kind, cause)
+                self._stop(f"{text}.{details} {_START_AFRESH}", kind, cause)
 
     def fail_with(self, error: BaseException, record: Record | None) -> BaseException:
         """Stop the group because an operation raised ``error``. Return what its caller should see."""
         if not isinstance(error, Exception):
             self.interrupt(record)
             return error
+        if isinstance(error, Mismatch):
+            self.has_wrong_results = True
+            self.fail(str(error), None)
+            return self.error(record)
         what = f"failed with {type(error).__name__}: {str(error).rstrip('.')}"
         kind: Kind = "REMOTE_ERROR" if isinstance(error, ConnectionError) else "COMM_ERROR"
         self.fail(what if record else f"the transport {what}", record, kind, _without_frames(error))
         return self.error(record)
 
+    def fail_in_thread(self, error: BaseException) -> None:
+        """Stop the group because one of the engine's threads has raised outside any operation."""
+        if self.failure is None:
+            self.fail(
+                f"{threading.current_thread().name} raised {error!r}", None, cause=_without_frames(error)
+            )
+        else:
+            log.error("%s: %s raised", self.label, threading.current_thread().name, exc_info=error)
+
+    def note_report(self) -> None:
+        """An error is on its way to the program, unless this thread runs a future's callback for it."""
+        self.is_reported |= self.failure is not None and is_programs_thread()
+
     def interrupt(self, record: Record | None) -> None:
         """Stop the group because a signal's exception has left a call that is neither undone nor over."""
+        self.is_reported |= is_programs_thread()
         self.stop(f"{record or 'a call'} was interrupted half way. {_START_AFRESH}", "COMM_ERROR")
 
     def stop(self, failure: str, kind: Kind, cause: BaseException | None = None) -> None:
         """Stop the group without looking for an explanation."""
+        with self._stopping():
+            self._stop(failure, kind, cause)
+
+    def wait_for_stop(self) -> None:
+        """Return once the thread that has stopped the group has started to abort it."""
         with self._failing:
-            if self.failure is None:
-                self._cause, self.kind, self.failure = cause, kind, failure
-                if self.on_failure is not None:
-                    self.on_failure()
+            pass
 
     def release(self) -> None:
         """Let go of the store, since a file store is removed only with its last user."""
         if self._cause is not None:
             _without_frames(self._cause)  # a Communicator may have raised it again since
-        self._store = self.ledger = self.on_failure = None
+        self._store = self.ledger = self.owner = None
         self.abort_hooks = {}
 
     def mismatch_error(self, record: Record, mismatch: Mismatch) -> DistBackendError:
@@ -173,6 +211,26 @@ class Health:
         found = self._ask_store(lambda store: store.check(["failure"]) and store.get("failure").decode())
         return found or None
 
+    @contextlib.contextmanager
+    def _stopping(self) -> Iterator[None]:
+        """Pending calls fail outside the lock: they wait for a thread that may be asking for it."""
+        owner = None
+        try:
+            with self._failing:
+                owner = self.owner if self.failure is None else None
+                yield
+        finally:
+            if owner is not None and self.failure is not None:
+                owner.fail_pending()
+
+    def _stop(self, failure: str, kind: Kind, cause: BaseException | None) -> None:
+        if self.failure is None:
+            if owner := self.owner:
+                owner.take_stock()
+            self._cause, self.kind, self.failure = cause, kind, failure
+            if owner:
+                owner.abort_transports()
+
     def _has_waited(self, record: Record, periods: int) -> bool:
         # Large groups wait longer before they speak, so that one straggler doesn't flood the store.
         period = min(record.timeout / 4, 0.2 + len(self._global_ranks) / 100)
@@ -186,9 +244,19 @@ class Health:
         return f" The first to fail was {first}." if first and first != mine and first not in text else ""
 
     def _ask_store(self, question: Callable[[Store], Result]) -> Result | None:
+        """One question at a time, so that a store that never answers holds only one thread."""
+
+        def ask() -> Result | None:
+            if store is None or not self._asking.acquire(timeout=_STORE_PATIENCE):
+                return None
+            try:
+                return question(store)
+            finally:
+                self._asking.release()
+
         if (store := self._store) is not None:
             with contextlib.suppress(Exception):
-                return call_with_timeout("store", lambda: question(store), _STORE_PATIENCE)
+                return call_with_timeout("store", ask, _STORE_PATIENCE)
         return None
 
 

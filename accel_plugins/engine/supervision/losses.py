@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-import math
+import operator
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-from torch.distributed import DistBackendError
+from torch.distributed import DistBackendError, Store
 
+from accel_plugins.communicator import GroupInfo
 from accel_plugins.engine import switches
 from accel_plugins.engine.stores import read_existing
 from accel_plugins.engine.supervision import pulse
@@ -19,6 +21,18 @@ from accel_plugins.engine.threads import Abandoned, call_with_timeout
 
 Result = TypeVar("Result")
 _STORE_SECONDS = 10.0
+#: How long a rank has to answer, where something else suggests that it is lost.
+_ANSWER_SECONDS = 1.5
+
+
+class Group(Protocol):
+    """What a roster needs of a group."""
+
+    token: str
+    dead_ranks: frozenset[int]
+
+    @property
+    def info(self) -> GroupInfo: ...
 
 
 class StoreLost(DistBackendError):
@@ -33,9 +47,20 @@ class Roster:
 
     :param token: Names the roster's part of the store.
     :param seats: The name of each rank's seat.
+    :param timeout: After this long, silence alone makes a rank lost.
+    :param groups: Those that the ranks are in, one for each device.
     """
 
-    def __init__(self, label: str, token: str, seat: pulse.Seat, seats: Sequence[str]) -> None:
+    def __init__(
+        self,
+        label: str,
+        token: str,
+        seat: pulse.Seat,
+        seats: Sequence[str],
+        timeout: float,
+        groups: Sequence[Group] = (),
+    ) -> None:
+        self.timeout, self._groups = timeout, groups
         self.label, self.seat, self.seats = label, seat, list(seats)
         self.store, self._lock = seat.part_of_store(token), threading.RLock()
         self.rank = self.seats.index(seat.name)
@@ -74,34 +99,59 @@ class Roster:
     def call_roll(
         self, ranks: Collection[int], is_needless: Callable[[], bool], finds_absent: bool = False
     ) -> list[int]:
-        """Return those of the ranks that don't answer and aren't known to be lost, or none if cut short.
+        """Return those of the ranks that are gone and aren't known to be lost, or none if cut short.
+
+        A rank that holds the GIL is silent too. So silence counts at once only with other evidence, and
+        otherwise after the group's timeout.
 
         :param finds_absent: Also return those that have not come to a collective that timed out.
         """
-        silent = set(ranks) - {self.rank, *self.known_lost()}
-        needed = 0
-        if finds_absent and self.ask(self.store.check, [TIMED_OUT_IN]):
-            needed = int(self.ask(self.store.get, TIMED_OUT_IN))
+        unsure, gone = set(ranks) - {self.rank, *self.known_lost()}, set()
+        timeouts = [self.ask(read_existing, ledger, [TIMED_OUT_IN]) for ledger in self._ledgers()]
+        needed = [int(each.get(TIMED_OUT_IN, 0)) * finds_absent for each in timeouts]
         number, pause = self.ask(self.seat.store.add, pulse.ROLL_CALLS, 1), self.seat.period / 4
+        patience, start = (
+            max(switches.lost_seconds() or _ANSWER_SECONDS, 4 * self.seat.period),
+            time.monotonic(),
+        )
         # Only the pauses count, so a slow store or a loaded host gives the others more time too.
-        for _ in range(math.ceil(max(switches.lost_seconds(), 4 * self.seat.period) / pause)):
-            if not silent or is_needless():
+        for pauses in itertools.count(1):
+            if is_needless():
                 return []
-            time.sleep(pause)
-            answers = self.ask(self._answers, sorted(silent))
-            fresh = {rank: each.progress for rank, each in answers.items() if each.heard >= number}
-            silent -= {rank for rank, reached in fresh.items() if reached is not None and reached >= needed}
-            if any(fresh.get(rank) is not None for rank in silent):  # they may still come, so ask again
-                self.ask(self.seat.store.add, pulse.ROLL_CALLS, 1)
-            elif all(rank in fresh or self._is_gone(rank, answers[rank]) for rank in silent):
+            if not unsure:
                 break
-        for rank in silent - fresh.keys():
-            self.seat.missed[pulse.answer_key(self.seats[rank])] = number
-        return [] if is_needless() else sorted(silent)
+            time.sleep(pause)
+            is_late = pauses * pause >= patience
+            is_overdue = any(timeouts) or switches.lost_seconds() or time.monotonic() - start > self.timeout
+            answers = self.ask(self._answers, sorted(unsure))
+            for rank, answer in answers.items():
+                if answer.heard >= number and answer.progress is not None:
+                    is_lost = any(map(operator.lt, answer.progress, needed))
+                    is_known = is_late or not is_lost  # it may still come
+                elif answer.heard >= number or answer.state == "ended" or self._has_missed(rank, answer):
+                    is_lost = is_known = True
+                else:
+                    is_lost = answer.state == "stopped" or rank in self._seen_dying()
+                    is_lost |= bool(is_overdue) and answer.state is None
+                    is_known = is_late and (is_lost or answer.state == "running")
+                    if is_known and is_lost:
+                        self.seat.missed[pulse.answer_key(self.seats[rank])] = number
+                if is_known:
+                    unsure.remove(rank)
+                    gone |= {rank} if is_lost else set()
+            if any(answers[rank].heard >= number for rank in unsure):
+                self.ask(self.seat.store.add, pulse.ROLL_CALLS, 1)
+        return sorted(gone)
 
-    def _is_gone(self, rank: int, answer: pulse.Answer) -> bool:
-        """Say whether a rank's process has ended, or has been silent since another group's roll call."""
-        return answer.has_exited or answer.heard < self.seat.missed.get(pulse.answer_key(self.seats[rank]), 0)
+    def _has_missed(self, rank: int, answer: pulse.Answer) -> bool:
+        """Say whether a rank has been silent since another group's roll call found it lost."""
+        return answer.heard < self.seat.missed.get(pulse.answer_key(self.seats[rank]), 0)
+
+    def _ledgers(self) -> list[Store]:
+        return [self.seat.part_of_store(group.token) for group in self._groups]
+
+    def _seen_dying(self) -> set[int]:
+        return {group.info.global_ranks.index(rank) for group in self._groups for rank in group.dead_ranks}
 
     def ask(self, question: Callable[..., Result], *arguments: object) -> Result:
         """Put a question to the store, which would never answer if its host has dropped off the network."""

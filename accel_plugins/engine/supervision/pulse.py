@@ -17,11 +17,12 @@ import uuid
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore
 
 from accel_plugins.engine.stores import own_connection, without_prefixes
+from accel_plugins.engine.supervision.health import log
 from accel_plugins.engine.supervision.sweeper import Sweeper
 from accel_plugins.engine.threads import Latch, start_daemon
 
@@ -32,15 +33,19 @@ _READS_PER_SECOND = 2000
 _JOIN_SECONDS = 1.0
 
 
+State = Literal["running", "stopped", "ended"]
+
+
 class Answer(NamedTuple):
     """The last roll call that a process heard, and a seat's progress then, unless it had been left.
 
-    :param has_exited: The process was on this host, and is known to have ended.
+    :param progress: For each of the seat's groups, how many collectives it had started.
+    :param state: What this host says of the process now, if it is on this host.
     """
 
     heard: int
-    progress: float | None
-    has_exited: bool = False
+    progress: list[float] | None
+    state: State | None = None
 
 
 def period(world_size: int) -> float:
@@ -57,7 +62,7 @@ def read_answer(text: bytes | None, seat: str) -> Answer:
     if text is None:
         return Answer(0, None)
     heard, progress, host, pid = json.loads(text)
-    return Answer(heard, progress.get(seat), host == _host() and _has_exited(pid))
+    return Answer(heard, progress.get(seat), _state(pid) if host == _host() else None)
 
 
 class Seat:
@@ -67,8 +72,8 @@ class Seat:
     name: str
 
     def __init__(self, store: Store, world_size: int) -> None:
-        #: Returns how many collectives the rank has started. It must not block.
-        self.progress: Callable[[], float] = lambda: 0
+        #: Returns how many collectives the rank has started in each of its groups. It must not block.
+        self.progress: Callable[[], list[float]] = list
         self.period = period(world_size)
         #: By token, the size of each group that was made on this seat.
         self.groups: dict[str, int] = {}
@@ -84,6 +89,9 @@ class Seat:
     def part_of_store(self, token: str) -> Store:
         return PrefixStore(f"accel_plugins/{token}", self.store)
 
+    def is_store_gone(self) -> bool:
+        return self._pulse.is_store_gone()
+
     def keep_after_abort(self, seconds: float) -> None:
         """Answer for this long even if the seat is collected, since the rank is alive."""
         self._pulse.aborted[self.name] = time.monotonic() + seconds
@@ -92,7 +100,7 @@ class Seat:
         while self.groups:
             self._pulse.sweeper.note_left(*self.groups.popitem())
         self._pulse.remove(self)
-        self.progress = lambda: 0  # it held the groups, which hold this seat
+        self.progress = list  # it held the groups, which hold this seat
 
 
 class _Pulse:
@@ -110,9 +118,8 @@ class _Pulse:
         self.store = own_connection(store)
         self._socket = _socket_to(store.port, _sockets() - before) if isinstance(store, TCPStore) else None
         self.sweeper = Sweeper(self.store)
-        self._heard = self.store.add(ROLL_CALLS, 0)
         self.add(first)
-        self._answer()
+        self._answer(self.store.add(ROLL_CALLS, 0))
         _pulses.append(self)
         self._thread = start_daemon("pulse", self._run)
 
@@ -151,13 +158,20 @@ class _Pulse:
             return seats
 
     def _run(self) -> None:
-        with contextlib.suppress(Exception):  # whoever needs the store next will say that it is gone
-            while self._pause() and not self._is_store_gone():
-                if (called := int(self.store.get(ROLL_CALLS))) != self._heard:
-                    self._heard = called
-                    self._answer()
-                self.sweeper.work(self._period / 2)
-        self._ended.open()
+        has_failed = False
+        while self._pause():
+            try:
+                if not self.is_store_gone():  # if it is, whoever needs it next will say so
+                    if (called := int(self.store.get(ROLL_CALLS))) != self._heard:
+                        self._answer(called)
+                    self.sweeper.work(self._period / 2)
+                elif self._socket is not None:  # a connection that has closed stays so
+                    self._ended.open()
+                has_failed = False
+            except Exception as error:
+                if not has_failed:
+                    log.info("the heartbeat could not reach the store, and will try again: %r", error)
+                has_failed = True
         _pulses.remove(self)
         if self._socket is not None:
             self._socket.close()
@@ -167,20 +181,22 @@ class _Pulse:
         self._ended.pause(self._period)
         return not self._ended.done
 
-    def _answer(self) -> None:
-        progress = dict.fromkeys(self.aborted.copy(), math.inf)
+    def _answer(self, heard: int) -> None:
+        progress = {name: [math.inf] for name in self.aborted.copy()}
         progress |= {seat.name: seat.progress() for seat in self._living()}
-        self.store.set(answer_key(self.name), json.dumps([self._heard, progress, _host(), os.getpid()]))
+        self.store.set(answer_key(self.name), json.dumps([heard, progress, _host(), os.getpid()]))
+        self._heard = heard
 
-    def _is_store_gone(self) -> bool:
+    def is_store_gone(self) -> bool:
         """torch prints a backtrace for a question to a server that has gone, as rank 0's does at exit."""
         if isinstance(store := self.store, FileStore):  # and it would wait for a file that has been removed
             return not (os.path.exists(store.path) and store.check([ROLL_CALLS]))  # type: ignore[attr-defined]
-        with contextlib.suppress(BlockingIOError):
+        try:
             return self._socket is not None and not self._socket.recv(
                 1, socket.MSG_PEEK | socket.MSG_DONTWAIT
             )
-        return False
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
 
 
 _pulses: list[_Pulse] = []
@@ -206,13 +222,14 @@ def _host() -> str:
         return uuid.uuid4().hex
 
 
-def _has_exited(pid: int) -> bool:
+def _state(pid: int) -> State | None:
     try:
         os.kill(pid, 0)
         # A process that its parent has not yet waited for still takes signals.
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"Z"
+        letter = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
     except OSError as error:
-        return isinstance(error, ProcessLookupError)
+        return "ended" if isinstance(error, ProcessLookupError) else None
+    return "ended" if letter == b"Z" else "stopped" if letter == b"T" else "running"
 
 
 def _sockets() -> set[int]:

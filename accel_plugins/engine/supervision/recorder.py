@@ -17,7 +17,7 @@ class Record:
     :param route: A line on how the operation runs.
     """
 
-    __slots__ = ("call", "created", "finished", "route", "seq", "started", "timeout")
+    __slots__ = ("call", "created", "finished", "is_awaited", "route", "seq", "started", "timeout")
 
     def __init__(self, call: Call, route: str, seq: int, timeout: float) -> None:
         self.call = call
@@ -26,6 +26,8 @@ class Record:
         self.timeout = timeout
         self.created = time.monotonic()
         self.started = self.finished = 0.0
+        #: The program has waited for it, or made it as a blocking call. Only kept for one on a stream.
+        self.is_awaited = False
 
     def __str__(self) -> str:
         return f"{self.call} with sequence number {self.seq}"

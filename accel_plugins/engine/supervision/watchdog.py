@@ -16,7 +16,7 @@ from pathlib import Path
 
 from accel_plugins.engine.supervision import pulse
 from accel_plugins.engine.supervision.dump import dump
-from accel_plugins.engine.supervision.health import Health, log
+from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import start_daemon
 
@@ -31,11 +31,10 @@ class Watch:
     """Watches one group until it is stopped.
 
     :param running: Returns the operations whose time runs out first. It must run no vendor's code.
-    :param checks: Each transport's backend, and its ``check``. Every backend has a thread for these, so one
-        that blocks hides nothing from another.
+    :param checks: Functions that raise if the group has failed, each with the name of its thread. Every
+        backend has a thread of its own, so one that blocks hides nothing from another.
     :param asks_store: A peer may fail in a way that only the store tells.
     :param messages: Returns every message that is pending.
-    :param logs_failure: A failed call may have returned already, with no later one to raise the error.
     """
 
     def __init__(
@@ -45,13 +44,12 @@ class Watch:
         checks: Sequence[tuple[str, Callable[[], None]]],
         asks_store: bool,
         messages: Callable[[], list[Record]],
-        logs_failure: bool,
     ) -> None:
-        self._health, self._find_running, self._logs_failure = health, running, logs_failure
+        self._health, self._find_running = health, running
         self._messages, self._next_survey = messages, 0.0
         self._is_investigating = self._was_running = False
         self._next_inquiry = 0.0 if asks_store else float("inf")
-        self._looks = [(f"checks of {backend}", self._reporting(check)) for backend, check in checks]
+        self._looks = [(thread, self._reporting(check)) for thread, check in checks]
         self._looks.append((_DEADLINES, self._reporting(self._check_deadlines)))
         for thread, look in self._looks:
             _watchdog.add(thread, look)
@@ -70,7 +68,10 @@ class Watch:
             try:
                 if self._health.failure is None and not self._is_investigating:
                     look()
-            except Exception as error:  # from a vendor's check, or from a device whose event was queried
+            except BaseException as raised:  # by a vendor's check, or by a device whose event was queried
+                error = (
+                    raised if isinstance(raised, Exception) else RuntimeError(f"a check raised {raised!r}")
+                )
                 record = next(iter(self._running(or_none=True)), None)
                 self._investigate(lambda cause=error: self._health.fail_with(cause, record))  # type: ignore[misc]
 
@@ -113,13 +114,7 @@ class Watch:
 
     def _investigate(self, fail: Callable[[], object]) -> None:
         """Explaining a failure takes the store's time, which other groups' deadlines must not wait for."""
-
-        def run() -> None:
-            fail()
-            if self._logs_failure:
-                log.error("%s The results of unfinished operations are undefined.", self._health.error())
-
-        start_daemon("failure", run)
+        start_daemon("failure", fail)
         self._is_investigating = True
 
 

@@ -10,6 +10,7 @@ import torch
 from accel_plugins import validation
 from accel_plugins.capabilities import ALGORITHMS, Support, each_support
 from accel_plugins.communicator import implements
+from accel_plugins.engine import switches
 from accel_plugins.engine.call import dtype_name
 from accel_plugins.engine.transport.fit import Fit
 from accel_plugins.engine.transport.tensors import DeviceLimits
@@ -31,6 +32,13 @@ class Declaration:
         self.rank, self.size, self.device = rank, len(global_ranks), device
         self.global_ranks, self.world_size = global_ranks, world_size
         self.limits = DeviceLimits(self.capabilities)
+        #: Once a call has failed, no thread goes on with it.
+        self.can_be_stopped = self.capabilities.abort or self.capabilities.stream_ordered
+        setting = switches.check_setting()
+        is_wanted = not self.capabilities.stream_ordered if setting is None else setting
+        #: The ranks compare their calls before these run. Otherwise they may do so afterwards.
+        self.compares_first = is_wanted or self.capabilities.always_check
+        self.compares_later = setting is None and not self.compares_first
         for op in self.capabilities.ops:
             for support in self.supports(op):
                 validation.check_sizes(plugin.name, op, support, self.size)

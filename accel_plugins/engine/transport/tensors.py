@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Mapping
+
 import torch
 from torch import Tensor
 
@@ -59,3 +61,28 @@ def overlap(first: Tensor, second: Tensor) -> bool:
         return False  # a device's pointers may be handles, which can't be compared
     start, other_start = first.data_ptr(), second.data_ptr()
     return start < other_start + second.nbytes and other_start < start + first.nbytes
+
+
+def sharing_memory(tensors: Mapping[int, Tensor], written: Container[int]) -> list[list[int]]:
+    """Return the keys of each run of tensors that may overlap, and of which one is written."""
+    runs: list[list[int]] = []
+    end = (0, 0)
+    for start, key in sorted((_address(each), key) for key, each in tensors.items() if each.numel()):
+        if start >= end:
+            runs.append([])
+        runs[-1].append(key)
+        end = max(end, (start[0], start[1] + _extent(tensors[key])))
+    return [run for run in runs if len(run) > 1 and any(key in written for key in run)]
+
+
+def _extent(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = zip(tensor.stride(), tensor.shape, strict=True)
+    return (1 + sum(stride * (length - 1) for stride, length in steps)) * tensor.itemsize
+
+
+def _address(tensor: Tensor) -> tuple[int, int]:
+    if tensor.is_cpu:
+        return 0, tensor.data_ptr()
+    return tensor.untyped_storage()._cdata, int(tensor.storage_offset()) * tensor.itemsize

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,6 +50,9 @@ class Transport:
         self._checking = threading.Lock()
         self._is_closing = False
         self._aborting: threading.Thread | None = None
+        self._abort_time = 0.0
+        #: The global ranks that the Communicator had seen die when it was aborted.
+        self.dead_ranks: list[int] = []
         #: Lets go of the memory of compiled calls that never ended.
         self.after_close: Epilogue = []
 
@@ -56,7 +60,9 @@ class Transport:
     def compiled_calls(self) -> CompiledCalls | None:
         """The Communicator's, unless the engine's Python has to take part in each of its calls."""
         capabilities = self.capabilities
-        if capabilities.acquires or (capabilities.stream_ordered and not devices.has_streams(self.device)):
+        if capabilities.acquires or not capabilities.abort:
+            return None
+        if capabilities.stream_ordered and not devices.has_streams(self.device):
             return None
         return getattr(self.communicator, "compiled_calls", lambda: None)()
 
@@ -137,12 +143,13 @@ class Transport:
     def abort(self) -> None:
         """Have the Communicator free its blocked calls, if it can."""
         if self.capabilities.abort:
-            self._aborting = start_daemon("abort", lambda: self._on_device(self.communicator.abort))
+            self._abort_time = time.monotonic()
+            self._aborting = start_daemon("abort", lambda: self._on_device(self._abort))
 
     def wait_for_abort(self, patience: float) -> None:
-        """Return once the Communicator's ``abort`` has, if it was called."""
+        """Return once the Communicator's ``abort`` has, if it was called, or this long after that."""
         if self._aborting is not None:
-            self._aborting.join(patience)
+            self._aborting.join(max(self._abort_time + patience - time.monotonic(), 0))
 
     def close(self, patience: float) -> None:
         """Close the Communicator. One that is stuck in ``abort``, ``check`` or ``close`` is left behind."""
@@ -152,6 +159,12 @@ class Transport:
             self._checking.release()
             with contextlib.suppress(Abandoned):
                 call_with_timeout("close", lambda: self._on_device(self._close), _CLOSE_SECONDS)
+
+    def _abort(self) -> None:
+        try:
+            self.dead_ranks = [self.declaration.global_ranks[peer] for peer in self.communicator.dead_peers()]
+        finally:
+            self.communicator.abort()
 
     def _close(self) -> None:
         try:
@@ -164,8 +177,10 @@ class Transport:
             del self._store
 
     def _on_device(self, method: Callable[[], None]) -> None:
-        devices.make_current(self.device)
-        method()
+        try:
+            devices.make_current(self.device)
+        finally:
+            method()
 
     def _starter(self, op: str, factor: float | None = None) -> Callable[..., Handle | None]:
         """Return the Communicator's method, safe to call on tensors that a stream is still writing."""

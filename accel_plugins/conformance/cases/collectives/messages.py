@@ -19,7 +19,6 @@ from accel_plugins.conformance.setting import Setting
 
 _SEND = CallSpec("send", shape=(128,))
 _BATCH = CallSpec("batch_isend_irecv", shape=(128,))
-_TAGS = (7, 3, 2**20)
 _LENGTHS = (128, 65536, 256, 128)
 
 
@@ -73,9 +72,14 @@ def _two_ranks_only(context: Context, call: CallSpec) -> None:
     context.exchange()
 
 
+def _tags(context: Context) -> tuple[int, ...]:
+    max_tag = context.setting.capabilities.max_tag if context.setting.capabilities else None
+    return 7, 3, max_tag() if max_tag else 2**20
+
+
 def _tags_in_order(context: Context, call: CallSpec) -> None:
     o = Operands(context, call)
-    for number, tag in enumerate(_TAGS):
+    for number, tag in enumerate(_tags(context)):
         if o.rank == 0:
             dist.send(o.input(f"tag {tag}", o.part(0, number)), 1, tag=tag)
         elif o.rank == 1:
@@ -84,16 +88,16 @@ def _tags_in_order(context: Context, call: CallSpec) -> None:
 
 
 def _tags_out_of_order(context: Context, call: CallSpec) -> None:
-    o = Operands(context, call)
+    o, tags = Operands(context, call), _tags(context)
     after, before = (o.rank + 1) % o.size, (o.rank - 1) % o.size
-    sent = {tag: o.input(f"tag {tag}", o.part(o.rank, number)) for number, tag in enumerate(_TAGS)}
-    received = {tag: o.output(f"tag {tag}", o.part(before, number)) for number, tag in enumerate(_TAGS)}
-    batch = [dist.P2POp(dist.isend, sent[tag], after, tag=tag) for tag in _TAGS]
-    batch += [dist.P2POp(dist.irecv, received[tag], before, tag=tag) for tag in reversed(_TAGS)]
+    sent = {tag: o.input(f"tag {tag}", o.part(o.rank, number)) for number, tag in enumerate(tags)}
+    received = {tag: o.output(f"tag {tag}", o.part(before, number)) for number, tag in enumerate(tags)}
+    batch = [dist.P2POp(dist.isend, sent[tag], after, tag=tag) for tag in tags]
+    batch += [dist.P2POp(dist.irecv, received[tag], before, tag=tag) for tag in reversed(tags)]
     wait_for(dist.batch_isend_irecv(batch))
     in_order = not any(
         first_difference("", received[tag].cpu(), o.part(before, number))
-        for number, tag in enumerate(reversed(_TAGS))
+        for number, tag in enumerate(reversed(tags))
     )
     if in_order and not context.setting.has("tags"):
         context.advise("tags are ignored: messages arrive in the order they were sent")

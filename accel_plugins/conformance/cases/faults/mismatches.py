@@ -1,4 +1,4 @@
-"""The last rank makes another call than the others. SDK backends run with ``ACCEL_PLUGINS_CHECK=1``."""
+"""The last rank makes another call than the others."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ _DISAGREEMENTS = {
 
 
 def cases(setting: Setting) -> Iterator[Case]:
-    ask_for_check = not setting.has("always_check")
+    # On a stream the error comes after the call has returned, unless calls are compared before they run.
+    ask_for_check = setting.has("stream_ordered")
     for kind, (name, *_) in _DISAGREEMENTS.items():
         yield fault_case(setting, "mismatch", kind, disagreement, kind, ask_for_check, uses=calls.needs(name))
     for size, count in (("small", _COUNT), ("large", 2**20)):
