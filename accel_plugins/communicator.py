@@ -22,9 +22,9 @@ class GroupInfo:
     :param store: Shared by this Communicator's ranks and by nobody else, so any key is free.
     :param rank: This process's rank in the group. Peers and roots are always group ranks.
     :param global_ranks: The global rank of each group rank.
-    :param channel: A group has one Communicator for its collectives and one for the user's sends and
-        receives, so that neither waits for the other. The second is made, on a thread of the engine's, when
-        any rank first sends or receives, by the ranks that are still in the group.
+    :param channel: A group's collectives and the user's sends and receives have separate Communicators, so
+        that neither waits for the other. Without ``independent_p2p``, each direction between two ranks gets
+        one of the second kind at its first message, as a group of those two.
     :param pg_options: What the user passed to ``init_process_group`` or ``new_group``.
     """
 
@@ -93,51 +93,7 @@ class CompiledCalls(Protocol):
         """Return the exception for a status that means failure."""
 
 
-class Hooks:
-    """The methods that a Communicator has only if its declaration asks for them."""
-
-    def reduce_into(self, output: Tensor, parts: Sequence[Tensor], op: str) -> None:
-        """Combine two or more local tensors in the order given. Declare it in ``local_reductions``.
-
-        ``output`` may be one of the parts, and no other part may change. Round a narrow float only once.
-        """
-        raise NotImplementedError
-
-    def allocate(self, nbytes: int) -> Tensor:
-        """Return this many ``uint8`` on the device, for the operations whose ``Support`` has ``allocates``.
-
-        The engine uses each buffer again and again. Free them in ``close``.
-        """
-        raise NotImplementedError
-
-    def acquire(self, tensor: Tensor) -> int:
-        """Make a tensor ready for the call that follows, and return its address. Declare ``acquires``."""
-        raise NotImplementedError
-
-    def release(self, tensor: Tensor, address: int) -> None:
-        """Undo ``acquire``, once the call has ended, or else just before ``close``.
-
-        If ``stream_ordered``, this may come from another thread while a later call is being made.
-        """
-        raise NotImplementedError
-
-    def compiled_calls(self) -> CompiledCalls | None:
-        """Return the same calls in C. Declare their source in ``compiled_sources``.
-
-        The engine uses either kind for any call, and each rank may use another. It leaves to Python a method
-        that a subclass overrides.
-        """
-        raise NotImplementedError
-
-
-# They are not really inherited, or they would hide a vendor's other base class that uses the same names.
-if TYPE_CHECKING:
-    _Base = Hooks
-else:
-    _Base = object
-
-
-class Communicator(_Base):
+class Communicator:
     """Moves one group's data. Write ``transfer``; add and declare any collective that you can do better.
 
     Tensors are one-dimensional, dense, not empty, on the group's device, and of a declared dtype. An output
@@ -208,6 +164,39 @@ class Communicator(_Base):
         Optional and undeclared: a shortcut for the exchange by which the engine compares the ranks' calls.
         """
         raise NotImplementedError
+
+    def reduce_into(self, output: Tensor, parts: Sequence[Tensor], op: str) -> None:
+        """Combine two or more local tensors in the order given. Declare it in ``local_reductions``.
+
+        ``output`` may be one of the parts, and no other part may change. Round a narrow float only once.
+        """
+        raise NotImplementedError
+
+    def allocate(self, nbytes: int) -> Tensor:
+        """Return this many ``uint8`` on the device, for the operations whose ``Support`` has ``allocates``.
+
+        The engine uses each buffer again and again. Free them in ``close``.
+        """
+        raise NotImplementedError
+
+    def acquire(self, tensor: Tensor) -> int:
+        """Make a tensor ready for the call that follows, and return its address. Declare ``acquires``."""
+        raise NotImplementedError
+
+    def release(self, tensor: Tensor, address: int) -> None:
+        """Undo ``acquire``, once the call has ended, or else just before ``close``.
+
+        If ``stream_ordered``, this may come from another thread while a later call is being made.
+        """
+        raise NotImplementedError
+
+    def compiled_calls(self) -> CompiledCalls | None:
+        """Return the same calls in C. Declare their source in ``compiled_sources``.
+
+        The engine uses either kind for any call, and each rank may use another. It leaves to Python a method
+        that a subclass overrides.
+        """
+        return None
 
     def check(self) -> None:
         """Raise if the transport has failed. Called a few times a second, and must not block."""

@@ -63,7 +63,7 @@ class BasePlugin:
     device_type: str
     capabilities: Capabilities = Capabilities()
     #: The version of this interface that the plugin was written for.
-    api_version: int = 1
+    api_version: int = API_VERSION
     #: Top-level modules that the backend needs. They are looked for, not imported.
     requires: Sequence[str] = ()
     #: Become the device's default backend if torch has none for it.

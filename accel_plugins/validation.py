@@ -24,7 +24,7 @@ from accel_plugins.capabilities import (
     Support,
     each_support,
 )
-from accel_plugins.communicator import Communicator, Hooks, implements, wants
+from accel_plugins.communicator import Communicator, implements, wants
 from accel_plugins.errors import PluginError
 from accel_plugins.plugin import API_VERSION, BasePlugin, NativePlugin, Plugin
 
@@ -35,7 +35,7 @@ _ALIGNMENTS = [1 << power for power in range(31)]
 #: No size of these is known to all ranks.
 _SIZELESS = ("transfer", "all_to_all_v", "barrier")
 #: The declaration that each Communicator last passed with. Checking takes as long as making a group.
-_last_passed: weakref.WeakKeyDictionary[type, tuple[Capabilities, int]] = weakref.WeakKeyDictionary()
+_last_passed: weakref.WeakKeyDictionary[type, Capabilities] = weakref.WeakKeyDictionary()
 
 
 def instantiate(plugin_class: object) -> BasePlugin:
@@ -65,13 +65,12 @@ def communicator_class(plugin: Plugin) -> type[Communicator]:
     if not (isinstance(found, type) and issubclass(found, Communicator)):
         raise PluginError(plugin.name, f"`communicator` is {found!r}. Set it to a subclass of Communicator.")
     capabilities = plugin.capabilities
-    if _last_passed.get(found) == (capabilities, plugin.api_version):
+    if _last_passed.get(found) == capabilities:
         return found
     _raise_first(plugin.name, _capability_problems(capabilities))
     _raise_first(plugin.name, _communicator_problems(found, capabilities))
-    if plugin.api_version >= 2:  # an older plugin may list premul_sum, and count on never being given it
-        _raise_first(plugin.name, _factor_problems(found, capabilities))
-    _last_passed[found] = capabilities, plugin.api_version
+    _raise_first(plugin.name, _factor_problems(found, capabilities))
+    _last_passed[found] = capabilities
     return found
 
 
@@ -239,9 +238,7 @@ def _communicator_problems(communicator: type[Communicator], capabilities: Capab
         if inspect.iscoroutinefunction(getattr(communicator, method, None)):
             yield f"`{owner}.{method}` is `async`. Make it a plain method that returns None or a Handle."
         if implements(communicator, method):
-            expected = list(
-                inspect.signature(getattr(Hooks if method in hooks else Communicator, method)).parameters
-            )
+            expected = list(inspect.signature(getattr(Communicator, method)).parameters)
             function = getattr(communicator, method)
             extras = {"call": None} if method in OPERATIONS and wants(function, "call") else {}
             try:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 
 import pytest
 
@@ -17,8 +18,17 @@ from sim_ranks import run_on_sim
 from toy_backends import init
 
 GENERATED = ("transport", "ccl", "transport on sim", "ccl on sim")
-ON_CPU = ("shm", "shm in Python", "relay", "islands", "transport", "ccl", "ccl in Python")
-HOST_DRIVEN = (*ON_CPU, "transport on sim", "ccl on sim")
+ON_CPU = (
+    "shm",
+    "shm in Python",
+    "relay",
+    "islands",
+    "transport",
+    "transport without abort",
+    "ccl",
+    "ccl in Python",
+)
+HOST_DRIVEN = (*ON_CPU, "transport without abort on sim", "ccl on sim")
 ALL = (*HOST_DRIVEN, "simccl")
 
 
@@ -72,7 +82,10 @@ def run_on(kind, function, world_size=2, *, group_timeout=60, env=None, **option
     def main(rank, size):
         if source:
             sys.path.append(source)
-            register(importlib.import_module("accel_acme.backend").AcmePlugin)
+            plugin = importlib.import_module("accel_acme.backend").AcmePlugin
+            if "without abort" in kind:
+                plugin.capabilities = replace(plugin.capabilities, abort=False)
+            register(plugin)
         if kind == "quiet":
             register(QuietPlugin)
         if kind == "islands":

@@ -22,7 +22,6 @@ from accel_plugins.bridge.estimates import Estimate
 from accel_plugins.bridge.work import EngineWork, LastWork, finished_work, is_registering
 from accel_plugins.capabilities import REDUCE_OPS
 from accel_plugins.engine.call import Reduction, Splits
-from accel_plugins.engine.dispatch.messages import MessageChannel
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.group.group import Group
 
@@ -76,9 +75,7 @@ class Adapter:
                 return False
             reduction = None if op is None else _REDUCTIONS[op]
             return group.collectives.find_program(name, outputs, inputs, reduction, rank, make_work)
-        if self._finds_batches or not isinstance(group.messages, MessageChannel):
-            return False
-        return group.messages.find_program(name, outputs[0], rank, tag, make_work)
+        return not self._finds_batches and group.messages.find_program(name, outputs[0], rank, tag, make_work)
 
     def take_over_batch(self) -> None:
         """Go on here with the batch that the front has open on this thread, if it has one."""

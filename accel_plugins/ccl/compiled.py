@@ -45,9 +45,7 @@ _ENUM_LIMIT = 1 << 28
 def can_compile(communicator: Any) -> bool:
     """Say whether a class's calls need no hook that it has overridden, other than ``stream``."""
     hooks = ("acquire", "release", "call", *(() if communicator.table.stream_ordered else ["synchronize"]))
-    return hasattr(communicator, "compiled_calls") and all(
-        speaks_for(communicator, "compiled_calls", hook) for hook in hooks
-    )
+    return all(speaks_for(communicator, "compiled_calls", hook) for hook in hooks)
 
 
 @functools.cache

@@ -42,12 +42,13 @@ Step to_step(const py::tuple& step) {
 
 void bind_jobs(py::module_& module) {
   py::class_<Program, std::shared_ptr<Program>>(module, "Program")
-      .def(py::init([](std::shared_ptr<Lane> lane, py::object plan, py::list steps, size_t slots,
+      .def(py::init([](std::shared_ptr<Lane> lane, py::object plan, size_t weight, py::list steps, size_t slots,
                        std::vector<int> writes, std::vector<int> apart, bool copies_input, std::string logged,
                        py::object make_work) {
         auto program = std::make_shared<Program>();
         program->lane = std::move(lane);
-        program->plan.set(plan), program->copies_input = copies_input, program->logged = logged;
+        program->plan = std::make_shared<Target>(plan), program->weight = weight;
+        program->copies_input = copies_input, program->logged = logged;
         program->make_work.set(make_work);
         for (py::handle step : steps) program->steps.push_back(to_step(step.cast<py::tuple>()));
         std::tie(program->slots, program->writes, program->apart) = std::tie(slots, writes, apart);
@@ -57,7 +58,7 @@ void bind_jobs(py::module_& module) {
   py::class_<Entry, std::shared_ptr<Entry>>(module, "Entry")
       .def("read",
            [](Entry& entry) {
-             return py::make_tuple(entry.program->plan.object(), entry.tag, entry.seq, entry.timeout,
+             return py::make_tuple(entry.plan->object(), entry.tag, entry.seq, entry.timeout,
                                    entry.created);
            })
       .def_property_readonly("is_awaited", [](Entry& entry) { return entry.is_awaited.load(); })
@@ -114,6 +115,7 @@ void bind_lane(py::module_& module) {
                                 flag("names_streams"),
                                 flag("has_fixed_streams"),
                                 given["history_length"].cast<size_t>(),
+                                given["history_weight"].cast<size_t>(),
                                 given["nap_seconds"].cast<double>()};
         return std::make_shared<Lane>(owner, (accel_calls*)calls, pending, launches, callbacks, settings);
       }))

@@ -107,7 +107,8 @@ class Front {
     }
   };
 
-  static constexpr size_t kMostPrograms = 1024;
+  // As in `engine/dispatch/channel.py`.
+  static constexpr size_t kMostWeight = 16384, kWeightOfProgram = 8;
 
   static Tensors copies(const TensorRefs& tensors) {
     Tensors copied;
@@ -141,7 +142,10 @@ class Front {
     auto answer = ask(request, op);
     if (!answer) return nullptr;
     lock.lock();
-    if (programs_.size() >= kMostPrograms && outdated.empty()) outdated.swap(programs_);
+    size_t weight = kWeightOfProgram + request.outputs.size() + request.inputs.size();
+    if (*answer) weight += (*answer)->steps.size();
+    if (weight_ + weight > kMostWeight && outdated.empty()) outdated.swap(programs_);
+    weight_ = (programs_.empty() ? 0 : weight_) + weight;
     programs_.try_emplace(key, *answer);
     return *answer;
   }
@@ -205,6 +209,7 @@ class Front {
   std::atomic<bool> has_batches_ = false;
   std::mutex mutex_;
   Programs programs_;
+  size_t weight_ = 0;
   std::unordered_map<std::thread::id, Batch> batches_;
 };
 

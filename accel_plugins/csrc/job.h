@@ -70,7 +70,9 @@ struct Flight;
 
 struct Program {
   std::shared_ptr<Lane> lane;
-  Target plan, make_work;
+  std::shared_ptr<Target> plan;
+  size_t weight;  // of its call, as `Call.weight` has it
+  Target make_work;
   std::vector<Step> steps;  // a send or a receive has one Exchange of one Message
   std::vector<int> writes, apart;
   std::string logged;
@@ -80,7 +82,8 @@ struct Program {
 
 // What the flight recorder keeps.
 struct Entry {
-  std::shared_ptr<Program> program;
+  std::shared_ptr<Target> plan;
+  size_t weight = 0;
   int64_t tag = 0;
   uint64_t seq = 0;
   double timeout = 0, created = 0;
@@ -95,7 +98,8 @@ struct Job {
 
   void add(std::shared_ptr<Program> program, int64_t tag = 0) {
     Entry& entry = *entries.emplace_back(std::make_shared<Entry>());
-    entry.program = std::move(program), entry.tag = tag;
+    entry.plan = program->plan, entry.weight = program->weight, entry.tag = tag;
+    programs.push_back(std::move(program));
   }
 
   void add_output(const Tensor& tensor) {
@@ -118,7 +122,7 @@ struct Job {
     return has_lost_output;
   }
 
-  Program& program() const { return *entries[0]->program; }
+  Program& program() const { return *programs[0]; }
   bool is_done() const { return state & kDone; }
 
   bool writes(size_t slot) const {
@@ -193,6 +197,7 @@ struct Job {
   }
 
   c10::SmallVector<std::shared_ptr<Entry>, 2> entries;
+  c10::SmallVector<std::shared_ptr<Program>, 2> programs;  // one for each entry
   c10::SmallVector<Memory, 2> memory;
   c10::SmallVector<accel_message, 2> messages;
   Tensors outputs;

@@ -48,7 +48,7 @@ class Lane {
     bool only_on_caller;     // a job that would wait in the lane is left to Python
     bool names_streams;      // the Communicator is asked for each job's stream
     bool has_fixed_streams;  // its answer depends only on the current stream
-    size_t history_length;
+    size_t history_length, history_weight;
     double nap_seconds;
   };
 
@@ -91,18 +91,21 @@ class Lane {
       if (is_stopped_ || is_held_ || !pending_.is_empty() || !launches_.is_empty()) return false;
       if (jobs_.size() >= (is_async && !job->is_on_caller ? kMostJobs : 1)) return false;
       double time = now();
-      for (auto& entry : job->entries) {
+      for (size_t index = 0; index < job->entries.size(); ++index) {
+        auto& entry = job->entries[index];
         entry->seq = ++sequence_;
         entry->timeout = call_timeout > 0 ? call_timeout : timeout.load();
         entry->created = time;
         if (starts_here || job->messages.size()) entry->started = time;
         entry->is_awaited = !is_async;
-        if (auto& header = entry->program->logged; header.size()) {
+        if (auto& header = job->programs[index]->logged; header.size()) {
           int64_t number = job->messages.size() ? entry->tag : entry->seq;
           log_.append(header).append((const char*)&number, sizeof number);
         }
         history_.push_back(entry);
-        if (history_.size() > settings_.history_length) {
+        weight_ += entry->weight;
+        while (history_.size() > (weight_ <= settings_.history_weight ? settings_.history_length : 1)) {
+          weight_ -= history_.front()->weight;
           forgotten.push_back(std::move(history_.front()));
           history_.pop_front();
         }
@@ -516,7 +519,7 @@ class Lane {
   std::list<JobPtr> jobs_;
   std::deque<std::shared_ptr<Entry>> history_;
   std::string log_;
-  size_t claims_ = 0;
+  size_t claims_ = 0, weight_ = 0;
   uint64_t urgent_until_ = 0;
 
   std::optional<Streams> streams_;

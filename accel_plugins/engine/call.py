@@ -65,6 +65,11 @@ class Call:
     def is_p2p(self) -> bool:
         return self.peer is not None
 
+    @property
+    def weight(self) -> int:
+        """What the memory that is kept for it grows with."""
+        return len(self.outputs) + len(self.inputs) + sum(map(len, self.splits or ())) // 8
+
     def __str__(self) -> str:
         if self.outputs and self.inputs:
             arguments = [f"output={_list(self.outputs)}", f"input={_list(self.inputs)}"]

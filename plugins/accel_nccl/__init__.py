@@ -94,7 +94,6 @@ class PyNccl(CclPlugin):
     """NCCL's C API under the SDK's engine."""
 
     name = "pynccl"
-    api_version = 2
     device_type = "cuda"
     communicator = "accel_nccl.pynccl:NcclCommunicator"
     default_for_device = False

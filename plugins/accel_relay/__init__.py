@@ -7,7 +7,6 @@ class Relay(Plugin):
     """It has only ``transfer``, so every collective is derived."""
 
     name = "relay"
-    api_version = 2
     device_type = "cpu"
     any_device = True
     default_for_device = False

@@ -23,7 +23,6 @@ class Shm(Plugin):
     """It reduces the common dtypes itself, and the engine derives the rest."""
 
     name = "shm"
-    api_version = 2
     device_type = "cpu"
     default_for_device = False
     communicator = "accel_shm.communicator:ShmCommunicator"

@@ -47,7 +47,6 @@ class Simccl(Plugin):
 
     name = "simccl"
     device_type = "sim"
-    api_version = 2
     # Nobody has this device by accident.
     priority = 1000
     evidence = "simulator"

@@ -220,4 +220,8 @@ def test_a_communicator_is_told_about_the_call_only_if_it_asks():
         return Curious.calls
 
     plugin = toy(Curious, ops={"barrier": accel_plugins.Support()})
-    assert run_ranks(main, 2, "toy", plugins=[plugin], env=UNCHECKED)[0] == [((), {}), ("broadcast", 2, 60), ("send", 1, 60)]
+    assert run_ranks(main, 2, "toy", plugins=[plugin], env=UNCHECKED)[0] == [
+        ((), {}),
+        ("broadcast", 2, 60),
+        ("send", 1, 60),
+    ]

@@ -59,7 +59,9 @@ def _():
 def _():
     from torch.distributed._shard import sharded_tensor
 
-    tensor = sharded_tensor.init_from_local_shards([sharded_tensor.Shard.from_tensor_and_offsets(torch.ones(1), [0], 0)], 1)
+    tensor = sharded_tensor.init_from_local_shards(
+        [sharded_tensor.Shard.from_tensor_and_offsets(torch.ones(1), [0], 0)], 1
+    )
     tensor.local_shards().clear()
     try:
         return tensor.device.type == "cuda"

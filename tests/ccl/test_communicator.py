@@ -27,8 +27,9 @@ from accel_plugins import (
 from collective_checks import check_collectives
 from losing_ranks import meet
 from python_frames import engine_frames, everyday_calls
-from ranks import UNCHECKED, COMPILED, run_ranks
+from ranks import COMPILED, UNCHECKED, run_ranks
 from sim_ranks import run_on_sim
+from toy_backends import init
 
 REDUCED = ("int32", "int64", "float32", "float64", "bfloat16")
 NONBLOCKING = {"nonblocking": True, "in_progress": 7}

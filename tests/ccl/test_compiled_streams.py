@@ -17,7 +17,7 @@ import accel_plugins
 from accel_plugins import CclCommunicator, CclPlugin, CclTable
 from losing_ranks import meet
 from python_frames import engine_frames
-from ranks import UNCHECKED, COMPILED
+from ranks import COMPILED, UNCHECKED
 from sim_ranks import NARROW, run_on_sim
 from timing import shorten_timeout
 from toy_backends import init, store
@@ -240,20 +240,6 @@ def test_a_hook_that_raises_fails_the_group_with_its_words(run):
             dist.all_reduce(full(1))
 
     run(main, hooks={"stream": stream}, fields={"fixed_streams": False})
-
-
-def test_ranks_may_choose_other_devices_before_their_first_call(build_library):
-    def main(rank, size):
-        import streamed_backend  # noqa: F401 (registers it)
-
-        init("streamed", rank, size)
-        torch.sim.set_device(rank + 1)
-        each_kind_of_call(rank), each_kind_of_call(rank)
-        with engine_frames() as frames:
-            each_kind_of_call(rank)
-        assert not frames
-
-    run_on_sim(main, 2, env=COMPILED | {"STREAMED_LIBRARY": build_library("streamed")})
 
 
 @pytest.mark.parametrize("env", [{}, NARROW], ids=["streams", "no streams"])

@@ -25,7 +25,11 @@ def run(function, library):
 
         def acquire(self, tensor):
             # Left alone, rank 0's workers would launch the longer tensors first, and rank 1's the shorter.
-            time.sleep(0.02 * (tensor.numel() if self.group.rank else 4 - tensor.numel()) * tensor.is_floating_point())
+            time.sleep(
+                0.02
+                * (tensor.numel() if self.group.rank else 4 - tensor.numel())
+                * tensor.is_floating_point()
+            )
             return tensor.data_ptr()
 
     members = {"name": "tabled", "device_type": "cpu", "communicator": Library}

@@ -39,7 +39,9 @@ def test_transfer_alone_gives_every_collective(size):
 
 
 def test_small_messages_take_a_logarithmic_number_of_sends():
-    for seen in run_ranks(lambda rank, size: traffic(rank, size, 2), 9, "toy", plugins=[toy()], env=UNCHECKED):
+    for seen in run_ranks(
+        lambda rank, size: traffic(rank, size, 2), 9, "toy", plugins=[toy()], env=UNCHECKED
+    ):
         for name, batches in seen.items():
             assert (
                 1 <= sum(len(sends) + len(recvs) for sends, recvs in batches) <= 2 * math.ceil(math.log2(9))

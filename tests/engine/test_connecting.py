@@ -1,17 +1,20 @@
-"""A group makes its second Communicator when a rank first needs it."""
+"""A message concerns two ranks: which Communicators a group makes, when, and on which ranks."""
 
 import os
 import socket
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from every_backend import ALL, GENERATED, on, run_on
+from losing_ranks import NEVER, die, meet
 from ranks import run_ranks
 from toy_backends import TransferOnly, init, store, toy
 
 
-def noting():
+def noting(**capabilities):
     made = []
 
     class Noted(TransferOnly):
@@ -19,7 +22,7 @@ def noting():
             super().__init__(group)
             made.append((group.channel, group.global_ranks))
 
-    return made, [toy(Noted)]
+    return made, [toy(Noted, **capabilities)]
 
 
 def first_message(rank, source, target, group=None):
@@ -37,42 +40,54 @@ def own_tcp_store(rank):
     return dist.TCPStore("127.0.0.1", int(store().get("port")))
 
 
-def test_collectives_need_one_and_a_first_message_needs_nothing_of_a_third_ranks_program():
+def test_a_first_message_makes_a_communicator_on_its_two_ranks_and_on_no_other():
     made, plugins = noting()
 
     def main(rank, size):
         shared = own_tcp_store(rank)
         dist.init_process_group("toy", store=shared, rank=rank, world_size=size)
-        dist.barrier()
-        before = list(made)
-        dist.barrier()
-        first_message(rank, 0, 1)
+        first_message(rank, 2, 1), first_message(rank, 2, 1)
         shared.set("received", "") if rank == 1 else shared.wait(["received"])  # which holds its connection
-        first_message(rank, 2, 0)
+        first_message(rank, 1, 2)
         dist.barrier()
-        return before, made
+        return made
 
-    first, second = ("collectives", (0, 1, 2)), ("p2p", (0, 1, 2))
-    assert run_ranks(main, 3, plugins=plugins) == [([first], [first, second])] * 3
+    first, edge = ("collectives", (0, 1, 2)), ("p2p", (1, 2))
+    assert run_ranks(main, 3, plugins=plugins) == [[first], [first, edge, edge], [first, edge, edge]]
 
 
-def test_the_ranks_that_stay_connect_without_one_that_has_left():
-    made, plugins = noting()
+@on(*ALL)
+def test_a_pending_receive_holds_up_no_other_message(kind):
+    def main(rank, device):
+        def exchange(source, target, in_batch):
+            received, sent = (torch.full([1 << 17], float(rank), device=device) for _ in range(2))
+            ops = [dist.P2POp(dist.irecv, received, source), dist.P2POp(dist.isend, sent, target)]
+            for work in (
+                dist.batch_isend_irecv(ops) if in_batch else [op.op(op.tensor, op.peer) for op in ops]
+            ):
+                work.wait()
+            assert received.cpu().unique().tolist() == [source]
 
-    def main(rank, size):
+        for in_batch in (False, rank == 1, True):
+            exchange((rank - 1) % 3, (rank + 1) % 3, in_batch)
+            rank and exchange(3 - rank, 3 - rank, in_batch)
+
+    run_on(kind, main, 3)
+
+
+@on(*GENERATED, "simccl")
+@pytest.mark.parametrize("deed", ["died", "destroyed or aborted the group"])
+def test_a_first_message_to_a_rank_that_is_gone_fails_without_a_timeout(kind, deed):
+    def main(rank, device):
+        meet("made", rank, range(3))
         if rank == 1:
-            dist.destroy_process_group()
-            store().set("left", "")
-            return len(made)
-        store().wait(["left"])
-        first_message(rank, 2, 0)
-        dist.send(torch.ones(1), 2) if rank == 0 else dist.recv(torch.ones(1), 0)
-        if rank == 2:
-            with pytest.raises(dist.DistBackendError, match="rank 1 has destroyed the group"):
-                dist.recv(torch.ones(1), 1)
-        return made[1]
+            die() if deed == "died" else dist.destroy_process_group()
+        if rank == 0:
+            with pytest.raises(dist.DistBackendError, match=f"rank 1 has {deed}"):
+                dist.recv(torch.ones(1, device=device), 1)
+        meet("raised", rank, [0, 2])
 
-    assert run_ranks(main, 3, "toy", plugins=plugins) == [("p2p", (0, 2)), 1, ("p2p", (0, 2))]
+    run_on(kind, main, 3, may_die=[1], **NEVER)
 
 
 @pytest.mark.parametrize("world", ["shm", "gloo"])
@@ -96,10 +111,26 @@ def test_a_first_message_works_after_the_stores_host_has_left(world, capfd):
     assert "c10d" not in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("because", ["one rank asks", "the store is written in Python"])
-def test_both_are_made_at_the_start_if(because):
-    made, plugins = noting()
+@pytest.mark.parametrize(
+    "declared",
+    [{}, {"independent_p2p": True}, {"any_source": True}, {"ordered_launches": True}],
+    ids=lambda declared: next(iter(declared), "one rank asks"),
+)
+def test_one_for_all_ranks_is_made_at_the_start_where_it_serves(declared):
+    made, plugins = noting(**declared)
 
+    def main(rank, size):
+        os.environ["ACCEL_PLUGINS_EAGER"] = str(int(rank == 1 and not declared))
+        init("toy", rank, size)
+        before = list(made)
+        first_message(rank, 0, 1)
+        dist.barrier()
+        return before == made and made
+
+    assert run_ranks(main, 3, plugins=plugins) == [[("collectives", (0, 1, 2)), ("p2p", (0, 1, 2))]] * 3
+
+
+def test_a_store_that_is_written_in_python_serves_a_first_message():
     def main(rank, size):
         class Forwarding(dist.Store):
             def __init__(self):
@@ -110,31 +141,41 @@ def test_both_are_made_at_the_start_if(because):
             setattr(
                 Forwarding, name, lambda self, *arguments, name=name: getattr(self.inner, name)(*arguments)
             )
-        if because == "one rank asks":
-            os.environ["ACCEL_PLUGINS_EAGER"] = str(rank)
-            init("toy", rank, size)
-        else:
-            dist.init_process_group("toy", store=(_kept := Forwarding()), rank=rank, world_size=size)
-        channels = [channel for channel, _ in made]
+        dist.init_process_group("toy", store=(_kept := Forwarding()), rank=rank, world_size=size)
         first_message(rank, 0, 1)
         dist.barrier()
         dist.destroy_process_group()
-        return channels
 
-    assert run_ranks(main, 2, plugins=plugins) == [["collectives", "p2p"]] * 2
+    run_ranks(main, 2, plugins=[toy()])
 
 
-def test_a_third_ranks_failure_to_connect_is_raised_by_the_first_message():
+def test_a_peers_failure_to_connect_is_raised_by_the_first_message():
     class Refusing(TransferOnly):
         def __init__(self, group):
-            if group.channel == "p2p" and group.rank == 2:
+            if group.channel == "p2p" and group.rank == 1:
                 raise OSError("out of queues")
             super().__init__(group)
 
     def main(rank, size):
-        if rank < 2:
-            with pytest.raises(dist.DistBackendError, match="rank 2: out of queues"):
-                first_message(rank, 0, 1)
-        store().set(f"done{rank}", ""), store().wait(["done0", "done1"])
+        with pytest.raises(dist.DistBackendError, match="out of queues"):
+            first_message(rank, 0, 1)
+        meet("done", rank, range(2))
 
-    run_ranks(main, 3, "toy", plugins=[toy(Refusing)])
+    run_ranks(main, 2, "toy", plugins=[toy(Refusing)], **NEVER)
+
+
+def test_a_frozen_store_holds_up_no_groups_destroy():
+    def main(rank, size):
+        def freeze(*arguments):
+            asked.append(arguments)
+            time.sleep(600)
+
+        groups, asked = [dist.new_group() for _ in range(5)], []
+        first_message(rank, 0, 1, groups[0])
+        meet("made", rank, range(size))
+        for name in ("set", "get", "add", "check", "compare_set"):
+            setattr(dist.Store, name, freeze)
+        dist.destroy_process_group()
+        return len(asked)
+
+    assert max(run_ranks(main, 2, "toy", plugins=[toy()], timeout=60)) <= 1  # the heartbeat's

@@ -14,7 +14,6 @@ from ranks import run_ranks
 from toy_backends import TransferOnly, init, store, toy
 
 
-
 def stick_in_c():
     ctypes.CDLL(None).sleep(600)
 

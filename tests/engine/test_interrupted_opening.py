@@ -1,5 +1,6 @@
 import threading
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -9,12 +10,13 @@ from accel_relay import mesh
 from accel_shm.communicator import ShmCommunicator
 from losing_ranks import NEVER, die, meet
 from ranks import run_ranks
+from toy_backends import toy
 
 
 def wait_until_no_thread_connects():
     deadline = time.monotonic() + 20
     while left := [
-        each for each in threading.enumerate() if each.name.endswith(("connect", "regroup", "init"))
+        each for each in threading.enumerate() if each.name.endswith(("connect", "regroup", "init", "p2p"))
     ]:
         assert time.monotonic() < deadline, left
         time.sleep(0.01)
@@ -26,11 +28,11 @@ def test_a_death_while_the_messages_communicator_is_made_leaves_no_thread_behind
             ShmCommunicator.__init__ = lambda *_: die()
         meet("made", rank, range(2))
         with pytest.raises(dist.DistBackendError):
-            dist.recv(torch.ones(1), 1 - rank)
+            (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank)
         dist.destroy_process_group()
         wait_until_no_thread_connects()
 
-    run_ranks(main, 2, "shm", may_die=[1], **NEVER)
+    run_ranks(main, 2, "toy", plugins=[toy()], may_die=[1], **NEVER)
 
 
 @pytest.mark.parametrize("env", [{}, {"GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER": "1"}], ids=["tickets", "ranks"])
@@ -56,7 +58,7 @@ def test_nor_does_a_peer_of_relay_that_dies_between_giving_its_address_and_conne
         store.wait, store.set = wait_or_die, set_and_note
         meet("made", rank, range(2))
         with pytest.raises(dist.DistBackendError):
-            dist.recv(torch.ones(1), 1 - rank)
+            dist.new_group(timeout=timedelta(seconds=4))
         dist.destroy_process_group()
         wait_until_no_thread_connects()
         return "survived"

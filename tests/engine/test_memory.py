@@ -1,5 +1,7 @@
 """Tensors that could crash a rank or lose a result: freed, resized in flight, or with a lazy bit."""
 
+import gc
+import sys
 import time
 
 import pytest
@@ -7,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from accel_plugins import torch_internals
-from ranks import run_ranks
+from ranks import IN_PYTHON, run_ranks
 from sim_ranks import on_every_backend, run_on
 from toy_backends import store
 
@@ -152,3 +154,19 @@ def test_resizing_a_storage_in_flight_to_its_own_size_changes_nothing():
         return work.wait() and tensor.tolist()
 
     assert run_ranks(main, 2, "shm") == [[2] * 4] * 2
+
+
+@pytest.mark.parametrize("env", [{}, IN_PYTHON], ids=["compiled", "in Python"])
+def test_what_is_kept_of_long_lists_that_never_repeat_is_bounded(env):
+    def main(rank, size):
+        def steps(lengths):
+            for length in lengths:
+                dist.group.WORLD.allreduce_coalesced([*tensors, torch.ones(length)]).wait()
+            gc.collect()
+            return sys.getallocatedblocks()
+
+        tensors = [torch.ones(4) for _ in range(999)]
+        return -steps(range(1, 17)) + steps(range(17, 57))
+
+    # Each list's plan has some 30,000 objects.
+    assert run_ranks(main, 1, "shm", env=env)[0] < 250_000

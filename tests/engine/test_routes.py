@@ -157,7 +157,11 @@ def test_a_native_uneven_all_to_all_serves_splits_and_lists():
         assert not accel_plugins.get_communicator().batches
 
     run_ranks(
-        main, 2, "toy", plugins=[toy(Uneven, ops={"all_to_all_v": Support(dtypes=["uint8"], aligned_to=256)})], env=UNCHECKED
+        main,
+        2,
+        "toy",
+        plugins=[toy(Uneven, ops={"all_to_all_v": Support(dtypes=["uint8"], aligned_to=256)})],
+        env=UNCHECKED,
     )
 
 

@@ -99,7 +99,11 @@ def test_messages_inside_an_island_use_the_vendor_and_a_batch_may_mix_both_kinds
         return [each.batches for each in made if each.group.channel == "p2p"]
 
     plugins = [toy(Noted, multi_host=False)]
-    assert run_on_islands("bab", main, "toy", plugins=plugins) == [[[([16, 20], [16, 20])]], [], [[([16, 20], [16, 20])]]]
+    assert run_on_islands("bab", main, "toy", plugins=plugins) == [
+        [[([16, 20], [16, 20])]],
+        [],
+        [[([16, 20], [16, 20])]],
+    ]
 
 
 def test_tags_any_source_mismatches_and_timeouts_hold_across_islands():

@@ -18,7 +18,12 @@ def test_a_reply_comes_back_as_it_was():
 
 @pytest.mark.parametrize(
     "name",
-    ["os:mkdir", "accel_plugins.compiler:os.mkdir", "accel_plugins.compiler:Path", "accel_plugins.__main__:x"],
+    [
+        "os:mkdir",
+        "accel_plugins.compiler:os.mkdir",
+        "accel_plugins.compiler:Path",
+        "accel_plugins.__main__:x",
+    ],
 )
 def test_nothing_but_the_sdks_records_is_made(name, tmp_path):
     with pytest.raises(ValueError, match="none of the SDK's records"):

@@ -15,7 +15,11 @@ from toy_backends import store, toy
 
 #: The words that tell the two ranks' calls apart, and the call.
 DIFFERENCES = {
-    "op": ("SUM", "MAX", lambda ones, rank: dist.all_reduce(ones(4), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][rank])),
+    "op": (
+        "SUM",
+        "MAX",
+        lambda ones, rank: dist.all_reduce(ones(4), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][rank]),
+    ),
     "dtype": ("float32", "int32", lambda ones, rank: dist.broadcast(ones(4).int() if rank else ones(4), 0)),
     "root": ("root=0", "root=1", lambda ones, rank: dist.broadcast(ones(4), rank)),
     "size": (r"\[4\]", r"\[9004\]", lambda ones, rank: dist.broadcast(ones(4 + 9000 * rank), 0)),
@@ -94,7 +98,9 @@ def test_a_small_collectives_data_travels_with_the_comparison(size):
         dist.all_gather_into_tensor(ranks := torch.empty(size), torch.full([1], float(rank)))
         assert len(batches) == 2 and ranks.tolist() == [*range(size)]
         # Only rank 0's part for rank 1 is too large, so the others' data has travelled in vain.
-        counts = [[9000 if (source, target) == (0, 1) else 2 for target in range(size)] for source in range(size)]
+        counts = [
+            [9000 if (source, target) == (0, 1) else 2 for target in range(size)] for source in range(size)
+        ]
         expected = [row[rank] for row in counts]
         output, input = torch.empty(sum(expected)), torch.full([sum(counts[rank])], float(rank))
         dist.all_to_all_single(output, input, expected, counts[rank])
@@ -137,14 +143,19 @@ def write_one_call_in_two_ways(rank, device, size=4):
         assert output[::count].tolist()[:size] == [*range(size)]
 
         output = numbered(size * count)
-        dist.all_gather([*output.chunk(size)], numbered(count)) if rank else dist.all_gather_into_tensor(output, numbered(count))
+        dist.all_gather([*output.chunk(size)], numbered(count)) if rank else dist.all_gather_into_tensor(
+            output, numbered(count)
+        )
         assert output[::count].tolist() == [*range(size)]
     dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(
     ("kind", "env"),
-    [*((kind, {}) for kind in ALL if "Python" not in kind), *((kind, UNCHECKED) for kind in ("ccl", "transport"))],
+    [
+        *((kind, {}) for kind in ALL if "Python" not in kind),
+        *((kind, UNCHECKED) for kind in ("ccl", "transport")),
+    ],
     ids=str,
 )
 def test_two_ways_of_writing_a_call_are_one_call(kind, env):

@@ -21,7 +21,8 @@ import sys, time, torch, torch.distributed as dist, accel_plugins, every_backend
 from datetime import timedelta
 backend, folder, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
 accel_plugins.register(every_backend.QuietPlugin)
-dist.init_process_group(backend, f"file://{folder}/store", world_size=2, rank=rank, device_id=torch.device("sim", rank))
+torch.sim.set_device(rank)
+dist.init_process_group(backend, f"file://{folder}/store", world_size=2, rank=rank)
 dist.all_reduce(tensor := torch.ones(4, device=f"sim:{rank}"))
 tensor.cpu()
 if rank == 1:
@@ -72,7 +73,9 @@ def test_destroy_raises_a_failure_of_long_ago_only_if_it_was_not_seen(seen):
             while not dist.group.WORLD._get_backend(torch.device(device)).target.groups[0].health.failure:
                 time.sleep(0.01)
             with pytest.raises(RuntimeError):
-                {"by the device": tensor.cpu, "by the next call": dist.barrier}.get(seen, dist.destroy_process_group)()
+                {"by the device": tensor.cpu, "by the next call": dist.barrier}.get(
+                    seen, dist.destroy_process_group
+                )()
             dist.is_initialized() and dist.destroy_process_group()
         meet("done", rank, range(2))
 

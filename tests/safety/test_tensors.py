@@ -20,7 +20,7 @@ can_take_memory = pytest.mark.skipif(
 )
 
 
-@on("transport", "transport on sim", "ccl on sim", "relay")
+@on("transport", "transport without abort", "transport without abort on sim", "ccl on sim", "relay")
 def test_a_call_that_timed_out_neither_writes_nor_sends_what_the_program_does_later(kind):
     def main(rank, device):
         def tensors(value):
@@ -30,7 +30,10 @@ def test_a_call_that_timed_out_neither_writes_nor_sends_what_the_program_does_la
 
         calls = [
             (lambda each, group: dist.broadcast(each, 1, group), tensors(5.0 * rank)),
-            (lambda each, group: (dist.send if rank else dist.recv)(each, 1 - rank, group), tensors(5.0 * rank)),
+            (
+                lambda each, group: (dist.send if rank else dist.recv)(each, 1 - rank, group),
+                tensors(5.0 * rank),
+            ),
             (lambda each, group: (dist.recv if rank else dist.send)(each, 1 - rank, group), tensors(5.0)),
         ]
         trials = [(call, tensor, dist.new_group()) for call, some in calls for tensor in some]
@@ -148,7 +151,9 @@ def test_an_array_that_is_taken_in_flight_stays_valid(kind):
 def test_a_resize_from_another_thread_during_a_blocking_call_is_an_error_or_waits(kind):
     def main(rank, device):
         outcomes = []
-        for turn, resize in enumerate([lambda t: t.untyped_storage().resize_(0), lambda t: t.resize_(1 << 24)]):
+        for turn, resize in enumerate(
+            [lambda t: t.untyped_storage().resize_(0), lambda t: t.resize_(1 << 24)]
+        ):
             dist.all_reduce(tensor := torch.ones(9 << 20, device=device))
 
             def meddle(turn=turn, resize=resize, tensor=tensor):
@@ -156,7 +161,9 @@ def test_a_resize_from_another_thread_during_a_blocking_call_is_an_error_or_wait
                 with contextlib.suppress(RuntimeError):
                     resize(tensor)
 
-            (thread := threading.Timer(0.2, meddle)).start() if rank == 0 else store().wait([f"resized{turn}"])
+            (thread := threading.Timer(0.2, meddle)).start() if rank == 0 else store().wait(
+                [f"resized{turn}"]
+            )
             try:
                 dist.all_reduce(tensor)
                 outcomes.append(tensor.cpu().unique().tolist() if rank else "returned")

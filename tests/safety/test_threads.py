@@ -107,11 +107,11 @@ def test_a_store_that_never_answers_holds_one_thread_however_long_a_call_waits()
 @on("shm in Python", "transport")
 def test_a_receive_whose_batch_never_started_does_not_report_success(kind):
     def main(rank, device):
-        with pytest.raises(dist.DistBackendError, match="aborted"):
-            with dist._coalescing_manager(device=torch.device("cpu")):
-                work = dist.irecv(torch.zeros(1), 1 - rank)
-                meet("posted", rank, range(2))
-                dist.group.WORLD.abort()
+        batch = dist._coalescing_manager(device=torch.device("cpu"))
+        with pytest.raises(dist.DistBackendError, match="aborted"), batch:
+            work = dist.irecv(torch.zeros(1), 1 - rank)
+            meet("posted", rank, range(2))
+            dist.group.WORLD.abort()
         with pytest.raises(RuntimeError, match="never started"):
             work.wait()
 

@@ -5,7 +5,9 @@ import torch
 import torch.distributed as dist
 
 import accel_plugins
+from losing_ranks import meet
 from ranks import run_ranks
+from timing import shorten_timeout
 from toy_backends import init, store
 
 
@@ -53,14 +55,27 @@ def test_a_barrier_leaves_the_choice_open():
     assert run_unbound(main) == [(2, 1, 1), (2, 0, 0)]
 
 
-def test_a_rank_may_change_its_device_until_its_first_call():
+def test_a_device_that_is_chosen_before_the_group_is_made_stays_the_groups():
     def main(rank, size):
         torch.sim.set_device(rank)
         init("simccl", rank, size)
-        torch.sim.set_device(2 * rank)
-        return outcome()[:3], outcome(dist.new_group())[:3]
+        torch.sim.set_device(2)
+        with pytest.raises(ValueError, match=f"this rank's group is on sim:{rank}"):
+            outcome()
 
-    assert run_unbound(main) == [((2, index, index),) * 2 for index in (0, 2)]
+    run_unbound(main)
+
+
+def test_a_first_collective_names_the_rank_that_never_comes_to_connect():
+    def main(rank, size):
+        init("simccl", rank, size)
+        if rank == 0:
+            shorten_timeout(dist.group.WORLD, 0.3)
+            with pytest.raises(dist.DistBackendError, match=r"never arrived: \[1\]"):
+                outcome()
+        meet("done", rank, range(size))
+
+    run_unbound(main)
 
 
 def test_a_first_call_does_not_wait_for_the_program_of_a_peer_that_has_chosen():

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -23,13 +24,14 @@ from accel_plugins.engine.execution.lane import Judge, Lane
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.execution.streams import Streams
 from accel_plugins.engine.supervision.recorder import History, Record, Recorder
-from accel_plugins.engine.threads import call_with_timeout
+from accel_plugins.engine.threads import Abandoned, call_with_timeout
 from accel_plugins.engine.transport import devices
 from accel_plugins.engine.transport.transport import Transport
 from accel_plugins.plugin import Plugin
 
-#: How many distinct calls a channel remembers. Sizes that depend on data never repeat.
-MAX_PLANS = 1024
+#: A channel's plans have at most this many tensors and steps in all, each of which takes up to 1 KiB. A plan
+#: itself counts as several. Sizes that depend on data never repeat.
+_MOST_WEIGHT, _WEIGHT_OF_PLAN = 16384, 8
 #: How long an aborted call gets to return. One that nothing can abort gets the second.
 GRACE_SECONDS, _HOPELESS_SECONDS = 5.0, 0.2
 _warned_of_host: set[str] = set()
@@ -38,16 +40,17 @@ _warned_of_host: set[str] = set()
 class Channel:
     """One kind of a group's calls, with its own Communicator, so that it never waits for the other kind.
 
-    Its ``transports`` are attached when they are first needed. The one that it mainly uses comes first.
+    Of its ``transports``, the one that it mainly uses comes first.
     """
 
     _stream_priority: int
     #: The ranks compare its calls after these have been queued.
     compares_later: bool
-    #: The group sets these. The first takes a call's device as this rank's, unless it has one. The second
-    #: returns once the transports are attached, and is given a name for the call that needs them.
+    kind: Literal["collectives", "p2p"]
+    #: The group sets these. The first takes a call's device as this rank's, unless it has one. The second, on
+    #: a channel that starts without its transports, returns once they are attached.
     settle_device: Callable[[torch.device | None], None]
-    connect: Callable[[str], None]
+    connect: Callable[[], None]
     #: The engine's C++, if the group is to take the compiled path.
     compiled: ModuleType | None = None
     lane: Lane | None = None
@@ -58,6 +61,8 @@ class Channel:
         self.transports: list[Transport] = []
         self._capabilities = self.declaration.capabilities
         self._plans: dict[tuple[Any, ...], Any] = {}
+        self._weight = 0
+        self.connecting = threading.Lock()
         self._streams: dict[tuple[torch.device, bool], Streams | None] = {}
         #: Its calls, for the ranks to compare afterwards. A lane keeps the log in place of this.
         self._log: deque[bytes] = deque()
@@ -68,6 +73,17 @@ class Channel:
         for transport in transports:
             transport.current = lambda: executor.current
         self.transports = transports
+
+    def connect_now(self) -> None:
+        """Connect outside any call, on a thread that the group's timeout abandons."""
+        try:
+            call_with_timeout("connect", self.connect, self.timeout + 1)  # its own error names the absent
+        except Abandoned:
+            self.health.fail(f"connecting timed out after {self.timeout:g} s", None, "TIMEOUT")
+        except BaseException as error:
+            raise self.health.fail_with(error, None)  # noqa: B904 (the cause is the group's first)
+        if self.health.failure is not None:
+            raise self.health.error()
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds
@@ -142,7 +158,7 @@ class Channel:
         _wait_for_device([streams.retire for streams in self._all_streams()], patience)
         is_free &= all(streams.end_within(patience) for streams in self._all_streams())
         transports, self.transports, self._plans = self.transports, [], {}
-        self.executor.quieten = lambda: None
+        self.executor.quieten = self.connect = lambda: None
         return transports if is_free else []
 
     def streams(self, device: torch.device, to_self: bool = False) -> Streams | None:
@@ -158,17 +174,21 @@ class Channel:
             )
         return self._streams[key]
 
-    def _open_lane(self, history: History, judge: Judge | None = None) -> None:
-        transport, executor = self.transports[0], self.executor
-        self._close_lane(0)  # the ranks' first calls may have named other devices
-        if self.compiled is None or (calls := transport.compiled_calls) is None:
-            return
-        # A lane starts concurrent calls on the caller's thread.
-        is_plain_host = transport.is_on_host and calls.stream is None
-        if not executor.is_concurrent or (is_plain_host and not calls.may_block):
-            self.lane = Lane(self.compiled, executor, transport, history, judge)
-            executor.lane = self.lane.native
-            self.set_timeout(self.timeout)
+    def _open_lane(self, history: History, judge: Judge | None = None) -> Lane | None:
+        """Return the lane, if the channel can have one. A caller opens it, since it takes over the count."""
+        with self.health.lock:
+            if self.lane or self.compiled is None or self.health.failure is not None:
+                return self.lane
+            transport, executor = self.transports[0], self.executor
+            if (calls := transport.compiled_calls) is None:
+                return None
+            # A lane starts concurrent calls on the caller's thread.
+            is_plain_host = transport.is_on_host and calls.stream is None
+            if not executor.is_concurrent or (is_plain_host and not calls.may_block):
+                self.lane = Lane(self.compiled, executor, transport, history, judge)
+                executor.lane = self.lane.native
+                self.set_timeout(self.timeout)
+            return self.lane
 
     def _close_lane(self, timeout: float) -> bool:
         """Return whether none of its calls is still running."""
@@ -188,12 +208,14 @@ class Channel:
     def _all_streams(self) -> list[Streams]:
         return [streams for streams in list(self._streams.values()) if streams is not None]
 
-    def _remember(self, key: tuple[Any, ...], plan: Any) -> None:
-        if len(self._plans) >= MAX_PLANS:
+    def _remember(self, key: tuple[Any, ...], plan: Any, weight: int = 0) -> None:
+        self._weight += _WEIGHT_OF_PLAN + weight
+        if self._weight > _MOST_WEIGHT:
             self._plans.clear()
+            self._weight = _WEIGHT_OF_PLAN + weight
         self._plans[key] = plan
 
-    def _refusal(self, name: str, error: Exception) -> Exception:
+    def refusal(self, name: str, error: Exception) -> Exception:
         return type(error)(f"{self.health.label}: {name}: {error}.")
 
     def _refuse_capture(self, call: Call, device: torch.device) -> None:
@@ -211,10 +233,10 @@ class Channel:
             problem = (
                 "the tensor's storage has been freed or shrunk, as by resize_(0). Allocate it again first"
             )
-            raise self._refusal(name, ValueError(problem))
+            raise self.refusal(name, ValueError(problem))
         if is_written and any(stride == 0 and length > 1 for stride, length in steps):
             problem = "the output tensor is expanded, so its elements share memory. Pass a clone() of it"
-            raise self._refusal(name, ValueError(problem))
+            raise self.refusal(name, ValueError(problem))
 
     def _permit_derived(self, what: str, through_host: bool) -> None:
         if switches.forbids_deriving():

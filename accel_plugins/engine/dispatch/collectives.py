@@ -28,7 +28,6 @@ from accel_plugins.engine.planning.layout import Layout
 from accel_plugins.engine.supervision import tracing
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import first
-from accel_plugins.engine.transport.transport import Transport
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +48,8 @@ class Plan:
     reads: range
     writes: range
     streams: Streams | None
-    guard: agreement.Guard | None
-    only_queues: bool
+    guard: agreement.Guard | None = None
+    only_queues: bool = False
     steps: Route | None = None
     logged: bytes = b""
 
@@ -59,7 +58,7 @@ class CollectiveChannel(Channel):
     """A group's collectives, which run in the order of their calls."""
 
     executor: SequentialExecutor
-    _stream_priority = -1
+    kind, _stream_priority = "collectives", -1
     #: The stamp of the last call that the program made while some callback had not ended.
     _last_overtaking_call = 0
     #: Until the first other collective, a barrier that leaves the ranks free to choose their devices.
@@ -73,10 +72,6 @@ class CollectiveChannel(Channel):
             layout.own.size > 1 and layout.own.compares_later and not (wire and wire.compares_first)
         )
 
-    def attach(self, transports: list[Transport]) -> None:
-        super().attach(transports)
-        self._open_lane(self.recorder.collectives, self._judge)
-
     def find_program(
         self,
         name: str,
@@ -89,12 +84,11 @@ class CollectiveChannel(Channel):
         """Plan a call, and return its compiled program: False if it needs Python, or ``None`` for not now."""
         if self.health.failure is not None or self.early_barrier or not self.transports:
             return None
-        if self.lane is None:
+        if (lane := self._open_lane(self.recorder.collectives, self._judge)) is None:
             return False
         key = (name, reduction, root, None, len(outputs), *_specs([*outputs, *inputs]))
         plan: Plan = self._plans.get(key) or self._plan(key)
-        lane, transports = self.lane, self.transports  # planning may have connected anew
-        if not (lane and transports):
+        if not (transports := self.transports):
             return None
         if any(tensor.device != transports[0].device for tensor in (*outputs, *inputs)):
             return False
@@ -103,7 +97,7 @@ class CollectiveChannel(Channel):
         header = plan.guard.header if plan.guard else None
         if plan.steps is None or (lowered := lower(plan.steps, transports[0], header)) is None:
             return False
-        planned = Planned(plan.call, plan.route, key)
+        planned = Planned(plan.call, plan.route)
         return lane.program(planned, lowered._replace(logged=plan.logged), plan.streams, make_work)
 
     def call(
@@ -185,8 +179,9 @@ class CollectiveChannel(Channel):
             raise
         return None
 
-    def _judge(self, key: Any, record: Record, joined: bytes, tensors: Sequence[Tensor]) -> bool:
-        detours = []
+    def _judge(self, record: Record, joined: bytes, tensors: Sequence[Tensor]) -> bool:
+        call, detours = record.call, []
+        key = (call.name, call.reduction, call.root, None, len(call.outputs), *call.outputs, *call.inputs)
 
         def settle() -> None:
             if detour := (self._plans.get(key) or self._plan(key)).guard.detour(joined):  # type: ignore[union-attr]
@@ -242,57 +237,64 @@ class CollectiveChannel(Channel):
 
     def _plan(self, key: tuple[Any, ...]) -> Plan:
         name, reduction, root, splits, number_of_outputs, *fields = key
-        specs = tuple(Spec(*each) for each in fields)
+        distinct = {each: Spec(*each) for each in fields}
+        specs = tuple(map(distinct.__getitem__, fields))
         call = Call(name, specs[:number_of_outputs], specs[number_of_outputs:], reduction, root, splits)
         declaration, route = self._layout.own, None
         if name == "barrier" and (meet := self.early_barrier):
-            return Plan(call, "in the store.", lambda tensors: meet(), range(0), range(0), None, None, False)
+            return Plan(call, "in the store.", lambda tensors: meet(), range(0), range(0), None)
         self.early_barrier = None
         self.settle_device(specs[0].device if specs else None)
-        self.connect(name)
         try:
             arguments.check_call(call, declaration.size, declaration.device, declaration.plugin.any_device)
-            if arguments.is_sparse_sum(call):
-                run: Program = functools.partial(sparse.sparse_sum, self._all_gather, declaration.size)
-            else:
-                route, run = self._route(call)
+            if not arguments.is_sparse_sum(call):
+                route = self._route(call)
         except (TypeError, ValueError) as error:
-            raise self._refusal(name, error) from None
-        streams = self.streams(specs[0].device if specs else declaration.device)
-        # An all-to-all's route may depend on the other ranks' calls, so none can go by its own.
-        may_use_fallback = (
-            route is None or route.uses_fallback or route.counts or len(self._layout.islands) > 1
-        )
-        carriers = self.transports if may_use_fallback else self.transports[:1]
-        is_checked = declaration.size > 1 and any(each.declaration.compares_first for each in carriers)
-        if name == "barrier" and streams is not None:
-            run = _then_drain(run, streams.device)
-        guard = None
-        if is_checked:
-            uneven = functools.cache(lambda: self._route(call, is_uneven=True)[1])
-            guard = self._check.guard(call, route, run, uneven)
-            run = guard.run
-        only_queues = bool(streams and self._capabilities.stream_ordered and route)
-        only_queues = only_queues and not (is_checked or (route and route.blocks_host))
-        summary = route.summary() if route else sparse.SUMMARY
-        slots = (route.reads, route.writes) if route else (range(1), range(1))
-        logged = bytes(headers.Header.of(call, route, declaration.rank)) if self.compares_later else b""
-        plan = Plan(
-            call, summary, run, *slots, streams, guard, only_queues, route if self.lane else None, logged
-        )
-        self._remember(key, plan)
+            raise self.refusal(name, error) from None
+        if not self.transports:
+            self.connect_now()
+        plan = self._made_ready(call, route, self.streams(specs[0].device if specs else declaration.device))
+        self._remember((*key[:5], *specs), plan, call.weight + (len(route.steps) if route else 0))
         return plan
 
-    def _route(self, call: Call, is_uneven: bool = False) -> tuple[Route, Program]:
-        transport, fallback = self.transports[0], next(iter(self.transports[1:]), None)
+    def _made_ready(self, call: Call, route: Route | None, streams: Streams | None) -> Plan:
+        """Bind a route to the transports, behind the comparison of the ranks' calls."""
+        rank, size = self._layout.own.rank, self._layout.own.size
+        run = self._program(route) if route else functools.partial(sparse.sparse_sum, self._all_gather, size)
+        if call.name == "barrier" and streams is not None:
+            run = _then_drain(run, streams.device)
+        # An all-to-all's route may depend on the other ranks' calls, so none can go by its own.
+        may_use_fallback = not route or route.uses_fallback or route.counts or len(self._layout.islands) > 1
+        carriers, guard = self.transports if may_use_fallback else self.transports[:1], None
+        if size > 1 and any(each.declaration.compares_first for each in carriers):
+            uneven = functools.cache(lambda: self._program(self._route(call, is_uneven=True)))
+            guard = self._check.guard(call, route, run, uneven)
+        only_queues = self._capabilities.stream_ordered and not (guard or route is None or route.blocks_host)
+        return Plan(
+            call,
+            route.summary() if route else sparse.SUMMARY,
+            guard.run if guard else run,
+            *((route.reads, route.writes) if route else (range(1), range(1))),
+            streams,
+            guard,
+            only_queues and streams is not None,
+            route if self.compiled else None,
+            bytes(headers.Header.of(call, route, rank)) if self.compares_later else b"",
+        )
+
+    def _route(self, call: Call, is_uneven: bool = False) -> Route:
         route = forms.plan(call, self._layout.own, self._layout.wire, self._layout.islands, is_uneven)
         if route.derived and (route.uses_fallback or len(self._layout.islands) == 1):
             self._permit_derived(route.derived, route.uses_fallback)
-        return route, interpret(route, transport, fallback)
+        return route
+
+    def _program(self, route: Route) -> Program:
+        return interpret(route, self.transports[0], next(iter(self.transports[1:]), None))
 
     def _all_gather(self, output: Tensor, input: Tensor) -> None:
         """For use inside another operation."""
-        self._route(Call("all_gather_into_tensor", (Spec.of(output),), (Spec.of(input),)))[1]([output, input])
+        call = Call("all_gather_into_tensor", (Spec.of(output),), (Spec.of(input),))
+        self._program(self._route(call))([output, input])
         if self.health.failure is not None:  # a call that was abandoned must not go on to change its tensor
             raise self.health.error()
 

@@ -28,8 +28,8 @@ class Receive:
 class Envelopes:
     """One Communicator's. A header travels in the same batch as its data, so it adds no round trip.
 
-    A receive that stands alone reads its header first, so the library never sees a wrong one. In a batch
-    that could deadlock, since the peer's own batch may end only once its data has been taken.
+    Receives from one peer read their headers first, so the library never sees a wrong one. In any other batch
+    that could deadlock, since a peer's own batch may end only once its data has been taken.
     """
 
     def __init__(self, transport: Transport) -> None:
@@ -45,7 +45,8 @@ class Envelopes:
         for message, header in sends:
             outgoing.append(Message(as_tensor(bytes(header), device), message.peer, message.tag))
             outgoing += [message] * bool(header.numel)
-        is_alone = len(recvs) == 1 and not (sends or transport.capabilities.independent_p2p)
+        sources = {(message.peer, message.tag) for message, _ in recvs}
+        is_alone = len(sources) == 1 and not (sends or transport.capabilities.independent_p2p)
         receives = [
             Receive(message, header, as_tensor(bytes(HEADER_BYTES), device), is_alone or message.peer < 0)
             for message, header in recvs

@@ -27,31 +27,39 @@ from accel_plugins.engine.planning.layout import Layout
 from accel_plugins.engine.supervision import tracing
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import first
-from accel_plugins.engine.transport.tensors import sharing_memory
+from accel_plugins.engine.transport.devices import is_capturing
 from accel_plugins.engine.transport.transport import Transport
 from accel_plugins.plugin import Plugin
 
 _COPIED_BYTES = 16 << 10
+#: The group ranks that a message goes from and to.
+Edge = tuple[int, int]
 
 
 class MessageChannel(Channel):
     """A group's sends and receives.
 
     Its own ``declaration`` is that of the backend that carries them, for the ranks that this joins.
+
+    :param edge: The only one that it serves, if it has one.
     """
 
-    _stream_priority = -2
+    kind, _stream_priority = "p2p", -2
+    #: If the group sets this, each edge has a channel of its own, and this one has no transport.
+    make_edge: Callable[[Edge], MessageChannel] | None = None
 
-    def __init__(self, layout: Layout, *parts: Any) -> None:
+    def __init__(self, layout: Layout, edge: Edge | None, *parts: Any) -> None:
         super().__init__(*parts)
+        self.edge = edge
         carrier, own = self.declaration, layout.own
         self._own, self._loopback = own, Loopback(own.limits)
         self._lacks_transfer = not layout.island.supports("transfer")
         through_host = self._lacks_transfer or carrier.device.type != own.device.type
         self._route = f"transfer of {carrier.plugin.name}{', through the host' * through_host}."
         #: The group ranks that the Communicator joins, and the rank that each has there.
-        self._members: Sequence[int] = ()
-        self._places: dict[int, int] = {}
+        whole = layout.neighbours if carrier is layout.island else range(own.size)
+        self._members: Sequence[int] = sorted(edge) if edge else whole
+        self._places = {-1: -1} | {rank: place for place, rank in enumerate(self._members)}
         self._envelopes: Envelopes | None = None
         # Afterwards, nothing would tell which send a receive from any source has taken.
         can_wait = carrier.compares_later and not carrier.capabilities.any_source and len(layout.islands) == 1
@@ -59,29 +67,22 @@ class MessageChannel(Channel):
             carrier.compares_first or carrier.compares_later
         )
         self.compares_later, self.has_envelopes = is_compared and can_wait, is_compared and not can_wait
-        self.runs_in_order = not carrier.capabilities.independent_p2p
+        self.runs_in_order = not self.executor.is_concurrent
         self._only_queues = (
             carrier.capabilities.stream_ordered and self.runs_in_order and not self.has_envelopes
         )
 
-    def attach_ranks(self, members: Sequence[int], transports: list[Transport]) -> None:
-        """Take the transport that joins these group ranks. There is none if no other rank is left."""
-        self.attach(transports)
-        self._members, places = members, {rank: place for place, rank in enumerate(members)}
-        for transport in transports:
-            places[-1] = -1
-            self._envelopes = Envelopes(transport) if self.has_envelopes else None
-        self._places = places
-        if transports and not self.has_envelopes:
-            self._open_lane(self.recorder.messages)
+    def attach(self, transports: list[Transport]) -> None:
+        self._envelopes = Envelopes(transports[0]) if self.has_envelopes else None
+        super().attach(transports)
 
     def find_program(
         self, name: str, tensor: Tensor, peer: int, tag: int, make_work: Callable[[Operation], object]
     ) -> Any:
         """Plan a call, and return its compiled program: False if it needs Python, or ``None`` for not now."""
-        lane, transports = self.lane, self.transports
-        if self.health.failure is not None or not transports:
+        if self.health.failure is not None or not (transports := self.transports):
             return None
+        lane = None if self.has_envelopes else self._open_lane(self.recorder.messages)
         if (
             lane is None
             or peer in (self._own.rank, -1)
@@ -118,7 +119,7 @@ class MessageChannel(Channel):
         return [each for each in self.unfinished() if any(record.call.inputs for record in each.records)]
 
     def stop(self) -> list[Any]:
-        self._envelopes = None
+        self._envelopes = self.make_edge = None
         return super().stop()
 
     def describe(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Call:
@@ -130,12 +131,14 @@ class MessageChannel(Channel):
             self._check_memory(name, tensor, is_written=name == "recv")
         return call
 
-    def start(self, calls: Sequence[tuple[Call, Tensor]], is_batch: bool) -> list[Operation]:
-        """Start calls together."""
+    def start(self, calls: Sequence[tuple[Call, Tensor]], batch: int | None) -> list[Operation]:
+        """Start calls together.
+
+        :param batch: The sequence number of the first message in their batch, if they are in one.
+        """
         self._check_start(calls)
         operations: list[Operation] = []
         records, tensors = [], []
-        batch = self.recorder.messages.count + 1 if is_batch else None
         try:
             for call, tensor in calls:
                 is_to_self = call.peer == self._own.rank
@@ -187,25 +190,20 @@ class MessageChannel(Channel):
             raise self.health.error()
         if self.executor.thread_inside is not None:
             self.executor.refuse_reentry(calls[0][0])
-        if len(calls) > 1 and len({tensor.device for _, tensor in calls}) > 1:
-            raise self._refusal("batch_isend_irecv", ValueError("its tensors must all be on one device"))
         if not (self._only_queues or calls[0][1].is_cpu) and self.streams(calls[0][1].device):
             self._refuse_capture(calls[0][0], calls[0][1].device)
-        for call, _ in calls:
-            if call.peer not in self._places and call.peer != self._own.rank:
-                self._reach(call)
+        if (
+            self.edge
+            and not self.transports
+            and self.streams(device := calls[0][1].device)
+            and is_capturing(device)
+        ):
+            self.connect_now()
         if self.executor.backlog() + len(self._loopback.pending) >= MAX_BACKLOG:
             raise DistBackendError(
                 f"{self.health.label}: {calls[0][0]} was not started, since {MAX_BACKLOG:,} sends, "
                 "receives and batches are pending, which is the limit. Wait for some of them first."
             )
-
-    def _reach(self, call: Call) -> None:
-        self.connect(call.name)
-        if call.peer is not None and call.peer not in self._places:
-            gone = "every other rank" if call.peer == -1 else f"rank {self._own.global_ranks[call.peer]}"
-            self.health.fail(f"{call} failed, since {gone} has destroyed the group", None, "REMOTE_ERROR")
-            raise self.health.error()
 
     def _post_to_self(self, operation: Operation, tensor: Tensor) -> None:
         alias = pinned(tensor, operation, writes=bool(operation.records[0].call.outputs))
@@ -214,44 +212,59 @@ class MessageChannel(Channel):
         self._loopback.post(operation, alias)
 
     def _submit(self, operation: Operation, tensors: Sequence[Tensor]) -> None:
-        transport, limits = self.transports[0], self._own.limits
+        transport, device = next(iter(self.transports), None), tensors[0].device
         sends: list[Message] = []
         recvs: list[Message] = []
-        needs_delivery = self.has_envelopes or not tensors[0].is_cpu
-        overwritten = _overwritten_sends(operation.records, tensors) if len(tensors) > 1 else ()
-        for place, (record, tensor) in enumerate(zip(operation.records, tensors, strict=True)):
+        plain = None if self.has_envelopes or not tensors[0].is_cpu else transport
+        for record, tensor in zip(operation.records, tensors, strict=True):
             call = record.call
-            if self._is_copied(call, tensor) or place in overwritten:
+            if self._is_copied(call, tensor):
                 alias = tensor.data.clone()
             else:
                 alias = operation.lend(tensor, bool(call.inputs), bool(call.outputs))
-            view = None if needs_delivery or call.peer == -1 else transport.as_it_is(alias)
-            needs_delivery = view is None
+            view = plain.as_it_is(alias) if plain and call.peer != -1 else None
+            plain = None if view is None else plain
             assert call.peer is not None
             message = Message(alias if view is None else view, self._places[call.peer], call.tag)
             (recvs if call.outputs else sends).append(message)
-        if not needs_delivery:
-            start = transport.exchange if self.runs_in_order else transport.transfer
-            operation.job = functools.partial(start, sends, recvs)
+        if plain is not None:
+            operation.job = functools.partial(
+                plain.exchange if self.runs_in_order else plain.transfer, sends, recvs
+            )
             operation.source = self._members[recvs[-1].peer] if recvs else None
             self.executor.submit(operation, not self.runs_in_order)
             return
-        delivery = Delivery(operation, sends, recvs, transport, limits, self._envelopes, self._members)
-        if tensors[0].is_cpu or (streams := self.streams(tensors[0].device)) is None:
-            operation.job = delivery.run if self.runs_in_order else delivery.start
-            self.executor.submit(operation, may_start_here=not self.runs_in_order)
+        streams = None if tensors[0].is_cpu else self.streams(device)
+        if streams is not None:
+            operation.flight = Flight(streams, operation.records, operation.release)
+        if not self.runs_in_order:
+            operation.job = self._delivery(operation, sends, recvs).start
+            self.executor.submit(operation, may_start_here=streams is None)
             return
-        flight = operation.flight = Flight(streams, operation.records, operation.release)
-        if self.runs_in_order:
-            operation.job = streams.on_side_stream(flight)(delivery.run)
-        else:
-            operation.job, delivery.on_stream = (
-                delivery.start,
-                functools.partial(streams.on_side_stream, flight),
-            )
-        if self._only_queues and self._capabilities.abort and not self.executor.pending:
-            operation.is_queued_at_once = all(limits.computes(tensor.dtype) for tensor in tensors)
+
+        def run() -> None:
+            if transport is None:
+                self.connect()
+            self._delivery(operation, sends, recvs).run()
+
+        operation.job = streams.on_side_stream(operation.flight)(run) if streams and operation.flight else run
+        if (
+            streams
+            and transport
+            and self._only_queues
+            and self._capabilities.abort
+            and not self.executor.pending
+        ):
+            operation.is_queued_at_once = all(self._own.limits.computes(tensor.dtype) for tensor in tensors)
         self.executor.submit(operation, may_start_here=operation.is_queued_at_once)
+
+    def _delivery(self, operation: Operation, sends: list[Message], recvs: list[Message]) -> Delivery:
+        delivery = Delivery(
+            operation, sends, recvs, self.transports[0], self._own.limits, self._envelopes, self._members
+        )
+        if (flight := operation.flight) and not self.runs_in_order:
+            delivery.on_stream = functools.partial(flight.streams.on_side_stream, flight)
+        return delivery
 
     def _plan(self, key: tuple[Any, ...]) -> Call:
         name, peer, tag, *fields = key
@@ -274,14 +287,8 @@ class MessageChannel(Channel):
             if tag and (max_tag := self._capabilities.max_tag) and not 0 <= tag <= max_tag():
                 raise ValueError(f"`tag` is {tag}, but this library's tags go from 0 to {max_tag()}")
         except (TypeError, ValueError) as error:
-            raise self._refusal(name, error) from None
+            raise self.refusal(name, error) from None
         if self._lacks_transfer and peer != declaration.rank:
             self._permit_derived(name, through_host=True)
         self._remember(key, call)
         return call
-
-
-def _overwritten_sends(records: Sequence[Record], tensors: Sequence[Tensor]) -> set[int]:
-    """Return the places of a batch's sends whose memory one of its receives writes."""
-    written = {place for place, record in enumerate(records) if record.call.outputs}
-    return {place for run in sharing_memory(dict(enumerate(tensors)), written) for place in run} - written

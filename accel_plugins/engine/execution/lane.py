@@ -33,9 +33,9 @@ from accel_plugins.engine.transport import devices
 from accel_plugins.engine.transport.transport import Transport
 from accel_plugins.plugin import Plugin
 
-#: Is given a plan's key, the record, the ranks' headers and the tensors. Returns whether the compiled route
-#: is to run. Otherwise it has run another, or it raises.
-Judge = Callable[[Any, Record, bytes, Sequence[Tensor]], bool]
+#: Is given the record, the ranks' headers and the tensors. Returns whether the compiled route is to run.
+#: Otherwise it has run another, or it raises.
+Judge = Callable[[Record, bytes, Sequence[Tensor]], bool]
 _HELP_SECONDS = 0.05
 _loading = threading.Lock()
 
@@ -62,16 +62,15 @@ class Planned(NamedTuple):
 
     call: Call
     route: str
-    key: Any = None
 
 
 class CompiledRecord(Record):
     """Reads a call's times from C++, which alone writes them."""
 
-    __slots__ = ("_entry", "key")
+    __slots__ = ("_entry",)
 
     def __init__(self, entry: Any) -> None:
-        (call, self.route, self.key), tag, self.seq, self.timeout, self.created = entry.read()
+        (call, self.route), tag, self.seq, self.timeout, self.created = entry.read()
         self.call, self._entry = replace(call, tag=tag) if tag != call.tag else call, entry
 
     is_awaited = property(lambda self: self._entry.is_awaited, lambda self, value: self._entry.note_wait())  # type: ignore[assignment]
@@ -145,6 +144,7 @@ class Lane:
             names_streams=calls.stream is not None,
             has_fixed_streams=calls.has_fixed_streams,
             history_length=history.length,
+            history_weight=history.most_weight,
             nap_seconds=executor.nap_seconds,
         )
         native = self.native
@@ -161,7 +161,7 @@ class Lane:
     ) -> Any:
         if streams is not None:
             self._use_streams(streams)
-        return self._module.Program(self.native, planned, *lowered, make_work)
+        return self._module.Program(self.native, planned, planned.call.weight, *lowered, make_work)
 
     def running(self) -> list[Record]:
         native = self.native
@@ -260,7 +260,7 @@ class Lane:
         assert self._judge is not None
         record = CompiledRecord(job.entries()[0])
         try:
-            return self._judge(record.key, record, job.headers(), job.tensors())
+            return self._judge(record, job.headers(), job.tensors())
         except Exception as error:
             job.set_error(unraised(error))
             return False

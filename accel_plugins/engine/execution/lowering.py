@@ -68,7 +68,9 @@ def _step(step: Step, transport: Transport) -> tuple[Any, ...]:
             return "allocate", buffer.slot, buffer.whole().nbytes
         case Copy(target, source) if transport.is_on_host:
             return "copy", _place(target), _place(source), target.nbytes
-        case Copy(target, source) if transport.capabilities.stream_ordered and not (target.view or source.view):
+        case Copy(target, source) if transport.capabilities.stream_ordered and not (
+            target.view or source.view
+        ):
             return "copy on device", _place(target), _place(source), target.nbytes
         case Exchange(sends, recvs, on_fallback=False):
             return "exchange", [

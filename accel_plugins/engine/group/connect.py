@@ -1,28 +1,27 @@
-"""Makes a group's Communicators, each when it is first needed, and hands them to the channels."""
+"""Makes a group's Communicators, and hands them to its channels."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import math
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.distributed import DistBackendError, PrefixStore, Store
 
 from accel_plugins.communicator import GroupInfo
+from accel_plugins.engine.dispatch.channel import Channel
 from accel_plugins.engine.dispatch.collectives import CollectiveChannel
-from accel_plugins.engine.dispatch.messages import MessageChannel
+from accel_plugins.engine.dispatch.messages import Edge, MessageChannel
 from accel_plugins.engine.group.device import DeviceChoice
-from accel_plugins.engine.group.doorbell import Doorbell
 from accel_plugins.engine.group.interruptible import InterruptibleStore
-from accel_plugins.engine.group.opening import Opening
-from accel_plugins.engine.group.rendezvous import Meeting
-from accel_plugins.engine.planning.layout import Layout, among
-from accel_plugins.engine.stores import own_connection, poll
+from accel_plugins.engine.planning.layout import Layout
+from accel_plugins.engine.stores import missing_keys, poll, read_existing
 from accel_plugins.engine.supervision import pulse
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.threads import Abandoned, call_with_timeout
@@ -31,33 +30,45 @@ from accel_plugins.engine.transport.declaration import Declaration
 from accel_plugins.engine.transport.transport import Transport
 from accel_plugins.errors import SetupError
 
-Kind = Literal["collectives", "p2p"]
-_READY, _MOVED = "ready", "moved"
+#: A rank that waits to connect looks after this many of the others. The rest hear of a failure from it.
+_WATCHED_PEERS = 8
+#: A peer may end as soon as its own side is connected, so this one gets a little longer.
+_LEAVING_SECONDS = 0.5
 
 
 class Note(NamedTuple):
     """What a rank tells the others when they meet.
 
-    :param doorbell: Its name, or nothing if this rank wants all Communicators made at once.
-    :param trusts_store: The store will not end without warning.
+    :param is_eager: It wants every Communicator made at once.
     :param seat: The name under which it answers a roll call.
     """
 
     island: str
     has_chosen: bool
-    is_settled: bool
-    doorbell: str
-    trusts_store: bool
+    is_eager: bool
     seat: str
     check_setting: bool | None
 
 
+def goes_by_edges(carrier: Declaration, notes: Sequence[Note]) -> bool:
+    """Say whether each direction between two ranks gets a Communicator, and so a queue, of its own."""
+    capabilities = carrier.capabilities
+    needs_all_ranks = (
+        capabilities.any_source
+        or capabilities.ordered_launches
+        or any(support.groups for support in capabilities.supports("transfer"))
+    )
+    if needs_all_ranks or any(note.is_eager for note in notes):
+        return False
+    # One for all ranks can't wait for a device to be chosen, since some rank may never send.
+    is_device_open = carrier.device.type != "cpu" and not any(note.has_chosen for note in notes)
+    return not capabilities.independent_p2p or (is_device_open and not capabilities.tags)
+
+
 class Connector:
-    """Those for messages are made when a rank first needs them.
+    """Makes at the start all that it can. The rest is the first step of the first call that needs it.
 
-    Those for collectives are made at the start if the devices are known or likely. They are made anew, or for
-    the first time, once the ranks' first calls have shown which the devices are.
-
+    :param token: Names the group's part of the store.
     :param is_called_off: Says that nobody waits for the group's start any more.
     """
 
@@ -67,62 +78,50 @@ class Connector:
         info: GroupInfo,
         health: Health,
         choice: DeviceChoice,
-        collectives: CollectiveChannel,
-        messages: Sequence[MessageChannel],
+        seat: pulse.Seat,
+        token: str,
+        notes: Sequence[Note],
         is_called_off: Callable[[], bool],
     ) -> None:
         self._layout, self._health, self.choice = layout, health, choice
         self._has_stopped = lambda: health.failure is not None or is_called_off()
         self._info = replace(info, store=None)  # type: ignore[arg-type]
-        self._collectives, self._messages = [collectives], list(messages)
-        self._openings: dict[str, Opening] = {}
-        #: Held while transports are handed over, so that a failure finds either all of them or none.
-        self.handover = threading.RLock()
-        for channel in (collectives, *messages):
-            channel.settle_device = self.settle_device
-            channel.connect = functools.partial(
-                self._wait, "collectives" if channel is collectives else "p2p"
-            )
+        self._seat, self._token, self._notes = seat, token, notes
+        #: Some Communicator is left to a call.
+        self.is_lazy = False
+        #: For each connection that is being made, the group ranks that it waits for.
+        self._awaited: dict[str, Sequence[int]] = {}
+        self._seen_gone: dict[int, float] = {}
+        self._next_look = 0.0
 
     def start(
-        self, meeting: Meeting, notes: Sequence[Note], doorbell: Doorbell | None, patience: float
+        self,
+        collectives: CollectiveChannel,
+        carriers: Sequence[MessageChannel],
+        store: Store,
+        patience: float,
     ) -> None:
-        """Make what is needed at once, and get ready to make the rest."""
-        names = [note.doorbell for note in notes]
-        if doorbell is None or not all(names) or not any(note.trusts_store for note in notes):
-            self.settle_device(None)
-            self._open_now(["collectives", "p2p"], meeting.store, patience)
-            return
-        doorbell.known.update(names)
-        doorbell.is_warned = True
-        self._defer("p2p", meeting.token, doorbell, names)
-        if any(note.has_chosen for note in notes):
-            self._open_now(["collectives"], meeting.store, patience)
-        else:
-            self._collectives[0].early_barrier = functools.partial(
-                _meet_in_store, meeting.store, self._info.size, self._health, itertools.count()
-            )
-        if not all(note.is_settled for note in notes):
-            self._defer("collectives", meeting.token, doorbell, names)
-
-    def _defer(self, kind: Kind, token: str, doorbell: Doorbell, doorbells: Sequence[str]) -> None:
-        self._openings[kind] = Opening(
-            f"{token}/{kind}",
-            doorbell,
-            doorbells,
-            self._info,
-            self._health,
-            functools.partial(self._answer, kind),
-            functools.partial(self._open, kind),
+        notes, size = self._notes, self._info.size
+        whole = [each for each in carriers if each.make_edge is None and each.declaration.size > 1]
+        needs_devices = size > 1 and any(
+            each.make_edge is None and each.declaration.device.type != "cpu" for each in carriers
         )
+        is_now = needs_devices or any(note.has_chosen or note.is_eager for note in notes)
+        self.is_lazy = not is_now or any(each.make_edge for each in carriers)
+        if is_now:
+            self.settle_device(None)
+        else:
+            ranks = range(size)
+            collectives.connect = functools.partial(self._connect_later, collectives, "collectives", ranks)
+            barriers = (PrefixStore(f"barrier/{number}", store) for number in itertools.count())
+            collectives.early_barrier = lambda: self._meet(next(barriers), ranks, math.inf)
 
-    def _open_now(self, kinds: Sequence[Kind], store: Store, patience: float) -> None:
-        def open_all() -> None:
-            for kind in kinds:
-                self._open(kind, store, dict.fromkeys(range(self._info.size), _READY))
+        def connect_all() -> None:
+            for channel in (*[collectives] * is_now, *whole):
+                self._connect(channel, store)
 
         try:
-            call_with_timeout("init", open_all, patience)
+            call_with_timeout("init", connect_all, patience)
         except Abandoned:
             where = f"{self._layout.own.communicator_class.__name__}()"
             problem = f"init timed out after {self._info.timeout.total_seconds():g} s inside {where}."
@@ -133,116 +132,117 @@ class Connector:
             problem = f"init failed with {type(error).__name__}: {error}"
             raise DistBackendError(f"{self._health.label}: {problem}") from error
 
+    def add_edge(self, channel: MessageChannel, edge: Edge) -> None:
+        channel.connect = functools.partial(self._connect_later, channel, "{}>{}".format(*edge), edge)
+
     def settle_device(self, wanted: torch.device | None) -> None:
         self.choice.settle(wanted)
         self._layout.move_to(self.choice.device)
 
-    def set_timeout(self, seconds: float) -> None:
-        for opening in self._openings.values():
-            opening.timeout = seconds
-
-    def leave(self, patience: float) -> None:
-        for opening in list(self._openings.values()):
-            opening.leave(patience)
+    def look(self) -> None:
+        """Raise if a rank that a connection is waiting for has failed, ended or left the group."""
+        if not self._awaited or (now := time.monotonic()) < self._next_look or self._seat.is_store_gone():
+            return
+        self._next_look = now + self._seat.period
+        ranks = {rank for each in list(self._awaited.values()) for rank in each}
+        seats = {rank: self._notes[rank].seat for rank in ranks}
+        keys = {*map(self._left_key, ranks), *map(pulse.answer_key, seats.values())}
+        try:
+            found = read_existing(self._seat.store, sorted(keys))
+        except RuntimeError:  # the connection itself will say that the store has failed
+            return
+        if failure := self._health.peer_failure():
+            raise ConnectionError(f"connecting was abandoned by {failure}")
+        for rank, seat in seats.items():
+            has_left = self._left_key(rank) in found
+            is_gone = has_left or pulse.read_answer(found.get(pulse.answer_key(seat)), seat).state == "ended"
+            if is_gone and now - self._seen_gone.setdefault(rank, now) > _LEAVING_SECONDS:
+                deed = "destroyed or aborted the group" if has_left else "died"
+                raise ConnectionError(f"rank {self._info.global_ranks[rank]} has {deed}")
 
     def release(self) -> None:
-        """Let go of the store and the channels, and let a later group's device be chosen afresh."""
-        self._collectives, self._messages = [], []
-        self._openings, self.choice = {}, DeviceChoice(self.choice.device)
+        """Tell the others not to wait for this rank, and let a later group's device be chosen afresh."""
+        if self.is_lazy:
+            self._seat.publish(self._left_key(self._info.rank))
+        self.choice = DeviceChoice(self.choice.device)
 
-    def _wait(self, kind: Kind, what: str) -> None:
-        if opening := self._openings.get(kind):
-            opening.wait(what)
-        if self._health.failure is not None:
-            raise self._health.error()
+    def _left_key(self, rank: int) -> str:
+        return f"accel_plugins/{self._token}/left/{rank}"
 
-    def _answer(self, kind: Kind, is_overdue: bool) -> str | None:
-        # A collective is called on every rank in the end, but a message may never be.
-        if not self.choice.settle_unasked(is_overdue, may_guess=kind == "p2p"):
-            return None
-        made_for = [each.device for channel in self._collectives for each in channel.transports[:1]]
-        return _READY if made_for == [self.choice.device] else _MOVED
-
-    def _open(self, kind: Kind, store: Store, answers: Mapping[int, str]) -> None:
-        choice = self.choice
-        self._layout.move_to(choice.device if choice.is_settled else choice.likely or choice.device)
-        (self._open_messages if kind == "p2p" else self._open_collectives)(store, answers)
-
-    def _open_collectives(self, store: Store, answers: Mapping[int, str]) -> None:
-        if gone := sorted(set(range(self._info.size)).difference(answers)):
-            raise ConnectionError(f"rank {self._info.global_ranks[gone[0]]} has destroyed the group")
-        declarations = [each for each in (self._layout.island, self._layout.wire) if each is not None]
-        for channel in self._collectives:
-            if channel.transports and _MOVED not in answers.values():
+    def _connect_later(self, channel: Channel, name: str, ranks: Sequence[int]) -> None:
+        with channel.connecting:
+            if channel.transports:
                 return
-            with self.handover:
-                outdated, channel.transports = channel.transports, []
-            for transport in outdated:
-                transport.close(0)
-            self._make("collectives", store, declarations, channel.attach)
-
-    def _open_messages(self, store: Store, ranks: Iterable[int]) -> None:
-        present = {self._info.global_ranks[rank]: rank for rank in ranks}
-        for channel in self._messages:
-            carrier = channel.declaration
-            places = [place for place, rank in enumerate(carrier.global_ranks) if rank in present]
-            declarations = [among(carrier, places)] if len(places) > 1 else []
-            if declarations and not declarations[0].supports("transfer"):
+            if self._seat.is_store_gone():
                 raise ConnectionError(
-                    "some ranks have destroyed the group, and `transfer` can't join the rest"
+                    "the store is gone, and connecting needs it. With ACCEL_PLUGINS_EAGER=1 a group makes "
+                    "all its connections at its start"
                 )
-            members = [present[carrier.global_ranks[place]] for place in places]
-            self._make("p2p", store, declarations, functools.partial(channel.attach_ranks, members))
+            store, place = self._seat.part_of_store(f"{self._token}/{name}"), ranks.index(self._info.rank)
+            steps = range(1, min(len(ranks), _WATCHED_PEERS + 1))
+            try:
+                self._awaited[name] = [ranks[(place + step) % len(ranks)] for step in steps]
+                # So that no constructor, which nothing can interrupt, waits for a rank that never comes.
+                self._meet(store, ranks, channel.timeout)
+                self._connect(channel, store)
+            finally:
+                del self._awaited[name]
 
-    def _make(
-        self,
-        kind: Kind,
-        store: Store,
-        declarations: Sequence[Declaration],
-        hand_over: Callable[[list[Transport]], None],
-    ) -> None:
-        devices.make_current(self._layout.own.device)
+    def _meet(self, store: Store, ranks: Sequence[int], timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        store.set(str(self._info.rank), "")
+        if store.add("arrived", 1) == len(ranks):
+            store.set("all here", "")
+        if poll(
+            lambda: store.check(["all here"]),
+            len(ranks),
+            lambda: self._has_stopped() or time.monotonic() > deadline,
+        ):
+            return
+        if self._health.failure is None:
+            missing = missing_keys(store, [*map(str, ranks)])
+            absent = [self._info.global_ranks[rank] for rank in ranks if str(rank) in missing]
+            what = f"connecting timed out after {timeout:g} s. Ranks that never arrived: {absent}"
+            self._health.fail(what, None, "TIMEOUT")
+        raise self._health.error()
+
+    def _connect(self, channel: Channel, store: Store) -> None:
+        wire = self._layout.wire if channel.kind == "collectives" else None
+        declarations = [channel.declaration, wire] if wire else [channel.declaration]
+        devices.make_current(channel.declaration.device)
         transports: list[Transport] = []
         try:
             for declaration in declarations:
                 transports.append(
-                    Transport(declaration, self._info_for(declaration, kind, store), self._health)
+                    Transport(declaration, self._info_for(declaration, channel, store), self._health)
                 )
-            with self.handover:
+            with self._health.lock:  # so that a failure finds either all of them or none
                 if self._health.failure is not None:
                     raise self._health.error()
-                hand_over(transports)
+                channel.attach(transports)
         except BaseException:
             for transport in transports:
                 with contextlib.suppress(Exception):
                     transport.close(0)
             raise
 
-    def _info_for(self, declaration: Declaration, kind: Kind, store: Store) -> GroupInfo:
+    def _info_for(self, declaration: Declaration, channel: Channel, store: Store) -> GroupInfo:
         layout, info = self._layout, self._info
         is_own = declaration.plugin is layout.own.plugin
         island = f"-{layout.islands.index(layout.neighbours)}" if is_own and len(layout.islands) > 1 else ""
-        store = PrefixStore(f"{declaration.plugin.name}{island}/{kind}", store)
-        if kind in self._openings or pulse.is_shared(store):
-            is_older = declaration.plugin.api_version < 2  # it may count on a store that is torch's
-            store = (
-                own_connection(store) if is_older else InterruptibleStore(store, info.size, self._has_stopped)
-            )
+        store = PrefixStore(f"{declaration.plugin.name}{island}/{channel.kind}", store)
+        # A library may tell its communicators apart by their names.
+        edge = "-{}to{}".format(*channel.edge) if isinstance(channel, MessageChannel) and channel.edge else ""
         return replace(
             info,
-            store=store,
+            store=InterruptibleStore(store, info.size, self._has_stopped)
+            if pulse.is_shared(store)
+            else store,
             rank=declaration.rank,
             size=declaration.size,
             global_ranks=declaration.global_ranks,
-            name=info.name + island,
+            name=info.name + island + edge,
             device=declaration.device,
-            channel=kind,
+            channel=channel.kind,
             pg_options=info.pg_options if is_own else None,
         )
-
-
-def _meet_in_store(store: Store, size: int, health: Health, numbers: Iterator[int]) -> None:
-    key = f"barrier/{next(numbers)}"
-    if store.add(f"{key}/arrived", 1) == size:
-        store.set(key, "")
-    poll(lambda: store.check([key]), size, lambda: health.failure is not None)

@@ -1,4 +1,4 @@
-"""A rank's device, which its program may choose or change until its first call."""
+"""A rank's device, which its program may choose before a group is made, or else until its first call."""
 
 from __future__ import annotations
 
@@ -21,14 +21,11 @@ class DeviceChoice:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        #: The current device at the start of a group in which some rank had chosen.
-        self.likely: torch.device | None = None
-        self._module = None if self.is_settled else torch.get_device_module(device)
+        module = None if self.is_settled else torch.get_device_module(device)
         #: ``None`` if the device's module doesn't say. Asking for the current device would make it true.
-        self._was_in_use: bool | None = getattr(self._module, "is_initialized", lambda: None)()
+        self._was_in_use: bool | None = getattr(module, "is_initialized", lambda: None)()
         #: The index that is current unless the program has chosen.
         self._default, self._has_guessed = 0, False
-        self._local_index = 0
 
     @classmethod
     def of(cls, device: torch.device) -> DeviceChoice:
@@ -50,40 +47,20 @@ class DeviceChoice:
         if self.is_settled:
             return
         # A launcher may show each rank only its own device.
-        self._local_index = local_rank_in_job(global_rank, world_size) % plugin.probe().devices
+        local_index = local_rank_in_job(global_rank, world_size) % plugin.probe().devices
         is_kept = any_has_chosen if self._was_in_use is None else self._was_in_use
         if not (self.has_chosen() or is_kept or self._has_guessed):
             context = contextvars.copy_context()
             context.run(is_guessing.set, not any_has_chosen)
-            self._default, self._has_guessed = context.run(plugin.bind, self._local_index).index, True
+            self._default, self._has_guessed = context.run(plugin.bind, local_index).index, True
         if any_has_chosen:
-            self.likely = self._current()
+            self.settle(None)
 
     def settle(self, wanted: torch.device | None) -> None:
         """Take the device of a call's tensors, or else the current one, unless one has been taken."""
         with _lock:
-            if self.is_settled:
-                return
-            # Another thread's current device is 0 unless it has chosen again.
-            current, is_main = self._current(), threading.current_thread() is threading.main_thread()
-            wanted = wanted if wanted and wanted.type == self.device.type else None
-            if self.likely and not (wanted == current if wanted else is_main):
-                self.device = self.likely  # a stray tensor doesn't undo the program's choice
-            else:
-                self.device = wanted or current
-
-    def settle_unasked(self, is_overdue: bool, may_guess: bool) -> bool:
-        """For a rank that its peers wait for, and that has made no call. Return whether it is settled."""
-        if self.is_settled:
-            return True
-        allocated = getattr(self._module, "memory_allocated", lambda index: 0)
-        used = [index for index in range(torch.accelerator.device_count()) if allocated(index)]
-        in_use = torch.device(self.device.type, used[0]) if len(used) == 1 else None
-        guess = torch.device(self.device.type, self._default if self._has_guessed else self._local_index)
-        with _lock:
-            if not self.is_settled and (is_overdue or (in_use and in_use == self.likely)):
-                self.device = in_use or self.likely or (guess if may_guess else self.device)
-        return self.is_settled
+            if not self.is_settled:
+                self.device = wanted if wanted and wanted.type == self.device.type else self._current()
 
     def _current(self) -> torch.device:
         return torch.device(self.device.type, torch.accelerator.current_device_index())

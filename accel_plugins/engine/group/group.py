@@ -9,26 +9,26 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from torch.distributed import DistBackendError, Store
+from torch.distributed import DistBackendError
 
 from accel_plugins.communicator import Communicator, GroupInfo
 from accel_plugins.engine import switches
-from accel_plugins.engine.dispatch.channel import GRACE_SECONDS
+from accel_plugins.engine.dispatch.channel import GRACE_SECONDS, Channel
 from accel_plugins.engine.dispatch.collectives import CollectiveChannel
 from accel_plugins.engine.dispatch.deferred import DeferredCheck
-from accel_plugins.engine.dispatch.messages import MessageChannel
+from accel_plugins.engine.dispatch.messages import Edge, MessageChannel
 from accel_plugins.engine.dispatch.switch import MessageSwitch
 from accel_plugins.engine.execution.callbacks import Callbacks
 from accel_plugins.engine.execution.concurrent import ConcurrentExecutor
 from accel_plugins.engine.execution.lane import compiled_module
 from accel_plugins.engine.execution.sequential import SequentialExecutor
-from accel_plugins.engine.group import doorbell, ending, lifetime, rendezvous
-from accel_plugins.engine.group.connect import Connector, Note
+from accel_plugins.engine.group import ending, lifetime, rendezvous
+from accel_plugins.engine.group.connect import Connector, Note, goes_by_edges
 from accel_plugins.engine.group.device import DeviceChoice
-from accel_plugins.engine.planning.layout import Layout, island_name
+from accel_plugins.engine.planning.layout import Layout, among, island_name
 from accel_plugins.engine.supervision import dump
 from accel_plugins.engine.supervision.health import Health, log
 from accel_plugins.engine.supervision.pulse import Seat
@@ -41,7 +41,7 @@ from accel_plugins.errors import SetupError
 from accel_plugins.plugin import Plugin
 
 DESTROYED = "the group has been destroyed. Make a new one."
-#: How long a group that ends waits for a thread that connects or aborts.
+#: How long a group that ends waits for a thread that aborts.
 _THREAD_SECONDS = 0.2
 
 
@@ -78,44 +78,34 @@ class Group:
         choice = DeviceChoice.of(info.device)
         own = Declaration(plugin, info.rank, info.global_ranks, world_size, choice.device)
         self.seat = seat or Seat(info.store, world_size)
-        bell = None if switches.connects_eagerly() else doorbell.acquire(info.store, self.seat, world_size)
-        self._doorbell = bell
+        note = Note(
+            island_name(plugin),
+            choice.has_chosen(),
+            switches.connects_eagerly(),
+            self.seat.name,
+            switches.check_setting(),
+        )
+        label = _label(plugin, info)
+        meeting = rendezvous.meet(
+            info.store, info.rank, info.global_ranks, timeout, label, json.dumps(note), is_called_off
+        )
+        notes = [Note(*json.loads(each)) for each in meeting.notes]
+        if len({each.check_setting for each in notes}) > 1:
+            raise SetupError(f"{label}: set ACCEL_PLUGINS_CHECK alike on all ranks.")
+        self.seats, self.token = [each.seat for each in notes], meeting.token
+        self.seat.groups[self.token] = info.size
+        self._info = info = replace(info, name=info.name or meeting.token[:8])
+        choice.begin(plugin, info.global_ranks[info.rank], world_size, any(each.has_chosen for each in notes))
+        self._layout = layout = Layout(own, [each.island for each in notes])
+        self.health = Health(_label(plugin, info), meeting.store, info.rank, info.global_ranks)
+        self.health.ledger = self.seat.part_of_store(self.token)
+        self._connector = Connector(
+            layout, info, self.health, choice, self.seat, self.token, notes, is_called_off
+        )
+        self._build(notes)
         try:
-            trusts_store = bell is not None and (bell.is_warned or 0 in info.global_ranks)
-            note = Note(
-                island_name(plugin),
-                choice.has_chosen(),
-                choice.is_settled,
-                bell.name if bell else "",
-                trusts_store,
-                self.seat.name,
-                switches.check_setting(),
-            )
-            meeting = rendezvous.meet(
-                info.store,
-                info.rank,
-                info.global_ranks,
-                timeout,
-                _label(plugin, info),
-                json.dumps(note),
-                is_called_off,
-            )
-            notes = [Note(*json.loads(each)) for each in meeting.notes]
-            if len({each.check_setting for each in notes}) > 1:
-                raise SetupError(f"{_label(plugin, info)}: set ACCEL_PLUGINS_CHECK alike on all ranks.")
-            self.seats, self.token = [each.seat for each in notes], meeting.token
-            self.seat.groups[self.token] = info.size
-            self._info = replace(info, name=info.name or meeting.token[:8])
-            choice.begin(
-                plugin, info.global_ranks[info.rank], world_size, any(each.has_chosen for each in notes)
-            )
-            self._build(Layout(own, [each.island for each in notes]), meeting.store, choice, is_called_off)
-            self.health.ledger = self.seat.part_of_store(self.token)
-        except BaseException:
-            self._release_doorbell(False)
-            raise
-        try:
-            self._connector.start(meeting, notes, bell, max(start + timeout - time.monotonic(), timeout / 10))
+            patience = max(start + timeout - time.monotonic(), timeout / 10)
+            self._connector.start(self.collectives, self.messages.channels, meeting.store, patience)
         except BaseException:
             self.abort()
             raise
@@ -130,13 +120,12 @@ class Group:
     def communicator(self) -> Communicator:
         if self._watches and not self.collectives.transports:
             self._connector.settle_device(None)
-            self.collectives.connect("get_communicator")
+            self.collectives.connect_now()
         if not (self._watches and self.collectives.transports):
             raise self.health.error()
         return self.collectives.transports[0].communicator
 
     def set_timeout(self, seconds: float) -> None:
-        self._connector.set_timeout(seconds)
         for channel in self._channels:
             channel.set_timeout(seconds)
 
@@ -155,11 +144,11 @@ class Group:
         health, self._is_closing = self.health, True
         was_busy = health.failure is None and self._owes_results()
         self.wait_for_collectives(patience)
-        for channel in self._message_channels:
-            channel.wait_for(channel.pending_sends(), min(patience, GRACE_SECONDS))
+        deadline = time.monotonic() + min(patience, GRACE_SECONDS)
+        for channel in list(self.messages.channels):
+            channel.wait_for(channel.pending_sends(), max(deadline - time.monotonic(), 0))
         if not health.is_reported:
             self._finish_streams()
-        self._connector.leave(min(patience, GRACE_SECONDS))
         health.stop(because, "SUCCESS")
         is_unseen = self._is_in_doubt and not health.is_reported
         if is_unseen and self._raises_on_stream() and not (was_busy or health.has_wrong_results):
@@ -178,53 +167,74 @@ class Group:
         self.health.failure = f"the group belongs to the process {os.getppid()}, which forked this one."
         self.health.is_disowned, self._watches = True, []
 
-    def _build(
-        self, layout: Layout, store: Store, choice: DeviceChoice, is_called_off: Callable[[], bool]
-    ) -> None:
-        """Make the rooms, with no Communicator yet."""
-        plugin, info, self._layout = self.plugin, self._info, layout
-        self.health = health = Health(_label(plugin, info), store, info.rank, info.global_ranks)
+    @property
+    def _channels(self) -> list[Channel]:
+        return [self.collectives, *self.messages.channels]
+
+    def _build(self, notes: Sequence[Note]) -> None:
+        """Make the layers, with no Communicator yet."""
+        plugin, info, layout, health = self.plugin, self._info, self._layout, self.health
         self.recorder = Recorder(plugin.name, info.name, info.rank, info.global_ranks)
-        devices = GroupDevices(lambda: layout.own.device)
-        self.callbacks = Callbacks(devices.make_current, health, self.recorder)
-        shared = self.recorder, self.callbacks, info.timeout.total_seconds()
+        self._devices = GroupDevices(lambda: layout.own.device)
+        self.callbacks = Callbacks(self._devices.make_current, health, self.recorder)
+        executor = SequentialExecutor("collectives", layout.island, health, self._devices)
         self.collectives = CollectiveChannel(
-            layout, SequentialExecutor("collectives", layout.island, health, devices), *shared
+            layout, executor, self.recorder, self.callbacks, info.timeout.total_seconds()
         )
-        channels: list[MessageChannel] = []
+        carriers = []
         for carrier in layout.carriers():
-            executor = ConcurrentExecutor if carrier.capabilities.independent_p2p else SequentialExecutor
-            channels.append(MessageChannel(layout, executor("p2p", carrier, health, devices), *shared))
-        self.messages = (
-            MessageSwitch(channels[0], channels[1], layout.neighbours) if len(channels) > 1 else channels[0]
-        )
-        self._message_channels, self._channels = channels, [self.collectives, *channels]
+            by_edges = goes_by_edges(carrier, notes)
+            carriers.append(
+                self._message_channel(carrier, carrier.capabilities.independent_p2p and not by_edges)
+            )
+            carriers[-1].make_edge = functools.partial(self._edge_channel, carrier) if by_edges else None
+        self.messages = MessageSwitch(carriers, info.rank, layout.neighbours)
         if len(layout.islands) > 1:
             self.compiled = None
         for channel in self._channels:
-            channel.compiled = self.compiled
-        self._connector = Connector(layout, info, health, choice, self.collectives, channels, is_called_off)
+            channel.compiled, channel.settle_device = self.compiled, self._connector.settle_device
 
         health.owner = self
         dump.live.append(self.recorder)
         self._plugins = [each.plugin for each in (layout.island, layout.wire) if each is not None]
-        checks = [(f"checks of {each.name}", functools.partial(self._check, each)) for each in self._plugins]
+        checks: list[tuple[str, Callable[[], None]]] = [
+            (f"checks of {each.name}", functools.partial(self._check, each)) for each in self._plugins
+        ]
         if any(channel.compares_later for channel in self._channels):
-            logs = self.collectives.take_log, channels[0].take_log
+            logs = self.collectives.take_log, lambda: b"".join(each.take_log() for each in self._channels[1:])
             self._deferred = DeferredCheck(
                 self.seat, self.token, info.rank, info.global_ranks, self.recorder.collectives, logs
             )
-            checks.append(("comparisons", self._deferred.look))  # type: ignore[arg-type]
-        self._watches = [
-            Watch(
-                health,
-                self._running,
-                checks,
-                asks_store=len(layout.islands) > 1 or any(each.has_envelopes for each in channels),
-                messages=lambda: [each.records[0] for channel in channels for each in channel.unfinished()],
-            )
-        ]
+        may_be_lazy = any(each.make_edge for each in carriers) or not any(each.has_chosen for each in notes)
+        if self._deferred or may_be_lazy:
+            checks.append(("peers", self._ask_peers))
+        asks_store = len(layout.islands) > 1 or any(each.has_envelopes for each in carriers)
+        self._watches = [Watch(health, self._running, checks, asks_store, self._pending_messages)]
         lifetime.add(self)
+
+    def _message_channel(
+        self, carrier: Declaration, is_concurrent: bool, edge: Edge | None = None
+    ) -> MessageChannel:
+        executor = (ConcurrentExecutor if is_concurrent else SequentialExecutor)(
+            "p2p", carrier, self.health, self._devices
+        )
+        return MessageChannel(
+            self._layout, edge, executor, self.recorder, self.callbacks, self.collectives.timeout
+        )
+
+    def _edge_channel(self, carrier: Declaration, edge: Edge) -> MessageChannel:
+        places = [carrier.global_ranks.index(self._info.global_ranks[rank]) for rank in sorted(edge)]
+        channel = self._message_channel(among(carrier, places), False, edge)
+        self._connector.add_edge(channel, edge)
+        return channel
+
+    def _pending_messages(self) -> list[Record]:
+        return [each.records[0] for channel in self._channels[1:] for each in channel.unfinished()]
+
+    def _ask_peers(self) -> None:
+        self._connector.look()
+        if deferred := self._deferred:
+            deferred.look()
 
     def _check(self, plugin: Plugin) -> None:
         for channel in self._channels:
@@ -283,17 +293,18 @@ class Group:
         self._is_in_doubt &= health.kind != "SUCCESS"
         if self._is_in_doubt and not (health.is_reported or is_programs_thread()):
             self._warn_of_undefined_results()
-        with self._connector.handover:
-            for lane in filter(None, (channel.executor.lane for channel in self._channels)):
-                lane.stop()
-            transports = [each for channel in reversed(self._channels) for each in channel.transports]
+        for lane in filter(None, (channel.executor.lane for channel in self._channels)):
+            lane.stop()
         # At an orderly end, idle Communicators are left to `close`, so that peers see a goodbye and no death.
-        if health.kind != "SUCCESS" or any(channel.is_blocked() for channel in self._channels):
-            for transport in transports:
-                transport.abort()
-            for transport in transports:
-                transport.wait_for_abort(_THREAD_SECONDS)
-            self.dead_ranks = frozenset(rank for each in transports for rank in each.dead_ranks)
+        channels = [
+            each for each in reversed(self._channels) if health.kind != "SUCCESS" or each.is_blocked()
+        ]
+        transports = [each for channel in channels for each in channel.transports]
+        for transport in transports:
+            transport.abort()
+        for transport in transports:
+            transport.wait_for_abort(_THREAD_SECONDS)
+        self.dead_ranks = frozenset(rank for each in transports for rank in each.dead_ranks)
 
     def fail_pending(self) -> None:
         for channel in self._channels:
@@ -316,9 +327,7 @@ class Group:
             return
         lifetime.remove(self)
         dump.live.remove(self.recorder)
-        self._connector.leave(_THREAD_SECONDS)
-        with self._connector.handover:
-            self._connector.release()
+        self._connector.release()
         unused = [transport for channel in reversed(self._channels) for transport in channel.stop()]
         self.callbacks.stop(GRACE_SECONDS)
         self.health.release()
@@ -328,12 +337,6 @@ class Group:
                 transport.close(GRACE_SECONDS)
             except Exception as error:
                 warnings.warn(f"{self.health.label}: close() raised {error!r}", stacklevel=2)
-        self._release_doorbell(self.health.kind == "SUCCESS")
-
-    def _release_doorbell(self, in_good_order: bool) -> None:
-        bell, self._doorbell = self._doorbell, None
-        if bell is not None:
-            bell.release(in_good_order)
 
 
 def _label(plugin: Plugin, info: GroupInfo) -> str:

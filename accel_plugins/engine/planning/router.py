@@ -135,8 +135,6 @@ class Router:
                     f"The plugin's {op} is for sizes from {sizes.start} bytes {most}, and a rank's part "
                     f"has {nbytes}."
                 )
-        if reduce_op == "premul_sum" and declaration.capabilities.find(op, dtype_name(dtype), reduce_op):
-            return "The plugin's `api_version` is 1, under which the engine multiplies."
         return f"The plugin's declaration has neither {what} nor an exact equivalent."
 
     def _native(

@@ -76,7 +76,8 @@ class Health:
         self._cause: BaseException | None = None
         self._store: Store | None = store
         self._rank, self._global_ranks = rank, global_ranks
-        self._failing = threading.RLock()
+        #: Held while the group is being stopped.
+        self.lock = threading.RLock()
         self._asking = threading.Lock()
         self._announced = 0
         self._stall_seconds = switches.stall_seconds()
@@ -153,7 +154,7 @@ class Health:
 
     def wait_for_stop(self) -> None:
         """Return once the thread that has stopped the group has started to abort it."""
-        with self._failing:
+        with self.lock:
             pass
 
     def release(self) -> None:
@@ -216,7 +217,7 @@ class Health:
         """Pending calls fail outside the lock: they wait for a thread that may be asking for it."""
         owner = None
         try:
-            with self._failing:
+            with self.lock:
                 owner = self.owner if self.failure is None else None
                 yield
         finally:

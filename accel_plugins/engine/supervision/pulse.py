@@ -15,6 +15,7 @@ import threading
 import time
 import uuid
 import weakref
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -89,6 +90,10 @@ class Seat:
     def part_of_store(self, token: str) -> Store:
         return PrefixStore(f"accel_plugins/{token}", self.store)
 
+    def publish(self, key: str) -> None:
+        """Have a key set soon, without waiting for the store."""
+        self._pulse.unpublished.append(key)
+
     def is_store_gone(self) -> bool:
         return self._pulse.is_store_gone()
 
@@ -111,6 +116,7 @@ class _Pulse:
         self._seats: dict[str, weakref.ref[Seat]] = {}
         self._lock, self._ended = threading.RLock(), Latch()
         self.missed: dict[str, int] = {}
+        self.unpublished: deque[str] = deque()
         #: By seat, until when it is answered for.
         self.aborted: dict[str, float] = {}
         self._period = first.period
@@ -164,6 +170,7 @@ class _Pulse:
                 if not self.is_store_gone():  # if it is, whoever needs it next will say so
                     if (called := int(self.store.get(ROLL_CALLS))) != self._heard:
                         self._answer(called)
+                    self._publish()
                     self.sweeper.work(self._period / 2)
                 elif self._socket is not None:  # a connection that has closed stays so
                     self._ended.open()
@@ -172,9 +179,17 @@ class _Pulse:
                 if not has_failed:
                     log.info("the heartbeat could not reach the store, and will try again: %r", error)
                 has_failed = True
+        with contextlib.suppress(Exception):
+            if self.unpublished and not self.is_store_gone():
+                self._publish()
         _pulses.remove(self)
         if self._socket is not None:
             self._socket.close()
+
+    def _publish(self) -> None:
+        while self.unpublished:
+            self.store.set(self.unpublished[0], "")
+            self.unpublished.popleft()
 
     def _pause(self) -> bool:
         self._living()

@@ -39,8 +39,10 @@ class History:
     def __init__(self) -> None:
         length = os.environ.get("TORCH_FR_BUFFER_SIZE", "")
         self.length = int(length) if length.isdecimal() else 2000
-        self._records: deque[Record] = deque(maxlen=self.length)
-        self._count = 0
+        #: Calls on long lists of tensors take the room of several.
+        self.most_weight = 64 * self.length
+        self._records: deque[Record] = deque()
+        self._count = self._weight = 0
         self._add_to_count: Callable[[int], int] | None = None
         self._other_records: Callable[[], list[Record]] = list
 
@@ -50,7 +52,7 @@ class History:
 
     def add(self, call: Call, route: str, timeout: float) -> Record:
         self._count = seq = add(1) if (add := self._add_to_count) else self._count + 1
-        self._records.append(record := Record(call, route, seq, timeout))
+        self._keep(record := Record(call, route, seq, timeout))
         return record
 
     def recent(self) -> list[Record]:
@@ -63,8 +65,17 @@ class History:
         self._add_to_count, self._other_records = add_to_count, records
 
     def stop_sharing(self) -> None:
-        self._count, self._records = self.count, deque(self.recent(), maxlen=self.length)
-        self._add_to_count, self._other_records = None, list
+        self._count, recent = self.count, self.recent()
+        self._add_to_count, self._other_records, self._records, self._weight = None, list, deque(), 0
+        for record in recent:
+            self._keep(record)
+
+    def _keep(self, record: Record) -> None:
+        records = self._records
+        records.append(record)
+        self._weight += record.call.weight
+        while len(records) > (self.length if self._weight <= self.most_weight else 1):
+            self._weight -= records.popleft().call.weight
 
 
 class Recorder:

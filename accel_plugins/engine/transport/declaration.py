@@ -99,8 +99,6 @@ class Declaration:
             for each in self.supports(op)
             if each.sizes is None or (nbytes is not None and nbytes in each.size_range(self.size))
         ]
-        if reduce_op == "premul_sum" and self.plugin.api_version < 2:  # it counts on never being given that
-            return None
         for support in supports:
             if dtype_name(dtype) in support.dtypes and (reduce_op is None or reduce_op in support.reduce_ops):
                 return self._fit(support, dtype, dtype)

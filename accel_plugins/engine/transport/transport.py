@@ -64,7 +64,7 @@ class Transport:
             return None
         if capabilities.stream_ordered and not devices.has_streams(self.device):
             return None
-        return getattr(self.communicator, "compiled_calls", lambda: None)()
+        return self.communicator.compiled_calls()
 
     def compiled_code(self, method: str, dtype: torch.dtype, op: str | None) -> int | None:
         if self.compiled_calls is None or not speaks_for(type(self.communicator), "compiled_calls", method):
