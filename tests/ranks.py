@@ -15,6 +15,7 @@ IN_PYTHON = {"ACCEL_PLUGINS_COMPILED": "0"}
 COMPILED = {"ACCEL_PLUGINS_COMPILED": "1"}
 #: For a test that counts what a Communicator is given.
 UNCHECKED = {"ACCEL_PLUGINS_CHECK": "0"}
+EAGER = {"ACCEL_PLUGINS_EAGER": "1"}
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch.distributed", "pytest", "cloudpickle"])
 

@@ -12,9 +12,10 @@ from accel_plugins.errors import SetupError
 def lost_ranks(group: ProcessGroup | None = None) -> list[int]:
     """Return the group ranks that are dead or absent, in order, as ``shrink_group`` takes them.
 
-    A rank is dead if its process doesn't answer within ``ACCEL_PLUGINS_LOST_SECONDS``, or has destroyed the
-    group. It is absent if a collective timed out that it never came to. One that is only busy, or has aborted
-    the group, is neither. No other rank has to make this call, and those that do get the same answer.
+    A rank is dead if its process has ended, has been silent for the group's timeout, or has destroyed the
+    group. It is absent if a collective timed out that it never came to. One that is only busy, holds the GIL
+    or has aborted the group is neither. No other rank has to make this call, and those that do get the same
+    answer.
 
     :param group: By default, the world.
     :raises SetupError: If the group's backend was not built with the SDK.

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_plugins.capabilities import Capabilities, Support
+from accel_plugins.ccl.communicator import CclCommunicator
 from accel_plugins.ccl.compiled import SOURCE, can_compile
 from accel_plugins.ccl.table import CALL_OF_METHOD, CclTable
 from accel_plugins.errors import PluginError, SetupError
@@ -49,6 +50,7 @@ class CclPlugin(Plugin):
         table = self._table()
         moved = Support(dtypes=tuple(table.dtypes))
         reduced = _reductions(table)
+        names_streams = self._communicator().stream is not CclCommunicator.stream
         return Capabilities(
             ops={
                 op: (reduced if "reduce" in op else moved) if _has(table, call) else ()
@@ -58,7 +60,7 @@ class CclPlugin(Plugin):
             abort=_has(table, "CommAbort"),
             multi_host=table.multi_host,
             stream_ordered=table.stream_ordered,
-            ordered_launches=table.ordered_launches,
+            ordered_launches=names_streams if table.ordered_launches is None else table.ordered_launches,
         )
 
     def _table(self) -> CclTable:

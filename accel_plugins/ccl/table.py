@@ -91,7 +91,8 @@ class CclTable:
     :param fixed_streams: ``CclCommunicator.stream`` has no side effect, and its answer depends only on
         torch's current stream. The compiled path then asks once for each stream, and not before each call.
     :param multi_host: The library joins ranks on different hosts. Otherwise the engine joins the hosts.
-    :param ordered_launches: The calls of all communicators on a device need one order, as NCCL's do.
+    :param ordered_launches: The calls of all communicators on a device need one order, as NCCL's do. By
+        default they do if the Communicator overrides ``stream``.
     """
 
     libraries: Sequence[str | os.PathLike[str]]
@@ -115,7 +116,7 @@ class CclTable:
     stream_ordered: bool = False
     fixed_streams: bool = False
     multi_host: bool = True
-    ordered_launches: bool = False
+    ordered_launches: bool | None = None
 
     def __post_init__(self) -> None:
         for problem in self._problems():

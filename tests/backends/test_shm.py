@@ -41,7 +41,7 @@ def test_eight_ranks_and_several_groups_fit_in_dockers_64_mib_whatever_they_send
         return {inode: status.st_size for inode, status in segments().items()}
 
     sizes = {inode: size for each in run_ranks(main, 8, "shm") for inode, size in each.items()}
-    assert len(sizes) == 2 * 8 + 1  # the default group has sent no message
+    assert len(sizes) == 2 * (8 + 1)
     assert sum(sizes.values()) < 48 << 20
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed import P2POp
 
 from accel_plugins import Support
-from ranks import UNCHECKED, run_ranks
+from ranks import EAGER, UNCHECKED, run_ranks
 from toy_backends import TransferOnly, store, toy
 
 everywhere = pytest.mark.parametrize("backend", ["shm", "relay"])
@@ -84,7 +84,7 @@ def test_the_vendor_sees_one_transfer_for_a_batch_and_no_message_to_itself(coale
         return Watched.channels["p2p"].batches
 
     plugin = toy(Watched, supports_coalescing=coalescing, independent_p2p=not coalescing)
-    for batches in run_ranks(main, 2, "toy", plugins=[plugin], env=UNCHECKED):
+    for batches in run_ranks(main, 2, "toy", plugins=[plugin], env=UNCHECKED | EAGER):
         assert batches == (expected or [([], [4]), ([], [8]), ([4], []), ([8], [])])
 
 
@@ -98,4 +98,4 @@ def test_a_handle_may_write_an_inference_tensor_when_it_is_polled():
             dist.recv(value := torch.zeros(1), 1 - rank)
         assert value.item() == 7
 
-    run_ranks(main, 2, "toy", plugins=[toy(Lazy, ops={"transfer": Support()})], env=UNCHECKED)
+    run_ranks(main, 2, "toy", plugins=[toy(Lazy, ops={"transfer": Support()})], env=UNCHECKED | EAGER)

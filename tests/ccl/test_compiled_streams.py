@@ -258,3 +258,44 @@ def test_a_library_that_is_not_stream_ordered_has_its_blocking_calls_compiled(bu
         assert not frames and total.tolist() == [6] * 4
 
     run_on_sim(main, 2, env=COMPILED | UNCHECKED | env)
+
+
+def test_a_table_that_releases_its_buffers_keeps_those_of_a_graph_until_it_closes(run):
+    released = []
+
+    def main(rank):
+        torch.accelerator.synchronize()
+        total = full(1)
+        with torch.sim.graph() as graph:
+            dist.all_reduce(total)
+        for _ in range(2):
+            graph.replay()
+        assert total.tolist() == [4] * 4
+        time.sleep(0.2)
+        was_kept = not any(each is total.untyped_storage() for each in released)
+        dist.destroy_process_group()
+        assert was_kept and any(each is total.untyped_storage() for each in released)
+
+    run(main, hooks={"release": lambda self, tensor, address: released.append(tensor.untyped_storage())})
+
+
+@pytest.mark.parametrize("call", ["collective", "message"])
+def test_calls_that_cpp_has_queued_are_compared_afterwards(run, call):
+    def main(rank):
+        ones, ints = full(1), full(1).int()
+        for tensor in (ones, ints):  # so that both are planned
+            dist.all_reduce(tensor)
+            (dist.recv if rank else dist.send)(tensor, 1 - rank)
+        with engine_frames() as frames:
+            tensor = ints if rank else ones
+            dist.all_reduce(tensor) if call == "collective" else (dist.recv if rank else dist.send)(
+                tensor, 1 - rank
+            )
+        assert not frames
+        torch.accelerator.synchronize()
+        if call == "message" and rank == 0:
+            return dist.destroy_process_group()
+        with pytest.raises(dist.DistBackendError, match=r"(?s)had been queued.*float32\[4\].*int32\[4\]"):
+            dist.destroy_process_group()
+
+    run(main)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 import accel_plugins
 from collective_checks import check_collectives
-from ranks import UNCHECKED, run_ranks
+from ranks import run_ranks
 from sim_ranks import MINIMAL, NARROW, run_on_sim
 from toy_backends import toy
 
@@ -39,13 +39,10 @@ def test_transfer_alone_gives_every_collective(size):
 
 
 def test_small_messages_take_a_logarithmic_number_of_sends():
-    for seen in run_ranks(
-        lambda rank, size: traffic(rank, size, 2), 9, "toy", plugins=[toy()], env=UNCHECKED
-    ):
+    for seen in run_ranks(lambda rank, size: traffic(rank, size, 2), 9, "toy", plugins=[toy()]):
         for name, batches in seen.items():
-            assert (
-                1 <= sum(len(sends) + len(recvs) for sends, recvs in batches) <= 2 * math.ceil(math.log2(9))
-            ), name
+            sizes = [nbytes for batch in batches for side in batch for nbytes in side]
+            assert 1 <= len(sizes) <= 4 * math.ceil(math.log2(9)), name  # half are the comparison's
 
 
 def test_large_messages_cross_the_wire_as_few_times_as_they_can():

@@ -98,7 +98,7 @@ def test_a_vendors_exception_reaches_blocking_calls_futures_and_ddp():
         with pytest.raises(RuntimeError, match="link down"):
             dist.all_reduce(torch.ones(1), group=groups[1], async_op=True).get_future().wait()
         with pytest.raises(DistBackendError, match="link down"):
-            dist.isend(torch.ones(1), 1 - rank, groups[2]).wait()
+            (dist.irecv if rank else dist.isend)(torch.ones(1), 1 - rank, groups[2]).wait()
         with pytest.raises(RuntimeError, match="link down"):
             loss.backward()
 

@@ -48,6 +48,7 @@ def test_an_input_may_be_freed_in_flight(backend, call):
             torch.full([COUNT + 8], rank + 1.0, device=device),
             torch.zeros(2 * COUNT, device=device),
         )
+        (dist.recv if rank else dist.send)(flat[:8], 1 - rank)  # a first message waits for its peer
         if rank == 1 and never_blocks:
             store().wait(["freed"])
         if call == "send":

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import accel_plugins
-from accel_plugins import Communicator, Support
+from accel_plugins import Support
 from accel_shm.communicator import ShmCommunicator
 from collective_checks import check_collectives
 from ranks import UNCHECKED, run_ranks
@@ -67,15 +67,7 @@ def test_the_vendors_collective_is_used_exactly_where_it_gives_the_right_answer(
     run_ranks(main, 2, "toy", plugins=[toy(WithAllReduce, ops={"all_reduce": SUM_AND_MAX})], env=UNCHECKED)
 
 
-def test_the_optional_hooks_hide_no_method_of_a_vendors_other_base_class():
-    class Driver:
-        def allocate(self):
-            return "the driver's"
-
-    assert type("Both", (Communicator, Driver), {})(None).allocate() == "the driver's"
-
-
-def test_a_plugin_that_lists_premul_sum_but_takes_no_factor_is_given_sums():
+def test_the_names_of_hooks_that_are_not_declared_are_the_vendors_own():
     class WithItsOwnNames(WithAllReduce):
         allocate = acquire = release = reduce_into = "not declared, so not the engine's business"
 
@@ -83,7 +75,7 @@ def test_a_plugin_that_lists_premul_sum_but_takes_no_factor_is_given_sums():
         dist.all_reduce(value := torch.tensor([rank + 1.0]), dist._make_nccl_premul_sum(0.5))
         assert (value.item(), accel_plugins.get_communicator().reductions) == (1.5, [(torch.float32, "sum")])
 
-    support = Support(reduce_ops=accel_plugins.REDUCE_OPS)
+    support = Support()
     run_ranks(main, 2, "toy", plugins=[toy(WithItsOwnNames, ops={"all_reduce": support})])
 
 

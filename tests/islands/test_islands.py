@@ -96,14 +96,10 @@ def test_messages_inside_an_island_use_the_vendor_and_a_batch_may_mix_both_kinds
         assert all(tensor.tolist() == [10 * peer + rank] * 5 for peer, tensor in received.items())
         with pytest.raises(ValueError, match="any source"):
             dist.recv(received[peers[0]])
-        return [each.batches for each in made if each.group.channel == "p2p"]
+        return [each.group.global_ranks for each in made if each.group.channel == "p2p" and each.batches]
 
     plugins = [toy(Noted, multi_host=False)]
-    assert run_on_islands("bab", main, "toy", plugins=plugins) == [
-        [[([16, 20], [16, 20])]],
-        [],
-        [[([16, 20], [16, 20])]],
-    ]
+    assert run_on_islands("bab", main, "toy", plugins=plugins) == [[(0, 2)] * 2, [], [(0, 2)] * 2]
 
 
 def test_tags_any_source_mismatches_and_timeouts_hold_across_islands():

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
+from accel_mpi import Mpi
 from trace_files import Comm, write_job
 
 COMMAND = [sys.executable, "-m", "accel_plugins"]
@@ -92,6 +93,21 @@ def test_a_shrunk_world_has_other_ranks_than_mpis(mpiexec):
         OPEN_MPI, "test", "--backend", "mpi", "--cases", "shrinking_mpi", "-k", "renumbered"
     )
     assert [case["verdict"] for case in report["runs"][0]["cases"]] == ["pass"], result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", OPTIONS)
+def test_small_integers_wrap_round_and_a_tag_that_mpi_cannot_take_is_refused(mpiexec, launcher):
+    result, report = mpiexec(
+        launcher, "test", "--backend", "mpi", "--cases", "awkward_for_mpi", "-k", "awkward"
+    )
+    assert [case["verdict"] for case in report["runs"][0]["cases"]] == ["pass"] * 2, result.stdout
+
+
+@pytest.mark.parametrize("size", [2, 3, 1000])
+def test_no_call_gives_mpi_more_elements_in_all_than_an_int_counts(size):
+    for op in ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"):
+        assert all(0 < each.byte_limit(size) * size < 2**31 for each in Mpi.capabilities.supports(op))
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Pins what users may rely on. A line may be added to public_api.txt, and never removed or changed."""
+"""Pins what users may rely on. A line leaves public_api.txt only with an upgrade step in the changelog."""
 
 import ast
 import dataclasses
@@ -71,7 +71,7 @@ def public_api():
 def test_the_public_api_is_the_pinned_one():
     current, pinned = set(public_api()), set(PINNED.read_text().splitlines())
     assert not pinned - current, "these would break users' programs"
-    assert not current - pinned, f"if these are meant to be kept for ever, add them: python {__file__}"
+    assert not current - pinned, f"if these are meant to be public, add them: python {__file__}"
 
 
 def test_the_reference_covers_every_export():

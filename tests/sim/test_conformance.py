@@ -66,7 +66,7 @@ def test_a_planted_fault_is_caught(run, flaw, op, scenario, schedule):
 
 
 def test_a_batch_that_is_not_grouped_is_caught(run):
-    (case,) = run("ungrouped", "batch_isend_irecv[float32-n37]", timeout=2).cases
+    (case,) = run("ungrouped", "all_reduce[float32-sum-n37]", timeout=2).cases
     assert case.verdict == "hang"
 
 

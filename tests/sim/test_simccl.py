@@ -7,7 +7,6 @@ import queue
 import time
 import warnings
 import weakref
-from datetime import timedelta
 from logging.handlers import QueueHandler
 
 import pytest
@@ -79,23 +78,14 @@ def test_a_tensor_on_another_device_is_refused():
 
 
 @pytest.mark.parametrize("coalescing", ["1", "0"])
-def test_ungrouped_sends_that_face_each_other_block_only_with_coalescing(coalescing):
+def test_asynchronous_sends_that_face_each_other_need_no_batch(coalescing):
     def main(rank, size):
         assert dist.group.WORLD._get_backend(torch.device("sim")).supports_coalescing == (coalescing == "1")
-        received = full(0)
-        works = [dist.isend(full(rank + 1), 1 - rank), dist.irecv(received, 1 - rank)]
-        try:
-            for work in works:
-                work.wait(timedelta(seconds=0.5 if coalescing == "1" else 60))
-        except DistBackendError:
-            dist.barrier()  # collectives are on another stream
-            meet("passed", rank, range(size))
-            dist.distributed_c10d._abort_process_group()
-            return "blocked"
+        for work in [dist.isend(full(rank + 1), 1 - rank), dist.irecv(received := full(0), 1 - rank)]:
+            work.wait()
         return received[0].item()
 
-    results = run_on_sim(main, 2, "simccl", env={"ACCEL_PLUGINS_SIM_COALESCING": coalescing})
-    assert results == (["blocked"] * 2 if coalescing == "1" else [2, 1])
+    assert run_on_sim(main, 2, "simccl", env={"ACCEL_PLUGINS_SIM_COALESCING": coalescing}) == [2, 1]
 
 
 def test_the_library_can_be_captured_and_replayed():
@@ -132,7 +122,10 @@ def test_with_nccls_rules_only_the_first_message_in_each_direction_blocks_the_ho
                 work.wait()
         return one[0].item(), two[0].item()
 
-    assert run_on_sim(main, 2, "simccl", env={"ACCEL_PLUGINS_SIM_NCCL_RULES": "1"}) == [(1, 2)] * 2
+    assert (
+        run_on_sim(main, 2, "simccl", env={"ACCEL_PLUGINS_SIM_NCCL_RULES": "1", "ACCEL_PLUGINS_EAGER": "1"})
+        == [(1, 2)] * 2
+    )
 
 
 @pytest.mark.parametrize("backend", ["simccl", "relay"])
