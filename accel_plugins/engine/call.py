@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -60,15 +60,16 @@ class Call:
     splits: Splits | None = None
     peer: int | None = None
     tag: int = 0
+    #: What the memory that is kept for it grows with.
+    weight: int = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        splits = sum(map(len, self.splits)) if self.splits else 0
+        object.__setattr__(self, "weight", len(self.outputs) + len(self.inputs) + splits // 8)
 
     @property
     def is_p2p(self) -> bool:
         return self.peer is not None
-
-    @property
-    def weight(self) -> int:
-        """What the memory that is kept for it grows with."""
-        return len(self.outputs) + len(self.inputs) + sum(map(len, self.splits or ())) // 8
 
     def __str__(self) -> str:
         if self.outputs and self.inputs:

@@ -101,7 +101,7 @@ def test_every_collective_is_right_whatever_the_library_lacks(library, fields):
         (NONBLOCKING, {}),
         ({"lacks": ("AlltoAll",)}, {}),
         ({"lacks": ("CommAbort",)}, {}),
-        (NONBLOCKING, {"stream": lambda self: 1}),
+        ({**NONBLOCKING, "ordered_launches": False}, {"stream": lambda self: 1}),
         ({}, {"acquire": lambda self, tensor: tensor.data_ptr()}),
     ],
     ids=["blocking", "like nccl", "a derived call", "no abort", "a stream", "a hook"],

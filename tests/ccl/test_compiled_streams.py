@@ -294,7 +294,8 @@ def test_calls_that_cpp_has_queued_are_compared_afterwards(run, call):
         assert not frames
         torch.accelerator.synchronize()
         if call == "message" and rank == 0:
-            return dist.destroy_process_group()
+            dist.destroy_process_group()
+            return
         with pytest.raises(dist.DistBackendError, match=r"(?s)had been queued.*float32\[4\].*int32\[4\]"):
             dist.destroy_process_group()
 

@@ -16,9 +16,7 @@ from toy_backends import store
 
 def run(function, library):
     class Library(CclCommunicator):
-        table = CclTable(
-            libraries=[library], prefix="standin", nonblocking=True, in_progress=7, ordered_launches=True
-        )
+        table = CclTable(libraries=[library], prefix="standin", nonblocking=True, in_progress=7)
 
         def stream(self):
             return 1

@@ -18,6 +18,8 @@ _swap = torch_internals.find("UntypedStorage._swap_data_ptr_")
 _resizable_flag = torch_internals.find(torch_internals.RESIZABLE_FLAG)
 #: The methods that move a storage to shared memory, and free what it had.
 _MOVES = ("_share_fd_cpu_", "_share_filename_cpu_")
+# The method of torch's Python class takes as long again.
+_slice, _WHOLE = torch._C.StorageBase.__getitem__, slice(None)  # type: ignore[attr-defined]
 _lock = threading.RLock()
 
 
@@ -47,7 +49,7 @@ class Pin:
         #: Says of each operation whether it writes.
         self.users: dict[User, bool] = {}
         #: What the operations' tensors are on, so that a vendor's ``numpy()`` doesn't freeze the storage.
-        self.memory: Any = storage[:] if is_cpu else None
+        self.memory: Any = _slice(storage, _WHOLE) if is_cpu else None
         self.is_owner = is_cpu and _can_take_over(storage)
         self.flag = _resizable_flag and _resizable_flag(self.memory if is_cpu else storage)
         if self.is_owner:
