@@ -99,18 +99,18 @@ class Memory {
            (!tensor.is_cpu() || Pins::can_pin(storage) || !storage.resizable());
   }
 
-  explicit Memory(const Tensor& tensor) : tensor(tensor), nbytes(tensor.nbytes()) {
-    if (!nbytes || !tensor.is_cpu() || !Pins::can_pin(tensor.storage())) {
+  explicit Memory(const Tensor& tensor) : tensor(tensor), nbytes(tensor.nbytes()), storage_(tensor.storage()) {
+    if (!nbytes || !tensor.is_cpu() || (!Pins::can_pin(storage_) && !storage_.resizable())) {
       data = static_cast<char*>(tensor.mutable_data_ptr());
       return;
     }
-    storage_ = tensor.storage();
+    needs_pin_ = true;
     pinned_.reset(Pins::pin(storage_, storage_nbytes_));
     data = static_cast<char*>(pinned_.get()) + tensor.storage_offset() * tensor.itemsize();
   }
 
   // Another thread may have resized the storage since it was found plain.
-  bool is_held() const { return !nbytes || (storage_ ? pinned_ && end_of(tensor) <= storage_nbytes_ : !!data); }
+  bool is_held() const { return !nbytes || (needs_pin_ ? pinned_ && end_of(tensor) <= storage_nbytes_ : !!data); }
 
   // From now on the job reads a copy, so the caller may change the tensor.
   void take_copy() {
@@ -159,7 +159,8 @@ class Memory {
   }
 
   std::unique_ptr<char[]> copy_;
-  c10::Storage storage_;
+  c10::Storage storage_;  // the tensor may be given another, as by `set_`
+  bool needs_pin_ = false;
   size_t storage_nbytes_ = 0;
   std::unique_ptr<void, void (*)(void*)> pinned_{nullptr, &Pins::unpin};
 };

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import gc
 import itertools
 import queue
 import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from accel_plugins.engine import finalizers
+
 Result = TypeVar("Result")
 #: An idle worker ends only in a process with many threads: Python 3.12 could start no other for ``atexit``.
 _IDLE_SECONDS, _MANY_THREADS = 2.0, 16
-
-
-_PREFIX = "accel-plugins "
 
 
 class Abandoned(Exception):
@@ -28,7 +26,8 @@ class EngineThread(threading.Thread):
     device: object = None
 
     def __init__(self, name: str, target: Callable[[], object]) -> None:
-        super().__init__(target=target, name=_PREFIX + name, daemon=True)
+        super().__init__(target=target, name=finalizers.PREFIX + name, daemon=True)
+        finalizers.install()
 
 
 class Latch:
@@ -154,23 +153,3 @@ def call_with_timeout(name: str, function: Callable[[], Result], timeout: float)
     if not results:
         raise Abandoned(name)
     return results[0]
-
-
-def _leave_garbage_to_the_program(phase: str, info: dict[str, int]) -> None:
-    """Have a collection on one of these threads find nothing, by holding all that it looks at.
-
-    A finalizer that waits for a Work would otherwise wait for the very thread that it has interrupted.
-    """
-    if phase == "stop":
-        _held.clear()
-        return
-    # Not current_thread(), which would make an object for a thread that Python didn't start.
-    thread = threading._active.get(threading.get_ident())  # type: ignore[attr-defined]
-    if thread and thread.name.startswith(_PREFIX) and thread.name != _PREFIX + CALLBACKS:
-        _held.extend(map(gc.get_objects, range(info["generation"] + 1)))
-
-
-#: The one thread that runs the program's code.
-CALLBACKS = "callbacks"
-_held: list[object] = []
-gc.callbacks.append(_leave_garbage_to_the_program)

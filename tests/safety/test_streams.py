@@ -175,3 +175,42 @@ def test_a_call_that_has_succeeded_does_not_raise_after_an_abort():
             assert work.wait() and tensor.tolist() == [2] * 4
 
     run_on("simccl", main)
+
+
+@on("simccl", "quiet")
+def test_a_receive_that_was_posted_just_in_case_fails_nothing_when_its_peer_leaves(kind):
+    def main(rank, device):
+        tensor = connect(rank, device)
+        (dist.recv if rank else dist.send)(tensor, 1 - rank)
+        torch.accelerator.synchronize()
+        time.sleep(0.5)
+        work = rank and dist.irecv(tensor, 0)
+        meet("posted", rank, range(2))
+        while (
+            rank and not dist.group.WORLD._get_backend(torch.device(device)).target.groups[0].health.failure
+        ):
+            time.sleep(0.01)
+        dist.destroy_process_group()
+        if work:
+            with pytest.raises(dist.DistBackendError):
+                work.wait()
+
+    run_on(kind, main)
+
+
+def test_under_an_exception_destroy_does_not_wait_for_the_timeout_and_says_what_it_gave_up():
+    def main(rank, device):
+        from accel_plugins.engine.group import group
+
+        group.GRACE_SECONDS, tensor = 0.1, connect(rank, device)
+        if rank == 0:
+            with pytest.raises(dist.DistBackendError, match="still on its stream") as raised:
+                try:
+                    dist.all_reduce(tensor)
+                    raise KeyError("the program's own")
+                finally:
+                    dist.destroy_process_group()
+            assert isinstance(raised.value.__context__, KeyError)
+        meet("raised", rank, range(2))
+
+    run_on("simccl", main, group_timeout=3600, timeout=60)

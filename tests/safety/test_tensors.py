@@ -199,3 +199,29 @@ def test_entries_that_share_memory_give_gloos_answer(kind):
             assert swapped.cpu().unique().tolist() == [1 - rank]
 
     run_on(kind, main)
+
+
+@on("shm", "transport without abort", "transport without abort on sim")
+def test_a_call_reads_what_the_call_before_it_writes(kind):
+    def main(rank, device):
+        view = torch.ones(8, device=device)[4:]
+        rank and store().wait(["started"])
+        works = [dist.all_reduce(view, async_op=True) for _ in range(3)]
+        store().set("started", "")
+        return all(work.wait() for work in works) and view.tolist()
+
+    assert run_on(kind, main) == [[8] * 4] * 2
+
+
+@on("shm", "shm in Python", "ccl")
+def test_foreign_memory_is_kept_though_its_tensor_is_given_other_memory_in_flight(kind):
+    def main(rank, device):
+        dist.all_reduce(tensor := torch.from_numpy(torch.ones(9 << 20).numpy()))
+        rank and store().wait(["swapped"])
+        work = dist.all_reduce(tensor, async_op=True)
+        if rank == 0:
+            tensor.data = torch.empty(0)
+            store().set("swapped", "")
+        return work.wait() and tensor.unique().tolist()
+
+    assert run_on(kind, main) == [[], [4]]

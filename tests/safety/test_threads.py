@@ -1,6 +1,7 @@
 """Nothing that happens on one of the engine's threads leaves a call without an end."""
 
 import gc
+import sys
 import threading
 import time
 import weakref
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from accel_plugins.engine.threads import call_with_timeout
 from accel_sim import Simccl
 from every_backend import on, run_on
 from losing_ranks import meet
@@ -116,3 +118,39 @@ def test_a_receive_whose_batch_never_started_does_not_report_success(kind):
             work.wait()
 
     run_on(kind, main)
+
+
+@on("shm in Python", "relay")
+def test_a_finalizer_of_an_inputs_storage_may_wait_for_its_call(kind):
+    def main(rank, device):
+        rank and store().wait(["dropped"])
+        results, output = [], torch.zeros(2)
+        work = dist.all_gather_into_tensor(output, input := torch.ones(1), async_op=True)
+        weakref.finalize(input.untyped_storage(), lambda: results.append(work.wait() and output.tolist()))
+        del input
+        store().set("dropped", "")
+        while work.wait() and not results:
+            time.sleep(0.01)
+        return results
+
+    assert run_on(kind, main, timeout=60) == [[[1, 1]]] * 2
+
+
+def test_a_collection_on_an_engines_thread_frees_plain_garbage_and_none_on_the_main_one_runs_python():
+    def main(rank, size):
+        class Cycle:
+            def __init__(self):
+                self.itself = self
+
+        gc.disable()
+        Cycle()
+        call_with_timeout("worker", gc.collect, 60)
+        frames = []
+        sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_filename))
+        gc.collect(0)
+        sys.setprofile(None)
+        return sum(type(each) is Cycle for each in gc.get_objects()), [
+            each for each in frames if "accel" in each
+        ]
+
+    assert run_ranks(main, 1, "relay") == [(0, [])]

@@ -78,6 +78,16 @@ def test_a_first_collective_names_the_rank_that_never_comes_to_connect():
     run_unbound(main)
 
 
+def test_a_barrier_that_meets_another_first_collective_is_a_mismatch():
+    def main(rank, size):
+        init("simccl", rank, size, seconds=3600)
+        with pytest.raises(dist.DistBackendError, match="mismatch in the collective with sequence number 1"):
+            dist.barrier() if rank else outcome()
+        meet("raised", rank, range(size))
+
+    run_unbound(main)
+
+
 def test_a_first_call_does_not_wait_for_the_program_of_a_peer_that_has_chosen():
     def main(rank, size):
         torch.sim.set_device(rank)

@@ -109,9 +109,7 @@ class Channel:
         """Say whether a stream-ordered library has yet to finish a call that the program takes for made."""
         pending = [record for each in self.unfinished() for record in each.records]
         queued = [record for streams in self.ordered_streams() for record in streams.unfinished()]
-        return self._capabilities.stream_ordered and any(
-            record.is_awaited or record.call.name != "recv" for record in (*pending, *queued)
-        )
+        return self._capabilities.stream_ordered and any(record.is_owed for record in (*pending, *queued))
 
     def ordered_streams(self) -> list[Streams]:
         """Return those on which the library's calls are queued."""
@@ -120,13 +118,16 @@ class Channel:
 
     def check(self, plugin: Plugin) -> None:
         """Ask that plugin's Communicators for errors. A call that ended on its stream is good only then."""
-        ended = [(streams, streams.count_ended()) for streams in self.ordered_streams()]
+        now, ended = (
+            time.monotonic(),
+            [(streams, streams.count_ended()) for streams in self.ordered_streams()],
+        )
         for transport in self.transports:
             if transport.declaration.plugin is plugin:
                 transport.check()
         if plugin is self.declaration.plugin and self.health.failure is None:
             for streams, count in ended:
-                streams.confirmed = count
+                streams.confirmed, streams.confirmed_at = count, now
 
     def take_log(self) -> bytes:
         own = b"".join([self._log.popleft() for _ in range(len(self._log))])

@@ -44,7 +44,7 @@ class Plan:
 
     call: Call
     route: str
-    run: Callable[..., None]
+    run: Callable[..., Any]
     reads: range
     writes: range
     streams: Streams | None
@@ -62,7 +62,7 @@ class CollectiveChannel(Channel):
     #: The stamp of the last call that the program made while some callback had not ended.
     _last_overtaking_call = 0
     #: Until the first other collective, a barrier that leaves the ranks free to choose their devices.
-    early_barrier: Callable[[], None] | None = None
+    early_barrier: Callable[[], object] | None = None
 
     def __init__(self, layout: Layout, *parts: Any) -> None:
         super().__init__(*parts)

@@ -82,9 +82,12 @@ class _Collectives:
             self._parent.entries.append((merged(headers) if self._children else headers[0], seq))
         word, seq = self._judge() if self._rank == 0 else self._ask()
         if word == _DIFFERS:
+            calls = " the store has failed, so they can't be shown."
+            with contextlib.suppress(RuntimeError):
+                calls = self._listing(seq)
             raise Mismatch(
                 f"mismatch in the collective with sequence number {seq}, which had been queued. "
-                f"Make these calls agree:{self._listing(seq)}\nIts result is undefined"
+                f"Make these calls agree:{calls}\nIts result is undefined"
             )
         self._agreed = seq
 

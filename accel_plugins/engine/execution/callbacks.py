@@ -10,9 +10,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 from accel_plugins.engine.execution.operation import Operation, Stamps
+from accel_plugins.engine.finalizers import CALLBACKS
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Recorder
-from accel_plugins.engine.threads import CALLBACKS, Latch, Worker, first, start_daemon
+from accel_plugins.engine.threads import Latch, Worker, first, start_daemon
 
 
 class Callback(Latch):

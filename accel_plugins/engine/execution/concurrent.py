@@ -108,7 +108,7 @@ class ConcurrentExecutor(Executor):
                 while self._unstarted and self.health.failure is None:
                     operation = self._unstarted.popleft()
                     self.current, self._started[operation] = operation.records[0], None
-                    operation.handle = operation.job() if operation.job else None
+                    operation.handle = operation.start()
                 self._poll(self._due(awaited, patience), patience)
             except BaseException as error:
                 if self.health.fail_with(error, self.current) is error:

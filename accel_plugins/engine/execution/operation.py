@@ -88,6 +88,13 @@ class Operation(Latch):
         self.pins.insert(0, copy := PrivateCopy(alias, reads, writes, declaration.limits))
         return copy.values
 
+    def start(self) -> Handle | None:
+        """Run the job, unless the operation has been given up."""
+        for pin in self.pins:
+            if isinstance(pin, PrivateCopy):
+                pin.fill(self)
+        return job() if (job := self.job) else None
+
     def finish(self, error: BaseException | None = None) -> None:
         """Wake the waiters and tell the listeners. The first outcome counts.
 
@@ -98,6 +105,7 @@ class Operation(Latch):
         if outcomes[0] is not None and owner.health.failure is not None:
             self.is_abandoned = not owner.declaration.can_be_stopped
         is_on_stream = self.flight is not None and self.flight.end is not None
+        in_use = self.job, self.handle, self.pins, self.outputs
         if not is_on_stream:
             self.release()
         elif self.flight.is_captured:  # type: ignore[union-attr]
@@ -107,16 +115,16 @@ class Operation(Latch):
                 f"{owner.health.label}: the result of {self.records[0]} is lost, since its output's "
                 "storage was resized while it ran. Wait for an operation before you resize its output."
             )
-        outputs = self.outputs  # dropped last, since a tensor's finalizer may wait for this operation
         if outcomes[0] is not None:
             self.outputs = ()
         elif not is_on_stream:
             for record in self.records:
                 record.finished = time.monotonic()
+        self.done = True
+        del in_use  # only now, since a tensor's finalizer may wait for this operation
         self.open()
         if self._listeners:
             self._tell_listeners()
-        del outputs
 
     def has_failed(self) -> bool:
         return bool(self._outcomes) and self._outcomes[0] is not None
@@ -183,7 +191,7 @@ class Operation(Latch):
                     call_with_timeout("wait", flight.synchronize, max(deadline - time.monotonic(), 0))
                 if not flight.has_ended():
                     raise self._expired(timeout)
-            if self.owner.health.failure is not None and not self.records[0].finished:
+            if self.owner.health.failure is not None and not self._is_known_good(flight):
                 raise self.owner.health.error(self.records[0])
             flight.order_caller()
             self.note_wait()
@@ -191,9 +199,17 @@ class Operation(Latch):
     def note_wait(self) -> None:
         """The program has waited for it, though it may still be on its stream."""
         for record in self.records:
-            record.is_awaited = True
+            was_owed, record.is_awaited = record.is_owed, True
+            if self.flight is not None and record.finished and not was_owed:
+                self.flight.streams.note_ended([record])
         for pin in self.pins:
             pin.allow_resizing()
+
+    def _is_known_good(self, flight: Flight) -> bool:
+        """A failed kernel leaves its stream too. Of any but a receive, the group answers for that."""
+        record, health = self.records[0], self.owner.health
+        is_unconfirmed = record.finished > flight.streams.confirmed_at and health.kind != "SUCCESS"
+        return bool(record.finished) and (record.is_owed or health.is_reported or not is_unconfirmed)
 
     def _unpin(self) -> None:
         for pin in self.pins:

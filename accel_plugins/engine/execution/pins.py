@@ -19,7 +19,7 @@ _resizable_flag = torch_internals.find(torch_internals.RESIZABLE_FLAG)
 #: The methods that move a storage to shared memory, and free what it had.
 _MOVES = ("_share_fd_cpu_", "_share_filename_cpu_")
 # The method of torch's Python class takes as long again.
-_slice, _WHOLE = torch._C.StorageBase.__getitem__, slice(None)  # type: ignore[attr-defined]
+_slice, _WHOLE = torch._C.StorageBase.__getitem__, slice(None)  # type: ignore[misc]
 _lock = threading.RLock()
 
 

@@ -26,18 +26,29 @@ class PrivateCopy:
 
     def __init__(self, tensor: Tensor, reads: bool, writes: bool, limits: DeviceLimits) -> None:
         with torch.inference_mode(False):
-            self.values = limits.copy(tensor) if reads else tensor.new_empty(tensor.numel())
-        self._target, self._limits = tensor if writes else None, limits
-        # A failure that is reported meanwhile must wait for the copy to end.
+            self.values = tensor.new_empty(tensor.numel())
+        self._tensor: Tensor | None = tensor
+        self._reads, self._writes, self._limits = reads, writes, limits
+        # A failure that is reported meanwhile must wait for a copy to end.
         self._lock = threading.RLock()
+
+    def fill(self, user: User) -> None:
+        """Read the tensor when the operation's turn has come, since an earlier one may write it."""
+        with self._lock:
+            if self._reads and self._tensor is not None:
+                with _on_its_stream(user):
+                    self.values.copy_(self._limits.read(self._tensor))
 
     def allow_resizing(self) -> None:
         """The program's tensor has a pin of its own."""
 
     def release(self, user: User) -> None:
         with self._lock:
-            target, self._target, flight = self._target, None, user.flight
-            if target is not None and not user.has_failed():
-                on_stream = flight.streams.on_side_stream(flight) if flight else contextlib.nullcontext()
-                with torch.inference_mode(target.is_inference()), on_stream:
-                    self._limits.write(target, self.values)
+            tensor, self._tensor = self._tensor, None
+            if self._writes and tensor is not None and not user.has_failed():
+                with torch.inference_mode(tensor.is_inference()), _on_its_stream(user):
+                    self._limits.write(tensor, self.values)
+
+
+def _on_its_stream(user: User) -> contextlib.AbstractContextManager[None]:
+    return user.flight.streams.on_side_stream(user.flight) if user.flight else contextlib.nullcontext()

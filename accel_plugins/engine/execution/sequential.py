@@ -104,7 +104,7 @@ class SequentialExecutor(Executor):
             return
         outcome = None
         try:
-            self.run(operation.records[0], lambda: operation.job and operation.job())
+            self.run(operation.records[0], operation.start)
         except Exception as error:
             outcome = unraised(error)
         except BaseException:  # such as a vendor's sys.exit()

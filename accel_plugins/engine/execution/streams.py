@@ -84,8 +84,9 @@ class Streams:
         self._flights: deque[Flight] = deque()
         self._kept: deque[tuple[torch.Event, object]] = deque()
         self._sweeping = threading.RLock()
-        #: How many calls had ended before the Communicator last said that all is well.
+        #: How many calls had ended before the Communicator last said that all is well, and when that was.
         self.confirmed = self._ended = 0
+        self.confirmed_at = 0.0
         self._has_captured = False
 
     @property
@@ -163,7 +164,7 @@ class Streams:
                 self._kept.popleft()
             while self._flights and self._flights[0].has_ended():
                 ended = self._flights.popleft()
-                self._ended += 1
+                self.note_ended(ended.records)
                 ended.land()
                 # An aborted kernel leaves its stream just as a successful one does.
                 if self._health.failure is None:
@@ -177,13 +178,17 @@ class Streams:
         own = [record for flight in self._flights.copy() for record in flight.records]
         return own + (self.compiled.unfinished() if self.compiled else [])
 
+    def note_ended(self, records: Sequence[Record]) -> None:
+        self._ended += any(record.is_owed for record in records)
+
     def count_ended(self) -> int:
         return self._ended + (self.compiled.count_ended() if self.compiled else 0)
 
     def is_in_doubt(self) -> bool:
         """Say whether a failure now could have spoilt a call. A graph's may be running at any time."""
         try:
-            return bool(self.oldest()) or self._has_captured or self.count_ended() != self.confirmed
+            is_owing = any(record.is_owed for record in self.unfinished())
+            return is_owing or self._has_captured or self.count_ended() != self.confirmed
         except RuntimeError:  # the device itself has failed
             return True
 

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -90,7 +90,7 @@ class Connector:
         #: Some Communicator is left to a call.
         self.is_lazy = False
         #: For each connection that is being made, the group ranks that it waits for.
-        self._awaited: dict[str, Sequence[int]] = {}
+        self._awaited: dict[object, Sequence[int]] = {}
         self._seen_gone: dict[int, float] = {}
         self._next_look = 0.0
 
@@ -111,10 +111,9 @@ class Connector:
         if is_now:
             self.settle_device(None)
         else:
-            ranks = range(size)
-            collectives.connect = functools.partial(self._connect_later, collectives, "collectives", ranks)
-            barriers = (PrefixStore(f"barrier/{number}", store) for number in itertools.count())
-            collectives.early_barrier = lambda: self._meet(next(barriers), ranks, math.inf)
+            barriers = itertools.count(1)
+            collectives.early_barrier = lambda: self._meet_first(next(barriers), "a barrier", math.inf)
+            collectives.connect = functools.partial(self._connect_collectives, collectives)
 
         def connect_all() -> None:
             for channel in (*[collectives] * is_now, *whole):
@@ -133,7 +132,7 @@ class Connector:
             raise DistBackendError(f"{self._health.label}: {problem}") from error
 
     def add_edge(self, channel: MessageChannel, edge: Edge) -> None:
-        channel.connect = functools.partial(self._connect_later, channel, "{}>{}".format(*edge), edge)
+        channel.connect = functools.partial(self._connect_edge, channel, edge)
 
     def settle_device(self, wanted: torch.device | None) -> None:
         self.choice.settle(wanted)
@@ -169,24 +168,59 @@ class Connector:
     def _left_key(self, rank: int) -> str:
         return f"accel_plugins/{self._token}/left/{rank}"
 
-    def _connect_later(self, channel: Channel, name: str, ranks: Sequence[int]) -> None:
+    def _connect_collectives(self, channel: CollectiveChannel) -> None:
+        def meet() -> Store:
+            return self._meet_first(
+                channel.recorder.collectives.count + 1, "another collective", channel.timeout
+            )
+
+        self._connect_later(channel, range(self._info.size), meet)
+
+    def _connect_edge(self, channel: MessageChannel, edge: Edge) -> None:
+        def meet() -> Store:
+            self._meet(store := self._part_of_store("{}>{}".format(*edge)), edge, channel.timeout)
+            return store
+
+        self._connect_later(channel, edge, meet)
+
+    def _connect_later(self, channel: Channel, ranks: Sequence[int], meet: Callable[[], Store]) -> None:
+        """The ranks meet first, since nothing could interrupt a constructor that waits for an absent one."""
         with channel.connecting:
-            if channel.transports:
-                return
-            if self._seat.is_store_gone():
-                raise ConnectionError(
-                    "the store is gone, and connecting needs it. With ACCEL_PLUGINS_EAGER=1 a group makes "
-                    "all its connections at its start"
-                )
-            store, place = self._seat.part_of_store(f"{self._token}/{name}"), ranks.index(self._info.rank)
-            steps = range(1, min(len(ranks), _WATCHED_PEERS + 1))
-            try:
-                self._awaited[name] = [ranks[(place + step) % len(ranks)] for step in steps]
-                # So that no constructor, which nothing can interrupt, waits for a rank that never comes.
-                self._meet(store, ranks, channel.timeout)
-                self._connect(channel, store)
-            finally:
-                del self._awaited[name]
+            if not channel.transports:
+                with self._awaiting(ranks):
+                    self._connect(channel, meet())
+
+    def _meet_first(self, seq: int, kind: str, timeout: float) -> Store:
+        """Meet for a collective that comes before any connection, and so has no header."""
+        store, ranks = self._part_of_store(f"first/{seq}"), range(self._info.size)
+        if (theirs := store.compare_set("kind", "", kind).decode()) != kind:
+            what = f"mismatch in the collective with sequence number {seq}: {kind} here, {theirs} on a peer"
+            self._health.fail(what, None)
+            raise self._health.error()
+        with self._awaiting(ranks):
+            self._meet(store, ranks, timeout)
+        return store
+
+    def _part_of_store(self, name: str) -> Store:
+        if self._seat.is_store_gone():
+            raise ConnectionError(
+                "the store is gone, and connecting needs it. With ACCEL_PLUGINS_EAGER=1 a group makes all "
+                "its connections at its start"
+            )
+        return self._seat.part_of_store(f"{self._token}/{name}")
+
+    @contextlib.contextmanager
+    def _awaiting(self, ranks: Sequence[int]) -> Iterator[None]:
+        place, steps, wait = (
+            ranks.index(self._info.rank),
+            range(1, min(len(ranks), _WATCHED_PEERS + 1)),
+            object(),
+        )
+        try:
+            self._awaited[wait] = [ranks[(place + step) % len(ranks)] for step in steps]
+            yield
+        finally:
+            del self._awaited[wait]
 
     def _meet(self, store: Store, ranks: Sequence[int], timeout: float) -> None:
         deadline = time.monotonic() + timeout

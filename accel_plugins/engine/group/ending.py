@@ -39,8 +39,12 @@ def fail_exit(error: BaseException) -> None:
 
 
 def is_crashing() -> bool:
-    """Say whether the interpreter is exiting because of an exception."""
-    return hasattr(sys, "last_value")
+    """Say whether this thread is handling an exception, or the interpreter is exiting because of one."""
+    error = sys.exc_info()[1]
+    is_interactive = hasattr(sys, "ps1")  # where `last_value` stays after each error
+    if isinstance(error, SystemExit):
+        return bool(error.code)
+    return error is not None or (hasattr(sys, "last_value") and not is_interactive)
 
 
 def has_error(device: torch.device, patience: float) -> bool:

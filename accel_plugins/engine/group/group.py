@@ -143,12 +143,15 @@ class Group:
             return None
         health, self._is_closing = self.health, True
         was_busy = health.failure is None and self._owes_results()
+        # Under an exception the peers may never come, and that exception is what the user is waiting for.
+        if is_hurried := was_busy and ending.is_crashing():
+            patience = min(patience, GRACE_SECONDS)
         self.wait_for_collectives(patience)
         deadline = time.monotonic() + min(patience, GRACE_SECONDS)
         for channel in list(self.messages.channels):
             channel.wait_for(channel.pending_sends(), max(deadline - time.monotonic(), 0))
         if not health.is_reported:
-            self._finish_streams()
+            self._finish_streams(0 if is_hurried else float("inf"))
         health.stop(because, "SUCCESS")
         is_unseen = self._is_in_doubt and not health.is_reported
         if is_unseen and self._raises_on_stream() and not (was_busy or health.has_wrong_results):
@@ -255,15 +258,14 @@ class Group:
         capabilities = [plugin.capabilities for plugin in self._plugins]
         return all(each.raises_on_stream for each in capabilities if each.stream_ordered)
 
-    def _finish_streams(self) -> None:
+    def _finish_streams(self, patience: float) -> None:
         """Wait for the calls that are on a stream, and find out whether they went well."""
-        health, timeout = self.health, self.collectives.timeout
-        deadline = (
-            time.monotonic() + timeout + 1
-        )  # the watchdog, which knows more, may have no thread at exit
+        # The watchdog, which knows more, times out first. At exit it may have no thread to do so.
+        health, patience = self.health, min(patience, self.collectives.timeout + 1)
+        deadline = time.monotonic() + patience
         while health.failure is None and self._owes_results():
             if time.monotonic() > deadline:
-                health.fail(f"a call on a stream timed out after {timeout:g} s", None, "TIMEOUT")
+                health.fail("a call was still on its stream when the group had to end", None, "TIMEOUT")
             time.sleep(0.002)
         deadline = time.monotonic() + GRACE_SECONDS
 

@@ -29,6 +29,11 @@ class Record:
         #: The program has waited for it, or made it as a blocking call. Only kept for one on a stream.
         self.is_awaited = False
 
+    @property
+    def is_owed(self) -> bool:
+        """The program takes it for made once it is on a stream. A receive may be posted just in case."""
+        return self.is_awaited or self.call.name != "recv"
+
     def __str__(self) -> str:
         return f"{self.call} with sequence number {self.seq}"
 
