@@ -1,7 +1,7 @@
 """Keeps the garbage collector from running the program's finalizers on the engine's threads.
 
 One that waits for a Work would wait for the very thread that it has interrupted. So a collection there holds
-the objects that have finalizers, and they stay for a later one.
+the objects that have finalizers, and another thread collects them.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import weakref
 PREFIX = "accel-plugins "
 #: This one runs the program's code anyway.
 CALLBACKS = "callbacks"
-_OLDEST = 2
+_MIDDLE = 1
 _held: list[object] = []
 
 
@@ -45,10 +45,13 @@ def _hold_finalizers(phase: str, info: dict[str, int]) -> None:
         for generation in range(info["generation"] + 1):
             _held.extend(filter(_has_finalizer, gc.get_objects(generation)))
         return
+    has_held = bool(_held)
     _held.clear()
-    if info["generation"] == _OLDEST:  # the next of these may be far off
-        with contextlib.suppress(RuntimeError):
-            threading.Timer(0.01, gc.collect).start()
+    # What was held is a generation older now, where it could stay for long. Collecting the oldest takes so
+    # long that it is done only in place of such a collection.
+    if has_held and info["generation"] != _MIDDLE:
+        with contextlib.suppress(RuntimeError):  # no thread starts once Python exits
+            threading.Timer(0.002, gc.collect, [max(info["generation"], _MIDDLE)]).start()
 
 
 def _has_finalizer(each: object) -> bool:

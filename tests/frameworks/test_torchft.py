@@ -75,7 +75,8 @@ def train(backend, device, life, lighthouse, signals):
         history.append(replicas if manager.current_step() > step else 0)
         together = together + 1 if history[-1] == 2 else 0
         if history[-1] == 2:
-            assert gradient.tolist() == [[0.375] * 4]
+            # In step 0 one replica is still copying the other's weights, and adds zeros.
+            assert gradient.tolist() == [[0.375 if step else 0.125] * 4]
         if 0 in history and history[history.index(0) :].count(1) == STEPS_ALONE:
             signals.set("alone", "")
         time.sleep(0.05)

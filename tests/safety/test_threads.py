@@ -154,3 +154,21 @@ def test_a_collection_on_an_engines_thread_frees_plain_garbage_and_none_on_the_m
         ]
 
     assert run_ranks(main, 1, "relay") == [(0, [])]
+
+
+def test_garbage_with_finalizers_does_not_pile_up_where_the_worker_starts_every_collection():
+    def main(rank, size):
+        class Cycle:
+            def __init__(self):
+                self.itself = self
+
+            def __del__(self):
+                finalized.set()
+
+        finalized = threading.Event()
+        gc.disable()
+        Cycle()
+        call_with_timeout("worker", lambda: gc.collect(0), 60)
+        return finalized.wait(30)
+
+    assert run_ranks(main, 1, "relay") == [True]
