@@ -196,8 +196,9 @@ COMPILED_PATH = Build(SOURCES / "compiled_path.cpp", python_module=True)
 
 def builds_for(plugin: BasePlugin) -> list[Build]:
     """Return all that a plugin's compiled path needs, which is nothing if it has none."""
-    own = [Build(Path(source), is_tuned=True) for source in getattr(plugin, "compiled_sources", ())]
-    return [*own, COMPILED_PATH] if own else []
+    if (sources := getattr(plugin, "compiled_sources", None)) is None:
+        return []
+    return [*(Build(Path(source), is_tuned=True) for source in sources), COMPILED_PATH]
 
 
 def load_module(library: Path) -> ModuleType:

@@ -142,8 +142,9 @@ class Plugin(BasePlugin):
     any_device: bool = False
     #: With ``multi_host=False``: the SDK backend that joins its islands. By default, the one for any device.
     between_islands: str | None = None
-    #: The C++ behind its Communicator's ``compiled_calls``, which ``accel-plugins build`` compiles.
-    compiled_sources: Sequence[Path] = ()
+    #: The C++ behind its Communicator's ``compiled_calls``, which ``accel-plugins build`` compiles. It is
+    #: empty if the package brings that library ready, and ``None`` if there are no compiled calls.
+    compiled_sources: Sequence[Path] | None = None
 
 
 class NativePlugin(BasePlugin):

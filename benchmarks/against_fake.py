@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -32,7 +33,10 @@ def rank_main(rank: Rank) -> dict[str, Times]:
     torchs_own = {owner: dict(vars(owner)) for owner in (dist.ProcessGroup, dist.Work)}
     for name, is_nonblocking in (("idle", True), ("idle_blocking", False)):
         accel_plugins.register(idle_plugin(name, is_nonblocking))
-    groups = {name: dist.new_group(backend=name) for name in (*TARGETS, "fake")}
+    groups = {name: dist.new_group(backend=name) for name in ("shm", "fake")}
+    # A library that moves nothing can't carry the headers by which ranks compare their calls.
+    os.environ["ACCEL_PLUGINS_CHECK"] = "0"
+    groups |= {name: dist.new_group(backend=name) for name in ("idle", "idle_blocking")}
     meet, settings = partial(dist.barrier, groups["shm"]), {1: partial(restored, torchs_own)}
     return {
         name: time_in_turns(

@@ -23,8 +23,8 @@ class CclPlugin(Plugin):
     """
 
     @property
-    def compiled_sources(self) -> Sequence[Path]:  # type: ignore[override]
-        return [SOURCE] if can_compile(self._communicator()) else []
+    def compiled_sources(self) -> Sequence[Path] | None:  # type: ignore[override]
+        return [SOURCE] if can_compile(self._communicator()) else None
 
     @property
     def capabilities(self) -> Capabilities:  # type: ignore[override]

@@ -1,11 +1,9 @@
 """``shm``: shared memory between the ranks of one host."""
 
 import sys
-from pathlib import Path
 
 from accel_plugins import Capabilities, Plugin, Probe, Support
 
-SOURCE = Path(__file__).with_name("csrc") / "shm.cpp"
 _ANY_DTYPE = Support()
 _REDUCIBLE = (
     Support(
@@ -26,7 +24,7 @@ class Shm(Plugin):
     device_type = "cpu"
     default_for_device = False
     communicator = "accel_shm.communicator:ShmCommunicator"
-    compiled_sources = (SOURCE,)
+    compiled_sources = ()
     environment = ("OMP_NUM_THREADS", "ACCEL_PLUGINS_COMPILED", "ACCEL_PLUGINS_SHM_ONE_COPY")
     evidence = "hardware"
     capabilities = Capabilities(

@@ -15,9 +15,9 @@ import struct
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from accel_plugins import GroupInfo, SetupError
-from accel_shm import libc
 
 FOLDER = "/dev/shm"
 #: A rank that exits at once after its last call looks dead. Its peers get this long to finish that call.
@@ -25,54 +25,55 @@ _DEATH_GRACE_SECONDS = 0.3
 #: A look at the peers takes two system calls for each, and a process may have hundreds of idle groups.
 _LOOK_SECONDS = 0.2
 # The segment starts with these words for each rank. The address is that of the rank's own mapping.
-_WORDS = _STATE, _PID, _ADDRESS, _IS_READER = range(4)
-# Having left, a rank's state is _LEFT plus the number of rounds that the rank took part in.
+_WORDS = _STATE, _PID, _ADDRESS = range(3)
 _WORD = struct.Struct("q")
 _PRESENT, _FAILED, _LEFT = range(3)
-# A rank that joins adds this to a counter in the store, and one more if it can't use C++.
-_JOINED = 1 << 32
+_LINE_BYTES = 128
+#: For the counters and flags of one rank, or of one ring.
+_HEADERS_BYTES = 1792
+_SPARE_BYTES = 128 << 10
 # Linux's `struct flock`: the type of lock, whence, the first byte, the length and a process id.
 _LOCK = struct.Struct("hhqqi4x")
 #: The descriptors through which this process's ranks hold their locks.
 _lock_holders: set[int] = set()
 
 
-class Layout:
-    """Hands out places in a segment that doesn't exist yet. Every rank asks for the same ones."""
+class Layout(NamedTuple):
+    """How much memory a channel gets. C++ lays it out, and gives the rings all that the rest leaves."""
 
-    def __init__(self, size: int) -> None:
-        self.nbytes = 0
-        self.semaphores: dict[int, int] = {}
-        self.reserve(size * len(_WORDS) * _WORD.size)
-        self.head_bytes = self.nbytes
+    nbytes: int
+    #: 0 for a channel without collectives.
+    slot_bytes: int
+    #: Many ranks make for small rings, so each sender then has two large buffers for its user's messages.
+    has_spares: bool
 
-    def reserve(self, nbytes: int) -> int:
-        offset = self.nbytes
-        self.nbytes += -(-nbytes // libc.SEMAPHORE_BYTES) * libc.SEMAPHORE_BYTES
-        return offset
-
-    def semaphore(self, value: int = 0) -> int:
-        self.semaphores[offset := self.reserve(libc.SEMAPHORE_BYTES)] = value
-        return offset
+    @classmethod
+    def of(cls, group: GroupInfo) -> Layout:
+        size, has_collectives = group.size, group.channel == "collectives"
+        has_spares = size > 4 and not has_collectives
+        # Small enough to stay in a core's cache between its writer and its readers.
+        slot_bytes = max((256 if size <= 4 else 128) << 10, 64 * size) * has_collectives
+        budget = (512 if size <= 4 else 128 if has_spares else 256) << 10
+        rings = (size - 1) * (max(budget // max(size - 1, 1), 2048) + _HEADERS_BYTES)
+        spares = has_spares * 2 * _SPARE_BYTES
+        each = _HEADERS_BYTES + 2 * slot_bytes + spares + rings
+        return cls(size * each, slot_bytes, has_spares)
 
 
 class Segment:
-    """Each rank locks one byte of the file for as long as it lives, which is how its peers see its death.
+    """Each rank locks one byte of the file for as long as it lives, which is how its peers see its death."""
 
-    :param can_compile: If all ranks can, the segment ``is_compiled``, and C++ lays out its ``body`` itself.
-    """
-
-    def __init__(self, group: GroupInfo, layout: Layout, can_compile: bool) -> None:
+    def __init__(self, group: GroupInfo, layout: Layout) -> None:
         self.rank, self.global_ranks = group.rank, group.global_ranks
         self.peers = [(group.rank + step) % group.size for step in range(1, group.size)]
-        self.spin = group.size <= len(os.sched_getaffinity(0))
         self.is_aborted = False
         self._death: tuple[float, int] | None = None
         self._next_look = 0.0
         self._descriptor = self._lock_holder = -1
         self.address = 0
+        head_bytes = -(-_offset(group.size, 0) // _LINE_BYTES) * _LINE_BYTES
         try:
-            self._create(group, layout) if group.rank == 0 else self._open(group)
+            self._create(group, head_bytes + layout.nbytes) if group.rank == 0 else self._open(group)
             self._take_lock()
             self._set(_PID, os.getpid())
             self._set(_ADDRESS, self.address)
@@ -82,13 +83,9 @@ class Segment:
             if group.rank == 0 and not group.store.check(["segment"]):
                 group.store.set("segment", "null")
         try:
-            joined, interpreting = divmod(group.store.add("joined", _JOINED + (not can_compile)), _JOINED)
-            if joined == group.size:
-                if interpreting and self.address:
-                    self._create_semaphores(layout)
-                group.store.set("all joined", "in Python" if interpreting else "compiled")
+            if group.store.add("joined", 1) == group.size:
+                group.store.set("all joined", "")
             _await_key(group, "all joined")
-            self.is_compiled = group.store.get("all joined") == b"compiled"
             if group.store.check(["problem"]):
                 raise SetupError(group.store.get("problem").decode())
         except BaseException:
@@ -97,26 +94,11 @@ class Segment:
         os.close(self._descriptor)  # every rank has opened the file by now
         self._descriptor = -1
         self.pids = [self._get(rank, _PID) for rank in range(group.size)]
-        self.body = self.address + layout.head_bytes, layout.nbytes - layout.head_bytes
-
-    def semaphore(self, offset: int) -> libc.Semaphore:
-        return libc.Semaphore(self.address + offset)
+        self.body = self.address + head_bytes, layout.nbytes
 
     def address_of_pid(self, peer: int) -> int:
         """Return where the peer's own memory holds its process id."""
         return self._get(peer, _ADDRESS) + _offset(peer, _PID)
-
-    def declare_reader(self) -> None:
-        self._set(_IS_READER, True)
-
-    def is_reader(self, peer: int) -> bool:
-        """Say whether the peer is known to be able to read the others' memory."""
-        return bool(self._get(peer, _IS_READER))
-
-    def rounds_before_leaving(self, peer: int) -> int | None:
-        """Return ``None`` unless the peer has destroyed the group."""
-        has_left = self._state(peer) >= _LEFT and not self._holds_lock(peer)
-        return self._state(peer) - _LEFT if has_left else None
 
     def departure(self, peer: int, how: str = "destroyed the group") -> ConnectionError:
         return ConnectionError(f"rank {self.global_ranks[peer]} has {how}")
@@ -127,7 +109,9 @@ class Segment:
             self._next_look = now + _LOOK_SECONDS
             for peer in self.peers:
                 # The lock first: a rank that leaves writes its state before it lets go.
-                if (not self._holds_lock(peer) and self._state(peer) < _LEFT) or self._state(peer) == _FAILED:
+                if (not self._holds_lock(peer) and self._state(peer) != _LEFT) or self._state(
+                    peer
+                ) == _FAILED:
                     self._death = now, peer
         if self._death and now > self._death[0] + _DEATH_GRACE_SECONDS:
             dead = [
@@ -135,21 +119,14 @@ class Segment:
             ]
             raise self.departure(dead[0], "died") if dead else self.departure(self._death[1], "failed")
 
-    def raise_if_aborted(self) -> None:
-        if self.is_aborted:
-            raise self.abortion()
-
-    def abortion(self) -> ConnectionAbortedError:
-        return ConnectionAbortedError("the group was aborted")
-
     def abort(self) -> None:
         self.is_aborted = True
         self._set(_STATE, _FAILED)
 
-    def leave(self, rounds: int) -> None:
+    def leave(self) -> None:
         """The memory is unmapped when nothing refers to it any more, so no address can dangle."""
         if not self.is_aborted:
-            self._set(_STATE, _LEFT + rounds)
+            self._set(_STATE, _LEFT)
         self._close()
 
     def _take_lock(self) -> None:
@@ -165,23 +142,19 @@ class Segment:
         for descriptor in {self._descriptor, self._lock_holder} - {-1}:
             os.close(descriptor)
 
-    def _create(self, group: GroupInfo, layout: Layout) -> None:
+    def _create(self, group: GroupInfo, nbytes: int) -> None:
         try:
             with tempfile.TemporaryFile(dir=FOLDER) as file:
                 # Claiming the pages now turns a later SIGBUS into an error here.
-                os.posix_fallocate(file.fileno(), 0, layout.nbytes)
+                os.posix_fallocate(file.fileno(), 0, nbytes)
                 self._map(os.dup(file.fileno()))
         except OSError as error:
             raise SetupError(
-                f"shm needs {layout.nbytes >> 10} KiB of {FOLDER} for this group: {error.strerror}. "
+                f"shm needs {nbytes >> 10} KiB of {FOLDER} for this group: {error.strerror}. "
                 "Make room (in Docker, with --shm-size), destroy unused groups, or use the backend 'relay'."
             ) from error
         path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
         group.store.set("segment", json.dumps([_host(), path, _identity(self._descriptor)]))
-
-    def _create_semaphores(self, layout: Layout) -> None:
-        for offset, value in layout.semaphores.items():
-            libc.create(self.semaphore(offset), value)
 
     def _open(self, group: GroupInfo) -> None:
         _await_key(group, "segment")

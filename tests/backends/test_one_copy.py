@@ -1,23 +1,19 @@
 """``shm`` reads large tensors straight from its peers, or else uses its buffers."""
 
 import ctypes
-import errno
 import mmap
 import os
 import resource
-import signal
-import threading
-import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from accel_plugins import Message
-from accel_shm import libc
+from accel_shm import peer_memory
 from accel_shm.communicator import ShmCommunicator
-from bare_communicators import check_for, connect, finish, meet
-from ranks import COMPILED, IN_PYTHON, run_ranks
+from bare_communicators import connect, finish, meet
+from ranks import run_ranks
 from timing import soon
 from toy_backends import init, store
 
@@ -27,12 +23,12 @@ _SYS_MEMFD_SECRET = 447
 
 def can_read_peers():
     def main(rank, size):
-        word = ctypes.c_int64()
+        word = ctypes.c_int64(7)
         store().set(f"word{rank}", f"{os.getpid()} {ctypes.addressof(word)}")
         pid, address = map(int, store().get(f"word{1 - rank}").split())
-        error = libc.read(pid, ctypes.addressof(word), address, 8)
+        found = peer_memory.read_word(pid, address)
         meet("read", rank, range(size))
-        return not error
+        return found == 7
 
     return all(run_ranks(main, 2))
 
@@ -41,19 +37,6 @@ def can_read_peers():
 def permission():
     if not can_read_peers():
         pytest.skip("this system forbids process_vm_readv between ranks")
-
-
-def watch_reads():
-    """Return a list that gets the size of each read of a tensor."""
-    sizes, read = [], libc.read
-
-    def watched(pid, target, source, nbytes):
-        if nbytes > 8:
-            sizes.append(nbytes)
-        return read(pid, target, source, nbytes)
-
-    libc.read = watched
-    return sizes
 
 
 def secret_file():
@@ -97,33 +80,10 @@ def every_large_call(rank, size):
     yield torch.equal(result, values((rank - 1) % size, 1_100_001))
 
 
-@pytest.mark.parametrize("size, way", [(2, "one copy"), (3, "one copy"), (2, "variable"), (3, "one refused")])
-def test_both_ways_give_the_same_bits(size, way, request):
-    if way == "one copy":
-        request.getfixturevalue("permission")
-
-    def main(rank, size):
-        if way == "one refused" and rank == 1:
-            libc.read = lambda *arguments: errno.EPERM  # a stand-in for a seccomp filter
-        reads, have_read = watch_reads(), []
-        init("shm", rank, size)
-        exchange(rank, size, torch.ones(1), torch.ones(1))  # a rank is lent nothing until it has connected
-        for position, is_right in enumerate(every_large_call(rank, size)):
-            assert is_right, position
-            have_read.append(bool(reads))
-            reads.clear()
-        return have_read
-
-    env = {"ACCEL_PLUGINS_SHM_ONE_COPY": "0" if way == "variable" else "1", **IN_PYTHON}
-    *collectives, messages = zip(*run_ranks(main, size, env=env), strict=True)
-    assert {any(ranks) for ranks in collectives} == {way == "one copy"}
-    assert all(messages) if way == "one copy" else not messages[1]
-
-
 @pytest.mark.parametrize(
     "size, settings", [(2, "11"), (2, "00"), (3, "111"), (3, "101"), (2, "--"), (5, "-----")]
 )
-def test_compiled_code_gives_those_bits_too(size, settings):
+def test_both_ways_give_the_same_bits(size, settings):
     """Each rank has its own setting. With none, the first calls try both ways in turn."""
 
     def main(rank, size):
@@ -132,7 +92,26 @@ def test_compiled_code_gives_those_bits_too(size, settings):
         for _ in range(4 if settings == "--" else 1):
             assert list(every_large_call(rank, size)) == [True] * 12
 
-    run_ranks(main, size, env=COMPILED)
+    run_ranks(main, size)
+
+
+def test_a_rank_that_may_not_read_its_peers_gets_those_bits_too():
+    def main(rank, size):
+        if rank == 1:
+            peer_memory.read_word = lambda *_: None  # a stand-in for a seccomp filter
+        init("shm", rank, size)
+        return list(every_large_call(rank, size))
+
+    assert run_ranks(main, 3, env={"ACCEL_PLUGINS_SHM_ONE_COPY": "1"}) == [[True] * 12] * 3
+
+
+def test_ranks_on_different_paths_meet():
+    def main(rank, size):
+        os.environ["ACCEL_PLUGINS_COMPILED"] = str(rank)
+        init("shm", rank, size)
+        return list(every_large_call(rank, size)), list(every_large_call(rank, size))
+
+    assert run_ranks(main, 2) == [([True] * 12,) * 2] * 2
 
 
 def test_a_tensor_that_the_kernel_cannot_lend_goes_through_the_buffers(permission):
@@ -155,71 +134,7 @@ def test_a_tensor_that_the_kernel_cannot_lend_goes_through_the_buffers(permissio
 
 
 @pytest.mark.parametrize("call", ["broadcast", "message"])
-def test_what_was_read_from_a_rank_that_gave_up_meanwhile_is_never_taken(permission, call):
-    """Rank 0 lends its tensor and waits. It gives up and spoils the tensor just before rank 1 reads it."""
-
-    def start(communicator, rank, tensor):
-        if call == "broadcast":
-            return communicator.broadcast(tensor, 0)
-        messages = [Message(tensor, 1 - rank)]
-        return finish(communicator.transfer(*([], messages) if rank else (messages, [])))
-
-    def lender(communicator, how, tensor):
-        def give_up(*_):
-            if how == "interrupted":
-                raise KeyboardInterrupt
-            if how == "aborted":  # as by the watchdog, with the call still under way
-                communicator.abort()
-            tensor.fill_(-1)
-            store().set(f"{how} spoilt", "")
-            if how == "killed":
-                os.kill(os.getpid(), signal.SIGKILL)
-            store().wait([f"{how} read"])
-
-        signal.signal(signal.SIGUSR1, give_up)
-        with pytest.raises((KeyboardInterrupt, ConnectionAbortedError)):
-            start(communicator, 0, tensor)
-        tensor.fill_(-1)
-        store().set(f"{how} spoilt", "")
-        store().wait([f"{how} read"])
-        communicator.abort()
-
-    def main(rank, size):
-        read = libc.read
-        for how in ("interrupted", "aborted", "killed"):
-            communicator, tensor = connect(ShmCommunicator, rank, size, name=how), torch.ones(COUNT)
-            meet(how, rank, range(size))
-            if rank == 0:
-                lender(communicator, how, tensor)
-                continue
-
-            def read_late(pid, target, source, nbytes, how=how):
-                if nbytes > 8:
-                    time.sleep(0.1)  # for rank 0 to say that it has no more to read itself
-                    os.kill(pid, signal.SIGUSR1)
-                    store().wait([f"{how} spoilt"])
-                    # Success stands in for a read from another process, which has got the dead one's id.
-                    error = 0 if how == "killed" else read(pid, target, source, nbytes)
-                    threading.Timer(0.1, store().set, [f"{how} read", ""]).start()
-                    return error
-                return read(pid, target, source, nbytes)
-
-            def supervise(communicator=communicator):
-                with pytest.raises(ConnectionError, match="rank 10 has"):
-                    check_for(communicator, 30)
-                communicator.abort()
-
-            libc.read = read_late
-            threading.Thread(target=supervise).start()
-            with pytest.raises(ConnectionAbortedError):
-                start(communicator, 1, tensor)
-            assert how == "killed" or tensor[-1] == -1
-
-    run_ranks(main, 2, may_die=[0], env=IN_PYTHON)
-
-
-@pytest.mark.parametrize("call", ["broadcast", "message"])
-def test_compiled_code_never_takes_what_it_read_from_a_rank_that_has_given_up(permission, call):
+def test_what_was_read_from_a_rank_that_has_given_up_is_never_taken(permission, call):
     def main(rank, size):
         def start():
             if call == "broadcast":
@@ -240,4 +155,4 @@ def test_compiled_code_never_takes_what_it_read_from_a_rank_that_has_given_up(pe
         meet("ended", rank, range(size))
         assert tensor[-1] == -1
 
-    run_ranks(main, 2, env={"ACCEL_PLUGINS_SHM_ONE_COPY": "1", **COMPILED})
+    run_ranks(main, 2, env={"ACCEL_PLUGINS_SHM_ONE_COPY": "1"})

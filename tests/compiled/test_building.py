@@ -12,22 +12,22 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from accel_plugins import SetupError, compiler, get_communicator
+from accel_plugins import SetupError, compiler
 from accel_plugins.bridge.release import bridge_name
 from accel_plugins.ccl import compiled as ccl
-from accel_plugins.registry import registry
+from python_frames import engine_frames
 from ranks import run_ranks
 from toy_backends import init
 
 
 @pytest.fixture
 def cache(tmp_path):
-    """Return the variables of a cache that lacks only shm's library, and of a stand-in for the compiler."""
-    own, *others = compiler.builds_for(registry.find("shm"))
+    """Return the variables of a cache that lacks only the engine's library, and of a stand-in compiler."""
+    own = compiler.COMPILED_PATH
     tables = [compiler.Build(ccl.SOURCE, is_tuned=True)]
     bridges = [compiler.CPP_BRIDGE] if bridge_name() == "C++" else []
     (folder := tmp_path / "cache").mkdir()
-    for library in (each.make() for each in (*others, *tables, *bridges)):
+    for library in (each.make() for each in (*tables, *bridges)):
         (folder / library.name).symlink_to(library)
     (stand_in := tmp_path / "compiler").write_text(
         f'#!/bin/sh\necho run >> {tmp_path}/runs; sleep 1; for last; do :; done; cp {own.make()} "$last"\n'
@@ -49,8 +49,10 @@ def command(env, *arguments):
 
 def is_compiled(rank, size):
     dist.all_reduce(total := torch.ones(1))
-    assert total.item() == size
-    return get_communicator().compiled_calls() is not None
+    with engine_frames() as frames:
+        dist.all_reduce(total)
+    assert total.item() == size**2
+    return not frames
 
 
 def test_it_is_used_once_build_has_run_and_doctor_says_so(cache, tmp_path):
@@ -64,7 +66,7 @@ def test_it_is_used_once_build_has_run_and_doctor_says_so(cache, tmp_path):
     assert not is_in_use and "shm on cpu takes the Python path: `accel-plugins build`" in shown
     refused = command({**cache, "CXX": "no-such-compiler"}, "build")
     assert refused.returncode == 2 and "'no-such-compiler' was not found" in refused.stderr
-    assert "Compiling shm.cpp" in command(cache, "build").stdout
+    assert "Compiling compiled_path.cpp" in command(cache, "build").stdout
     assert run_ranks(is_compiled, 2, "shm", env={**cache, "CXX": "no-such-compiler"}) == [True] * 2
     shown, is_in_use = doctor()
     assert is_in_use and "shm on cpu takes the compiled path" in shown
@@ -112,7 +114,7 @@ def test_a_library_that_is_spoilt_or_open_to_others_is_not_loaded_and_is_built_a
             init("shm", rank, size)
         return is_compiled(rank, size)
 
-    own = compiler.builds_for(registry.find("shm"))[0].make()
+    own = compiler.COMPILED_PATH.make()
     spoil(Path(shutil.copy(own, cache["ACCEL_PLUGINS_CACHE"])))
     assert run_ranks(main, 2, env=cache) == [False] * 2
     assert run_ranks(is_compiled, 2, "shm", env={**cache, "ACCEL_PLUGINS_COMPILED": "1"}) == [True] * 2

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from accel_plugins import reduce_into
 from accel_shm import Shm
-from ranks import COMPILED, run_ranks
+from ranks import run_ranks
 
 
 def values(rank, dtype):
@@ -34,5 +34,18 @@ def test_every_declared_reduction(size):
                     results.append(result.view(torch.uint8).numpy().tobytes())
         return results
 
-    first, *others = run_ranks(main, size, "shm", env=COMPILED)
+    first, *others = run_ranks(main, size, "shm")
     assert len(first) == 55 and all(each == first for each in others)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_narrow_float_is_widened_and_rounded_as_by_torch(dtype):
+    def main(rank, size):
+        every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+        for other in (every.roll(1), every.flip(0), every.roll(12345), torch.full_like(every, 0.3)):
+            for op, combine in [(dist.ReduceOp.SUM, torch.add), (dist.ReduceOp.PRODUCT, torch.mul)]:
+                dist.all_reduce(result := (every, other)[rank].clone(), op)
+                expected = combine(every.float(), other.float()).to(dtype)
+                torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+    run_ranks(main, 2, "shm")

@@ -15,8 +15,8 @@ ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.slow
 
 
-def run(*command, cwd):
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+def run(*command, cwd, **variables):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
     result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
@@ -56,6 +56,7 @@ def test_the_wheel_holds_what_is_needed_at_run_time_and_no_stray_package(sources
         "accel_plugins/include/accel_plugins.h",
         "accel_shm/csrc/shm.cpp",
     } <= set(names)
+    assert sum(name.startswith("accel_shm/libshm-") for name in names) == 1
     templates = {path.relative_to(ROOT) for path in (ROOT / "templates").rglob("*") if path.is_file()}
     assert {f"accel_plugins/{path}" for path in templates} <= set(names)
 
@@ -91,3 +92,11 @@ def test_the_commands_work_and_an_uninstall_leaves_torch_as_it_was(sources, sour
 
     run(python, "-m", "pip", "uninstall", "--yes", "accel-plugins", cwd=tmp_path)
     assert run(python, "-c", tables, cwd=tmp_path) == before
+
+
+def test_an_install_without_a_compiler_has_a_working_shm(sources, environment, tmp_path):
+    """It takes the compiler from PyPI, as pip's own isolated build does."""
+    install = environment / "python", "-m", "pip", "install", "--no-deps", "--no-cache-dir", sources["sdist"]
+    run(*install, cwd=tmp_path, CXX="no-such-compiler")
+    suite = environment / "accel-plugins", "test", "--backend", "shm", "--world-size", "2", "-k", "all_reduce"
+    assert "passed" in run(*suite, cwd=tmp_path, CXX="no-such-compiler")

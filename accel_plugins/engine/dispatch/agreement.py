@@ -78,7 +78,7 @@ class CollectiveCheck:
         #: Returns headers that together stand for all ranks.
         self._exchange_headers: Callable[[bytes], Sequence[bytes]] = self._all_gather
         # C++ exchanges packets too, but carries no data in them.
-        is_compilable = fallback is None and bool(carrier.declaration.plugin.compiled_sources)
+        is_compilable = fallback is None and carrier.declaration.plugin.compiled_sources is not None
         if implements(type(carrier.communicator), "all_gather_bytes"):
             self._exchange_headers = carrier.communicator.all_gather_bytes
         elif carrier.is_on_host and (is_compilable or size <= _ONE_STEP_RANKS):

@@ -8,7 +8,7 @@
 #include "pace.h"
 #include "reduction.h"
 
-// In the order of `compiled.py`.
+// In the order of `library.py`.
 enum Method {
   kNotes,
   kBarrier,

@@ -27,7 +27,7 @@ constexpr size_t kLine = 128;
 // One read takes under a millisecond, so that an abort or a signal is soon seen.
 constexpr size_t kReadBytes = 4 << 20;
 
-// `compiled.py` has the same numbers, and the words for each.
+// `library.py` has the same numbers, and the words for each.
 enum Problem { kAborted = 2, kDeparted, kUnreadable, kMismatch, kNoMemory };
 
 // Is thrown, and becomes a status.

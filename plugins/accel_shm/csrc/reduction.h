@@ -3,14 +3,12 @@
 
 #pragma once
 
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
-
 #include <type_traits>
 
 #include "group.h"
+#include "narrow.h"
 
-// In the order of `compiled.py`.
+// In the order of `library.py`.
 enum Op { kSum, kProduct, kMin, kMax, kAvg, kBand, kBor, kBxor };
 
 using Kernel = void (*)(void* output, const void* const* parts, int number, size_t count);
@@ -19,7 +17,7 @@ template <Op op, class T>
 inline T combine(T one, T other) {
   if constexpr (op == kMin || op == kMax) {
     bool wins = op == kMin ? one < other : one > other;
-    return wins | (one != one) ? one : other;  // a NaN wins
+    return (wins | (one != one)) ? one : other;  // a NaN wins
   } else if constexpr (std::is_integral_v<T>) {
     // Unsigned, so that it wraps round as torch's does.
     std::make_unsigned_t<decltype(one + other)> a = one, b = other;
@@ -105,11 +103,10 @@ Kernel kernel_for(int op) {
 }
 
 inline void reduce(Code code, void* output, const std::vector<const void*>& parts, size_t nbytes) {
-  // In the order of `compiled.py`.
+  // In the order of `library.py`.
   static constexpr Kernel (*kKinds[])(int) = {
-      kernel_for<c10::Half>, kernel_for<c10::BFloat16>, kernel_for<float>,
-      kernel_for<double>,    kernel_for<uint8_t>,       kernel_for<int8_t>,
-      kernel_for<int16_t>,   kernel_for<int32_t>,       kernel_for<int64_t>};
+      kernel_for<Half>,   kernel_for<BFloat16>, kernel_for<float>,   kernel_for<double>, kernel_for<uint8_t>,
+      kernel_for<int8_t>, kernel_for<int16_t>,  kernel_for<int32_t>, kernel_for<int64_t>};
   if (parts.size() == 1) return void(std::memmove(output, parts[0], nbytes));
   kKinds[code.kind](code.op)(output, parts.data(), parts.size(), nbytes / code.itemsize);
 }

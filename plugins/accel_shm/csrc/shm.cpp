@@ -1,4 +1,4 @@
-// shm's compiled calls. `compiled.py` makes the segment, and has the words for every failure.
+// shm's calls. `segment.py` makes the memory, and `library.py` has the words for every failure.
 
 #include "collectives.h"
 #include "messages.h"

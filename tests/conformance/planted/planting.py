@@ -29,7 +29,7 @@ def plant(method, verdict, case, says="", world_size=2, on=EngineBackend):
     def register(wrapper):
         class Planted(Shm):
             name = wrapper.__name__
-            compiled_sources = ()  # the fault is in Python
+            compiled_sources = None  # the fault is in Python
 
             def bind(self, local_rank):
                 correct = getattr(on, method)

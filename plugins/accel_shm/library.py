@@ -1,10 +1,13 @@
-"""The same collectives and messages in C++, for a group all of whose ranks have built ``csrc/shm.cpp``."""
+"""Calls the collectives and messages of ``csrc/shm.cpp``, and has the words for their failures."""
 
 from __future__ import annotations
 
 import ctypes
+import errno
 import functools
+import os
 import struct
+import subprocess
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
@@ -12,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from accel_plugins import Message
-from accel_shm.board import NOTE_BYTES
-from accel_shm.peer_memory import PeerMemory
-from accel_shm.rings import mismatch
-from accel_shm.segment import Segment
+import accel_plugins
+from accel_plugins import Message, SetupError
+from accel_shm import build, peer_memory
+from accel_shm.segment import Layout, Segment
+
+NOTE_BYTES = 16
 
 # These four are in the order of the enums in csrc.
 _METHODS = (
@@ -63,11 +66,25 @@ class _Library:
         self.mismatch = bind("mismatch", c_void_p)
 
 
-_load = functools.cache(_Library)
+@functools.cache
+def load() -> _Library:
+    """An installed package has its library. A checkout whose C++ has changed builds it again."""
+    include = Path(accel_plugins.__file__).with_name("include")
+    try:
+        if not (path := build.library_path(include)).exists():
+            from filelock import FileLock
+
+            with FileLock(path.with_name("libshm-build.lock")):
+                path.exists() or build.build(build.system_compiler() or ["c++"], include)
+        return _Library(path)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise SetupError(
+            f"shm's library can't be loaded or built: {error}. Install accel-plugins again, or use 'relay'."
+        ) from error
 
 
 @functools.cache
-def _code(method: str, dtype: torch.dtype, op: str | None) -> int:
+def code(method: str, dtype: torch.dtype, op: str | None) -> int:
     fields = (
         0 if method == "transfer" else _METHODS.index(method),
         _OPS.index(op) if op else 0,
@@ -78,26 +95,23 @@ def _code(method: str, dtype: torch.dtype, op: str | None) -> int:
     return sum(field << 8 * place for place, field in enumerate(fields))
 
 
-class Compiled:
-    """The engine's ``CompiledCalls``, and the methods by which Python makes the same calls.
-
-    :param slot_bytes: 0 for a channel without collectives.
-    """
+class Calls:
+    """The engine's ``CompiledCalls``, and the methods by which Python makes the same calls."""
 
     may_block = has_fixed_streams = False
     stream: Callable[[], int | None] | None = None
-    code = staticmethod(_code)
+    code = staticmethod(code)
 
-    def __init__(
-        self, path: Path, segment: Segment, memory: PeerMemory, slot_bytes: int, has_spares: bool
-    ) -> None:
-        self._library, self._segment, self._memory = _load(path), segment, memory
-        self._size = size = len(segment.pids)
+    def __init__(self, segment: Segment, layout: Layout) -> None:
+        self._library, self._segment = load(), segment
+        size, one_copy = len(segment.pids), peer_memory.setting()
         pids = (c_int64 * size)(*segment.pids)
-        ways = memory.is_allowed, segment.spin, not memory.is_demanded, slot_bytes, has_spares
+        is_reader = one_copy is not False and peer_memory.can_read_peers(segment)
+        has_own_core = size <= len(os.sched_getaffinity(0))
+        ways = is_reader, has_own_core, not one_copy, layout.slot_bytes, layout.has_spares
         self.address: int = self._library.open(*segment.body, segment.rank, size, pids, *ways)
         if not self.address:
-            raise MemoryError(f"shm's compiled calls have no room for a group of {size} ranks")
+            raise MemoryError(f"shm has no room for a group of {size} ranks")
         weakref.finalize(self, self._library.free, self.address).atexit = False
         #: The transfers that have not ended. Any wait may write to their tensors.
         self._pending: dict[int, object] = {}
@@ -106,25 +120,31 @@ class Compiled:
     def error(self, status: int) -> Exception:
         problem, number, peer = status & 0xFF, status >> 8 & 0xFFFF, status >> 24
         if problem == _ABORTED:
-            return self._segment.abortion()
+            return ConnectionAbortedError("the group was aborted")
         if problem == _DEPARTED:
             return self._segment.departure(peer)
+        if problem == _UNREADABLE and number in (errno.ESRCH, errno.EFAULT):
+            return self._segment.departure(peer, "died or failed while its tensor was being read")
         if problem == _UNREADABLE:
-            return self._memory.explain(peer, number)
+            how = f"memory that can no longer be read ({os.strerror(number)}). Set {peer_memory.VARIABLE}=0"
+            return self._segment.departure(peer, how)
         if problem != _MISMATCH:
             return MemoryError("there is no memory for a message that came early, or for a reduction")
         both = _ENVELOPE.iter_unpack(
             ctypes.string_at(self._library.mismatch(self.address), 2 * _ENVELOPE.size)
         )
-        sent, room = ((str(_DTYPES[code >> 32]).removeprefix("torch."), count) for _, code, count in both)
-        return mismatch(self._segment.global_ranks[peer], sent, room)
+        sent, ours = (f"{_DTYPES[code >> 32]}[{count}]".removeprefix("torch.") for _, code, count in both)
+        sender = self._segment.global_ranks[peer]
+        return ValueError(
+            f"size or dtype mismatch: rank {sender} sent {sent}, but the receive buffer is {ours}"
+        )
 
     def start(self, sends: Sequence[Message], recvs: Sequence[Message]) -> _Transfer:
         listed = bytearray()
         for is_receive, messages in enumerate((sends, recvs)):
             for message in messages:
                 tensor = message.tensor
-                fields = _code("transfer", tensor.dtype, None), tensor.data_ptr(), tensor.numel()
+                fields = code("transfer", tensor.dtype, None), tensor.data_ptr(), tensor.numel()
                 listed += _MESSAGE.pack(*fields, message.tag, message.peer, is_receive)
         transfer = _Transfer(self, (ctypes.c_char * len(listed)).from_buffer(listed), len(sends), recvs)
         self._pending[id(transfer)] = transfer, [message.tensor for message in (*sends, *recvs)]
@@ -135,41 +155,6 @@ class Compiled:
     def wait_for(self, transfer: _Transfer, timeout: float) -> None:
         self._note(transfer, self._library.wait(self.address, transfer.ticket, timeout))
 
-    def all_gather_bytes(self, data: bytes) -> list[bytes]:
-        notes = ctypes.create_string_buffer(data, NOTE_BYTES * self._size)
-        address = ctypes.addressof(notes)
-        self._run(_code("all_gather_bytes", torch.uint8, None), address, address, NOTE_BYTES)
-        joined = notes.raw
-        return [joined[start : start + NOTE_BYTES] for start in range(0, len(joined), NOTE_BYTES)]
-
-    def barrier(self) -> None:
-        self._run(_code("barrier", torch.uint8, None), 0, 0, 0)
-
-    def broadcast(self, tensor: Tensor, root: int) -> None:
-        self._collective("broadcast", tensor, tensor, tensor, None, root)
-
-    def all_gather(self, output: Tensor, input: Tensor) -> None:
-        self._collective("all_gather", output, input, input)
-
-    def gather(self, output: Tensor | None, input: Tensor, root: int) -> None:
-        self._collective("gather", output, input, input, None, root)
-
-    def scatter(self, output: Tensor, input: Tensor | None, root: int) -> None:
-        self._collective("scatter", output, input, output, None, root)
-
-    def all_to_all(self, output: Tensor, input: Tensor) -> None:
-        code = _code("all_to_all", input.dtype, None)
-        self._run(code, output.data_ptr(), input.data_ptr(), input.numel() // self._size)
-
-    def all_reduce(self, tensor: Tensor, op: str) -> None:
-        self._collective("all_reduce", tensor, tensor, tensor, op)
-
-    def reduce(self, tensor: Tensor, op: str, root: int) -> None:
-        self._collective("reduce", tensor, tensor, tensor, op, root)
-
-    def reduce_scatter(self, output: Tensor, input: Tensor, op: str) -> None:
-        self._collective("reduce_scatter", output, input, output, op)
-
     def abort(self) -> None:
         self._library.abort(self.address)
 
@@ -178,22 +163,7 @@ class Compiled:
             self._library.leave(self.address)
         self._pending.clear()
 
-    def _collective(
-        self,
-        method: str,
-        output: Tensor | None,
-        input: Tensor | None,
-        part: Tensor,
-        op: str | None = None,
-        root: int = 0,
-    ) -> None:
-        target, source = (
-            (0 if output is None else output.data_ptr()),
-            (0 if input is None else input.data_ptr()),
-        )
-        self._run(_code(method, part.dtype, op), target, source, part.numel(), root)
-
-    def _run(self, code: int, output: int, input: int, count: int, root: int = 0) -> None:
+    def run(self, code: int, output: int, input: int, count: int, root: int = 0) -> None:
         library = self._library
         status = library.collective(
             self.address, _COLLECTIVE.pack(code, output, input, count, root), self._ticket
@@ -214,9 +184,9 @@ class Compiled:
 class _Transfer:
     """The handle of one ``transfer``."""
 
-    def __init__(self, calls: Compiled, listed: Any, number_of_sends: int, recvs: Sequence[Message]) -> None:
+    def __init__(self, calls: Calls, listed: Any, number_of_sends: int, recvs: Sequence[Message]) -> None:
         self.listed, self.ticket = listed, c_uint64()
-        self._calls: Compiled | None = calls
+        self._calls: Calls | None = calls
         self._from_anyone = [each for each in enumerate(recvs, number_of_sends) if each[1].peer < 0]
 
     def wait(self, timeout: float) -> bool:
