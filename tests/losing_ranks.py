@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from toy_backends import store
 
-#: Only a roll call can end these tests in time.
+#: Only a liveness probe can end these tests in time.
 NEVER = {"group_timeout": 3600, "timeout": 90}
 
 

@@ -47,9 +47,9 @@ class Adapter:
         self._finished = finished_work()
         self._finds_batches = self._must_find_batches()
         #: On the compiled path, what sees each call first and keeps those that have a program.
-        self.front: Any = None
+        self.plan_cache: Any = None
         if (compiled := groups[0].compiled) and self._finished:
-            self.front = compiled.Front(weakref.proxy(self), self._finished, self._open)
+            self.plan_cache = compiled.PlanCache(weakref.proxy(self), self._finished, self._open)
 
     def _must_find_batches(self) -> bool:
         # Without coalescing torch doesn't say where a batch ends, and messages that run in order must know.
@@ -67,7 +67,7 @@ class Adapter:
     def find_program(
         self, name: str, outputs: Tensors, inputs: Tensors, op: int | None, rank: Any, tag: int
     ) -> Any:
-        """The front asks this. ``rank`` is the root or the peer, if the call has one."""
+        """The plan cache asks this. ``rank`` is the root or the peer, if the call has one."""
         group = self.groups[0] if len(self.groups) == 1 else self.group_for(outputs or inputs)
         make_work = functools.partial(_work_for, group)
         if name not in ("send", "recv"):
@@ -78,8 +78,8 @@ class Adapter:
         return not self._finds_batches and group.messages.find_program(name, outputs[0], rank, tag, make_work)
 
     def take_over_batch(self) -> None:
-        """Go on here with the batch that the front has open on this thread, if it has one."""
-        if self.front and (taken := self.front.take_batch()):
+        """Go on here with the batch that the plan cache has open on this thread, if it has one."""
+        if self.plan_cache and (taken := self.plan_cache.take_batch()):
             (work, calls), batch = taken, self._start_batch()
             for call in calls:
                 self._message(*call)
@@ -228,7 +228,7 @@ class Adapter:
     ) -> Work:
         group = group or (self.groups[0] if len(self.groups) == 1 else self.group_for(outputs or inputs))
         batch = None
-        if self.front:
+        if self.plan_cache:
             self.take_over_batch()
         if self._open and (opened := self._open.get(threading.get_ident())):
             if isinstance(opened, Estimate):
@@ -257,7 +257,7 @@ class Adapter:
 
     def _message(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
         group = self.groups[0] if len(self.groups) == 1 else self.group_for(tensors)
-        if self.front:
+        if self.plan_cache:
             self.take_over_batch()
         batch = self._open.get(threading.get_ident()) if self._open else None
         if isinstance(batch, Estimate):

@@ -166,7 +166,7 @@ class EngineBackend(Adapter):
         for index, old in enumerate(self.groups):
             if old.health.failure == _SUSPENDED:  # otherwise an earlier attempt got this far
                 self.groups[index] = Group(
-                    old.plugin, replace(old.info, timeout=self.timeout), old.world_size, old.seat
+                    old.plugin, replace(old.info, timeout=self.timeout), old.world_size, old.participant
                 )
                 self.groups[index].health.abort_hooks = self._abort_hooks
         self._is_suspended = False
@@ -229,7 +229,7 @@ class EngineBackend(Adapter):
                 timeout=timeout,
                 pg_options=parent.info.pg_options if pg_options is None else pg_options,
             )
-            groups.append(Group(parent.plugin, info, world_size, groups[0].seat if groups else None))
+            groups.append(Group(parent.plugin, info, world_size, groups[0].participant if groups else None))
         child = EngineBackend(groups, self._patience)
         child._made_in, self._last_child = store, weakref.ref(child)
         return child.for_torch()
@@ -245,8 +245,8 @@ def wrap(target: Any) -> Any:
         from accel_plugins.bridge.python_backend import PythonBackend
 
         return PythonBackend(target)
-    if front := getattr(target, "front", None):
-        return target.groups[0].compiled.FrontedBackend(target, front)
+    if plan_cache := getattr(target, "plan_cache", None):
+        return target.groups[0].compiled.BackendWithPlanCache(target, plan_cache)
     return cpp_bridge().CppBackend(target)
 
 

@@ -17,9 +17,9 @@ from accel_plugins.bridge.membership import UNCONNECTED
 from accel_plugins.bridge.patches.recorder import note_self_recording
 from accel_plugins.bridge.release import bridge_name
 from accel_plugins.communicator import Communicator, GroupInfo
-from accel_plugins.engine.execution.lane import compiled_module
+from accel_plugins.engine.execution.work_queue import compiled_module
 from accel_plugins.engine.group.group import Group
-from accel_plugins.engine.supervision.pulse import Seat
+from accel_plugins.engine.supervision.heartbeat import Participant
 from accel_plugins.errors import SetupError
 from accel_plugins.plugin import Plugin
 from accel_plugins.registry import registry
@@ -81,9 +81,9 @@ def create_backend(name: str, options: Any, pg_options: Any) -> Any:
         channel="collectives",
         pg_options=pg_options,
     )
-    seat = backend.groups[0].seat if backend else Seat(info.store, world_size)
+    participant = backend.groups[0].participant if backend else Participant(info.store, world_size)
     make = _unconnected if getattr(options, "enable_reconfigure", False) else Group
-    group = make(plugin, info, world_size, seat)
+    group = make(plugin, info, world_size, participant)
     if backend is None:
         backend = EngineBackend([group], info=info)
     else:
@@ -118,12 +118,12 @@ def get_communicator(
     return (matching or backend.groups)[0].communicator
 
 
-def _unconnected(plugin: Plugin, info: GroupInfo, world_size: int, seat: Seat) -> Group:
+def _unconnected(plugin: Plugin, info: GroupInfo, world_size: int, participant: Participant) -> Group:
     """Return a group that has waited for no other rank, and refuses every call."""
     alone = replace(
         info, store=dist.HashStore(), rank=0, size=1, global_ranks=(info.global_ranks[info.rank],)
     )
-    group = Group(plugin, alone, world_size, seat)
+    group = Group(plugin, alone, world_size, participant)
     group.shutdown(because=UNCONNECTED)
     return group
 

@@ -33,13 +33,13 @@ class OrderedFuture(Future):
     def __init__(self, operations: Sequence[Operation], turns: Callbacks, devices: list[Any]) -> None:
         super().__init__(devices=devices)
         self._operations, self._turns, self._devices = operations, turns, devices
-        self._flights = [operation.flight for operation in operations if operation.flight]
+        self._device_works = [operation.device_work for operation in operations if operation.device_work]
         self._callback: Callback | None = None
         self._is_stacked = False
 
     @classmethod
     def of(cls, operations: Sequence[Operation], turns: Callbacks) -> OrderedFuture:
-        devices = {operation.flight.streams.device for operation in operations if operation.flight}
+        devices = {operation.device_work.streams.device for operation in operations if operation.device_work}
         outputs = [output for operation in operations for output in operation.outputs]
         devices |= {output.device for output in outputs if not output.is_cpu and has_streams(output.device)}
         future = cls(operations, turns, list(devices))
@@ -107,7 +107,9 @@ class OrderedFuture(Future):
                 return
             # A future notes the current stream, and makes its users' streams wait for that.
             with (
-                self._flights[0].streams.behind(self._flights) if self._flights else contextlib.nullcontext()
+                self._device_works[0].streams.behind(self._device_works)
+                if self._device_works
+                else contextlib.nullcontext()
             ):
                 outputs = [output for operation in self._operations for output in operation.outputs]
                 self.set_result([torch.stack(outputs)] if self._is_stacked else outputs)
@@ -120,9 +122,9 @@ class OrderedFuture(Future):
         def call(_: object = None) -> None:
             try:
                 child.set_result(function(self))
-                for flight in self._flights[:1]:
+                for device_work in self._device_works[:1]:
                     # The callback's kernels are only queued, and what they read is in its closure.
-                    flight.streams.keep((function, self))
+                    device_work.streams.keep((function, self))
             except BaseException as error:
                 child._fail(RuntimeError(f"a future's callback raised {type(error).__name__}: {error}"))
                 interruptions.extend([] if isinstance(error, Exception) else [error])

@@ -20,15 +20,15 @@ from torch.distributed import DistBackendError, PrefixStore, Store
 from accel_plugins.engine.dispatch.channel import GRACE_SECONDS
 from accel_plugins.engine.group.group import Group
 from accel_plugins.engine.supervision import watchdog
-from accel_plugins.engine.supervision.losses import Roster
-from accel_plugins.engine.supervision.pulse import Seat
+from accel_plugins.engine.supervision.heartbeat import Participant
+from accel_plugins.engine.supervision.losses import FailureDetector
 from accel_plugins.engine.supervision.regrouping import QUIET_SECONDS, Regrouping
 from accel_plugins.engine.transport import devices
 
 UNCONNECTED = "the group was made with enable_reconfigure, and has no members yet. Call _reconfigure first."
 _SHRUNK = "the group was given up for a shrink. Use the group that shrink_group returned, or call it again."
 _RECONFIGURING = "the group was given up for a reconfigure that has not finished. Call _reconfigure again."
-_HANDLE = re.compile(r"(?P<backend>.+):(?P<global_rank>\d+):(?P<seat>[0-9a-f]+\.\d+)")
+_HANDLE = re.compile(r"(?P<backend>.+):(?P<global_rank>\d+):(?P<participant>[0-9a-f]+\.\d+)")
 
 
 class Membership:
@@ -39,73 +39,75 @@ class Membership:
 
     def __init__(self, groups: list[Group]) -> None:
         self._groups, first = groups, groups[0]
-        self._seat: Seat | None = first.seat
-        self._seat.progress = lambda: _progress(groups)
-        self._roster: Roster | None = None
+        self._participant: Participant | None = first.participant
+        self._participant.progress = lambda: _progress(groups)
+        self._detector: FailureDetector | None = None
         self._shrinks: collections.Counter[str] = collections.Counter()
         self._uuids: set[int] = set()
-        #: The roster is then that of the handles, and no longer that of the groups.
+        #: The detector is then that of the handles, and no longer that of the groups.
         self._is_reconfiguring = False
         #: What other ranks need to know of this one for a reconfigure.
-        self.handle = f"{first.plugin.name}:{first.info.global_ranks[first.info.rank]}:{self._seat.name}"
+        self.handle = (
+            f"{first.plugin.name}:{first.info.global_ranks[first.info.rank]}:{self._participant.name}"
+        )
         if first.health.failure != UNCONNECTED:
             self.enrol()
 
     def enrol(self) -> None:
-        """Begin the roster of newly connected groups."""
+        """Begin the detector of newly connected groups."""
         first = self._groups[0]
-        self._roster = Roster(
+        self._detector = FailureDetector(
             first.health.label,
             first.token,
-            self._own_seat(),
-            first.seats,
+            self._own_participant(),
+            first.participants,
             first.collectives.timeout,
             self._groups,
         )
 
     def note_abort(self, timeout: timedelta) -> None:
         for group in self._groups:
-            group.health.is_excused = True
-        if self._seat is not None:
-            self._seat.keep_after_abort(timeout.total_seconds())
+            group.health.has_seen_failure = True
+        if self._participant is not None:
+            self._participant.keep_after_abort(timeout.total_seconds())
 
     def end(self) -> None:
-        if (seat := self._seat) is not None:
-            self._seat = self._roster = None
-            seat.leave()
+        if (participant := self._participant) is not None:
+            self._participant = self._detector = None
+            participant.leave()
 
     def lost_ranks(self) -> list[int]:
-        roster = self._own_roster()
+        detector = self._own_detector()
         for group in self._groups:
-            group.health.is_excused |= group.health.failure is not None
+            group.health.has_seen_failure |= group.health.failure is not None
             group.health.note_report()
-        roster.timeout = self._groups[0].collectives.timeout
-        return roster.lost()
+        detector.timeout = self._groups[0].collectives.timeout
+        return detector.lost()
 
     def shrunk(
         self, excluded: Collection[int], aborts: bool, is_world: bool, timeout: timedelta, pg_options: Any
     ) -> list[Group]:
         """End the groups, and return those of the other ranks. A world's ranks are numbered afresh."""
-        roster, old = self._own_roster(), self._groups[0]
+        detector, old = self._own_detector(), self._groups[0]
         if self._is_reconfiguring:
-            raise DistBackendError(f"{roster.label}: {_RECONFIGURING}")
+            raise DistBackendError(f"{detector.label}: {_RECONFIGURING}")
         members = [rank for rank in range(old.info.size) if rank not in excluded]
-        if roster.rank in excluded or len(members) + len(excluded) != old.info.size:
+        if detector.rank in excluded or len(members) + len(excluded) != old.info.size:
             raise ValueError(
-                f"{roster.label}: can't shrink without the ranks {list(excluded)}. Name other ranks of the "
+                f"{detector.label}: can't shrink without the ranks {list(excluded)}. Name other ranks of the "
                 f"group, each once, and only on the ranks that stay."
             )
-        self._give_up(GRACE_SECONDS if not aborts and self._finish_work(roster) else 0, _SHRUNK)
+        self._give_up(GRACE_SECONDS if not aborts and self._finish_work(detector) else 0, _SHRUNK)
         self._shrinks[kind := _digest(sorted(excluded))] += 1
         # A token in place of a further prefix, or keys would grow with every shrink.
         key = f"shrink/{kind}/{self._shrinks[kind]}"
-        token = roster.ask(roster.store.compare_set, key, "", uuid.uuid4().hex).decode()
+        token = detector.ask(detector.store.compare_set, key, "", uuid.uuid4().hex).decode()
         ranks = range(len(members)) if is_world else [old.info.global_ranks[rank] for rank in members]
         options = old.info.pg_options if pg_options is None else pg_options
         changes = {"name": token[:16], "timeout": timeout, "pg_options": options}
-        attempt = Regrouping("the shrink", self._store_for(token), roster, members)
+        attempt = Regrouping("the shrink", self._store_for(token), detector, members)
         return self._connect(
-            attempt, token, members.index(roster.rank), ranks, is_world, timeout, changes, None
+            attempt, token, members.index(detector.rank), ranks, is_world, timeout, changes, None
         )
 
     def reconfigure(
@@ -119,20 +121,29 @@ class Membership:
         :param timeout: For the new groups' operations.
         """
         label = self._groups[0].health.label
-        seats, ranks = self._read(handles, is_world)
-        token = _digest([number, seats])
+        participants, ranks = self._read(handles, is_world)
+        token = _digest([number, participants])
         store = self._store_for(token)
-        roster = Roster(label, token, self._own_seat(), seats, timeout.total_seconds())
-        attempt = Regrouping("the reconfigure", store, roster, range(len(seats)))
+        detector = FailureDetector(
+            label, token, self._own_participant(), participants, timeout.total_seconds()
+        )
+        attempt = Regrouping("the reconfigure", store, detector, range(len(participants)))
         if number in self._uuids:
             problem = f"the uuid {number} was already used. Give each reconfigure a new one."
             attempt.call_off(problem)
             raise DistBackendError(f"{label}: {problem}")
         self._uuids.add(number)
         self._give_up(GRACE_SECONDS, _RECONFIGURING)
-        self._roster, self._is_reconfiguring = roster, True
+        self._detector, self._is_reconfiguring = detector, True
         self._groups[:] = self._connect(
-            attempt, token, roster.rank, ranks, is_world, patience, {"timeout": timeout}, self._own_seat()
+            attempt,
+            token,
+            detector.rank,
+            ranks,
+            is_world,
+            patience,
+            {"timeout": timeout},
+            self._own_participant(),
         )
         self._is_reconfiguring = False
         for group in self._groups:
@@ -142,10 +153,10 @@ class Membership:
 
     def place(self) -> tuple[int, int] | None:
         """Return this rank and the group's size, unless it has no members."""
-        return (self._roster.rank, len(self._roster.seats)) if self._roster else None
+        return (self._detector.rank, len(self._detector.participants)) if self._detector else None
 
     def _read(self, handles: Collection[str], is_world: bool) -> tuple[list[str], Sequence[int]]:
-        """Return the seat and the global rank of each new group rank."""
+        """Return the participant and the global rank of each new group rank."""
         label, backend = self._groups[0].health.label, self._groups[0].plugin.name
         matches = []
         for handle in handles:
@@ -153,7 +164,7 @@ class Membership:
                 raise ValueError(
                     f"{label}: {handle!r} is no handle of {backend}. Get it from _get_reconfigure_handle."
                 )
-            matches.append((int(match["global_rank"]), match["seat"]))
+            matches.append((int(match["global_rank"]), match["participant"]))
         if self.handle not in handles or len(set(handles)) < len(handles):
             raise ValueError(f"{label}: the handles must include this rank's own, and none of them twice.")
         if isinstance(handles, set):
@@ -164,9 +175,9 @@ class Membership:
                 f"{label}: the handles are of the global ranks {ranks}, so they come from different worlds. "
                 "Reconfigure the world, and make this group anew."
             )
-        return [seat for _, seat in matches], ranks
+        return [participant for _, participant in matches], ranks
 
-    def _finish_work(self, roster: Roster) -> bool:
+    def _finish_work(self, detector: FailureDetector) -> bool:
         """Wait for the collectives that were started. They can't end once a rank is lost."""
 
         def is_idle() -> bool:
@@ -174,19 +185,19 @@ class Membership:
                 each.health.failure is None and each.collectives.is_blocked() for each in self._groups
             )
 
-        next_roll_call = time.monotonic() + QUIET_SECONDS
+        next_probe = time.monotonic() + QUIET_SECONDS
         while not is_idle():
             time.sleep(0.005)
-            if time.monotonic() > next_roll_call:
-                roster.report(roster.call_roll(range(len(roster.seats)), is_idle))
-                if roster.known_lost():
+            if time.monotonic() > next_probe:
+                detector.report(detector.probe(range(len(detector.participants)), is_idle))
+                if detector.known_lost():
                     break
-                next_roll_call = time.monotonic() + QUIET_SECONDS
-        return not roster.known_lost()
+                next_probe = time.monotonic() + QUIET_SECONDS
+        return not detector.known_lost()
 
     def _give_up(self, patience: float, because: str) -> None:
         for group in self._groups:
-            group.health.is_excused = group.health.is_reported = True
+            group.health.has_seen_failure = group.health.is_reported = True
             group.shutdown(patience if group.health.failure is None else 0, because)
 
     def _connect(
@@ -198,9 +209,9 @@ class Membership:
         is_world: bool,
         patience: timedelta,
         changes: dict[str, Any],
-        seat: Seat | None,
+        participant: Participant | None,
     ) -> list[Group]:
-        """:param seat: The one to keep, or ``None`` for a new one."""
+        """:param participant: The one to keep, or ``None`` for a new one."""
         models, store = [(old, _device_of(old)) for old in self._groups], self._store_for(token)
         place = {"rank": rank, "size": len(global_ranks), "global_ranks": tuple(global_ranks)}
 
@@ -212,35 +223,37 @@ class Membership:
                     devices.make_current(device)
                     its_store = PrefixStore(f"group{index}", store)
                     info = replace(old.info, store=its_store, device=device, **place, **changes)  # type: ignore[arg-type]
-                    world_size, its_seat = (
+                    world_size, its_participant = (
                         info.size if is_world else old.world_size,
-                        groups[0].seat if groups else seat,
+                        groups[0].participant if groups else participant,
                     )
-                    groups.append(Group(old.plugin, info, world_size, its_seat, lambda: attempt.has_failed))
+                    groups.append(
+                        Group(old.plugin, info, world_size, its_participant, lambda: attempt.has_failed)
+                    )
                 on_error.pop_all()
             return groups
 
         return attempt.run(connect, _abort, patience.total_seconds())
 
     def _store_for(self, token: str) -> Store:
-        return self._own_seat().part_of_store(token)
+        return self._own_participant().part_of_store(token)
 
-    def _own_seat(self) -> Seat:
-        if self._seat is None or self._groups[0].health.is_disowned:
+    def _own_participant(self) -> Participant:
+        if self._participant is None or self._groups[0].health.is_disowned:
             raise self._groups[0].health.error()
-        return self._seat
+        return self._participant
 
-    def _own_roster(self) -> Roster:
-        self._own_seat()
-        if self._roster is None:
+    def _own_detector(self) -> FailureDetector:
+        self._own_participant()
+        if self._detector is None:
             raise self._groups[0].health.error()
-        return self._roster
+        return self._detector
 
 
 def _progress(groups: list[Group]) -> list[float]:
     """A rank that is held up in another group is not absent: it may be waiting there for the one that is."""
-    is_excused = watchdog.is_held_up() or any(group.health.is_excused for group in groups)
-    return [math.inf if is_excused else group.recorder.collectives.count for group in groups]
+    has_seen_failure = watchdog.is_held_up() or any(group.health.has_seen_failure for group in groups)
+    return [math.inf if has_seen_failure else group.recorder.collectives.count for group in groups]
 
 
 def _device_of(group: Group) -> torch.device:

@@ -26,8 +26,8 @@ class PythonBackend(Backend):
     """Forwards to a target. torch itself refuses any method that the target lacks, by name."""
 
     def __init__(self, target: Any) -> None:
-        if front := getattr(target, "front", None):
-            target.groups[0].compiled.init_backend(self, front, target.rank, target.size)
+        if plan_cache := getattr(target, "plan_cache", None):
+            target.groups[0].compiled.init_backend(self, plan_cache, target.rank, target.size)
         else:
             super().__init__(target.rank, target.size)
         self.target = target

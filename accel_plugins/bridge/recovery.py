@@ -26,6 +26,6 @@ def lost_ranks(group: ProcessGroup | None = None) -> list[int]:
         raise SetupError("this rank is in no such group. Call init_process_group first, or ask on a member.")
     if (backend := engine_backend(group)) is None:
         raise SetupError(
-            f"the group's backend ({group.name()}) is not built with the SDK, so it has no roll call."
+            f"the group's backend ({group.name()}) is not built with the SDK, so it has no liveness probe."
         )
     return backend.membership.lost_ranks()

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/from_blob.h>
 
-#include "fronted.h"
+#include "with_plan_cache.h"
 
 #if TORCH_VERSION_MINOR >= 14
 #include <torch/csrc/distributed/c10d/py/PyBackend.hpp>
@@ -26,7 +26,8 @@ Step to_step(const py::tuple& step) {
   if (kind == "allocate") return Allocate{step[1].cast<int>(), number(2)};
   if (kind.starts_with("copy")) return Copy{to_place(step[1]), to_place(step[2]), number(3), kind != "copy"};
   if (kind == "compare") {
-    return Compare{number(1), step[2].cast<std::string>(), step[3].cast<std::string>(), step[4].cast<int64_t>()};
+    return Compare{number(1), step[2].cast<std::string>(), step[3].cast<std::string>(),
+                   step[4].cast<int64_t>()};
   }
   if (kind == "collective") {
     return Collective{number(1), to_place(step[2]), to_place(step[3]), number(4), step[5].cast<int64_t>()};
@@ -42,11 +43,11 @@ Step to_step(const py::tuple& step) {
 
 void bind_jobs(py::module_& module) {
   py::class_<Program, std::shared_ptr<Program>>(module, "Program")
-      .def(py::init([](std::shared_ptr<Lane> lane, py::object plan, size_t weight, py::list steps, size_t slots,
-                       std::vector<int> writes, std::vector<int> apart, bool copies_input, std::string logged,
-                       py::object make_work) {
+      .def(py::init([](std::shared_ptr<WorkQueue> queue, py::object plan, size_t weight, py::list steps,
+                       size_t slots, std::vector<int> writes, std::vector<int> apart, bool copies_input,
+                       std::string logged, py::object make_work) {
         auto program = std::make_shared<Program>();
-        program->lane = std::move(lane);
+        program->queue = std::move(queue);
         program->plan = std::make_shared<Target>(plan), program->weight = weight;
         program->copies_input = copies_input, program->logged = logged;
         program->make_work.set(make_work);
@@ -58,23 +59,22 @@ void bind_jobs(py::module_& module) {
   py::class_<Entry, std::shared_ptr<Entry>>(module, "Entry")
       .def("read",
            [](Entry& entry) {
-             return py::make_tuple(entry.plan->object(), entry.tag, entry.seq, entry.timeout,
-                                   entry.created);
+             return py::make_tuple(entry.plan->object(), entry.tag, entry.seq, entry.timeout, entry.created);
            })
       .def_property_readonly("is_awaited", [](Entry& entry) { return entry.is_awaited.load(); })
       .def("note_wait", [](Entry& entry) { entry.is_awaited = true; })
       .def("times", [](Entry& entry) { return std::pair(entry.started.load(), entry.finished.load()); });
 
   // To Python it is the event at which the job ends.
-  py::class_<Flight, std::shared_ptr<Flight>>(module, "Flight")
-      .def_property_readonly("origin", [](Flight& flight) { return flight.origin; })
-      .def("query", [](Flight& flight) { return flight.end.query(); })
+  py::class_<DeviceWork, std::shared_ptr<DeviceWork>>(module, "DeviceWork")
+      .def_property_readonly("origin", [](DeviceWork& device_work) { return device_work.origin; })
+      .def("query", [](DeviceWork& device_work) { return device_work.end.query(); })
       .def(
-          "synchronize", [](Flight& flight) { flight.end.synchronize(); }, ReleasingGil())
-      .def("wait", &Flight::order);
+          "synchronize", [](DeviceWork& device_work) { device_work.end.synchronize(); }, ReleasingGil())
+      .def("wait", &DeviceWork::order);
 
   py::class_<Job, JobPtr>(module, "Job")
-      .def_readonly("flight", &Job::flight)
+      .def_readonly("device_work", &Job::device_work)
       .def("check_for_lost_output", &Job::check_for_lost_output)
       .def_readonly("is_on_caller", &Job::is_on_caller)
       .def_readonly("stamp", &Job::stamp)
@@ -104,53 +104,54 @@ void bind_jobs(py::module_& module) {
       });
 }
 
-void bind_lane(py::module_& module) {
-  py::class_<Lane, std::shared_ptr<Lane>>(module, "Lane")
+void bind_queue(py::module_& module) {
+  py::class_<WorkQueue, std::shared_ptr<WorkQueue>>(module, "WorkQueue")
       .def(py::init([](py::object owner, uintptr_t calls, py::dict pending, py::dict launches,
                        py::dict callbacks, py::kwargs given) {
         auto flag = [&](const char* name) { return given[name].cast<bool>(); };
-        Lane::Settings settings{flag("is_concurrent"),
-                                flag("may_block"),
-                                flag("only_on_caller"),
-                                flag("names_streams"),
-                                flag("has_fixed_streams"),
-                                given["history_length"].cast<size_t>(),
-                                given["history_weight"].cast<size_t>(),
-                                given["nap_seconds"].cast<double>()};
-        return std::make_shared<Lane>(owner, (accel_calls*)calls, pending, launches, callbacks, settings);
+        WorkQueue::Settings settings{flag("is_concurrent"),
+                                     flag("may_block"),
+                                     flag("only_on_caller"),
+                                     flag("names_streams"),
+                                     flag("has_fixed_streams"),
+                                     given["history_length"].cast<size_t>(),
+                                     given["history_weight"].cast<size_t>(),
+                                     given["nap_seconds"].cast<double>()};
+        return std::make_shared<WorkQueue>(owner, (accel_calls*)calls, pending, launches, callbacks,
+                                           settings);
       }))
-      .def("use_streams", &Lane::use_streams)
-      .def("sweep", &Lane::sweep)
-      .def("last_on_device", [](Lane& lane) { return lane.streams().last(); })
-      .def("note_call_in_python", [](Lane& lane) { lane.streams().note_call_in_python(); })
-      .def("on_device", [](Lane& lane) { return lane.streams().unfinished(); })
-      .def("count_ended", [](Lane& lane) { return lane.streams().count_ended.load(); })
-      .def("log", &Lane::log)
-      .def("take_log", [](Lane& lane) { return py::bytes(lane.take_log()); })
-      .def("set_timeout", [](Lane& lane, double seconds) { lane.timeout = seconds; })
-      .def("add_to_count", [](Lane& lane, uint64_t number) { return lane.sequence() += number; })
-      .def("adopt", &Lane::adopt)
-      .def("backlog", &Lane::backlog)
-      .def("clear", &Lane::clear)
-      .def("fail_pending", &Lane::fail_pending)
-      .def("history", &Lane::history)
-      .def("running", &Lane::running)
-      .def("stop", &Lane::stop)
-      .def("unfinished", &Lane::unfinished)
-      .def("let_go", &Lane::let_go)
-      .def("hold", &Lane::hold)
-      .def("help", &Lane::help, ReleasingGil())
-      .def("serve", &Lane::serve, ReleasingGil())
-      .def("wait_until_quiet", &Lane::wait_until_quiet, ReleasingGil());
+      .def("use_streams", &WorkQueue::use_streams)
+      .def("sweep", &WorkQueue::sweep)
+      .def("last_on_device", [](WorkQueue& queue) { return queue.streams().last(); })
+      .def("note_call_in_python", [](WorkQueue& queue) { queue.streams().note_call_in_python(); })
+      .def("on_device", [](WorkQueue& queue) { return queue.streams().unfinished(); })
+      .def("count_ended", [](WorkQueue& queue) { return queue.streams().count_ended.load(); })
+      .def("log", &WorkQueue::log)
+      .def("take_log", [](WorkQueue& queue) { return py::bytes(queue.take_log()); })
+      .def("set_timeout", [](WorkQueue& queue, double seconds) { queue.timeout = seconds; })
+      .def("add_to_count", [](WorkQueue& queue, uint64_t number) { return queue.sequence() += number; })
+      .def("adopt", &WorkQueue::adopt)
+      .def("backlog", &WorkQueue::backlog)
+      .def("clear", &WorkQueue::clear)
+      .def("fail_pending", &WorkQueue::fail_pending)
+      .def("history", &WorkQueue::history)
+      .def("running", &WorkQueue::running)
+      .def("stop", &WorkQueue::stop)
+      .def("unfinished", &WorkQueue::unfinished)
+      .def("let_go", &WorkQueue::let_go)
+      .def("hold", &WorkQueue::hold)
+      .def("help", &WorkQueue::help, ReleasingGil())
+      .def("serve", &WorkQueue::serve, ReleasingGil())
+      .def("wait_until_quiet", &WorkQueue::wait_until_quiet, ReleasingGil());
 
   module.def("start_stamps", [](uint64_t last) { stamps = last; });
   module.def("next_stamp", [] { return ++stamps; });
 }
 
-void bind_front(py::module_& module) {
-  py::class_<Front, std::shared_ptr<Front>>(module, "Front")
+void bind_plan_cache(py::module_& module) {
+  py::class_<PlanCache, std::shared_ptr<PlanCache>>(module, "PlanCache")
       .def(py::init<py::object, WorkPtr, py::dict>())
-      .def("take_batch", &Front::take_batch);
+      .def("take_batch", &PlanCache::take_batch);
 
   py::class_<CompiledWork, Work, c10::intrusive_ptr<CompiledWork>> work(module, "CompiledWork");
   work.def("move_to_python", &CompiledWork::move_to_python);
@@ -167,18 +168,19 @@ void bind_front(py::module_& module) {
 #if TORCH_VERSION_MINOR >= 14
   // In place of Backend.__init__. A class of our own would keep torch from finding a Python subclass's
   // methods.
-  module.def("init_backend", [](py::handle self, std::shared_ptr<Front> front, int rank, int size) {
+  module.def("init_backend", [](py::handle self, std::shared_ptr<PlanCache> plan_cache, int rank, int size) {
     auto* type = py::detail::get_type_info(typeid(Backend));
     auto part = reinterpret_cast<py::detail::instance*>(self.ptr())->get_value_and_holder(type);
-    part.value_ptr() = static_cast<Backend*>(new Fronted<PyBackend>(std::move(front), rank, size));
+    part.value_ptr() = static_cast<Backend*>(new WithPlanCache<PyBackend>(std::move(plan_cache), rank, size));
     type->init_instance(part.inst, nullptr);
   });
 #else
   bind_cpp_backend(module);
-  using FrontedBackend = Fronted<CppBackend>;
-  py::class_<FrontedBackend, CppBackend, c10::intrusive_ptr<FrontedBackend>>(module, "FrontedBackend")
-      .def(py::init([](py::object target, std::shared_ptr<Front> front) {
-        return c10::make_intrusive<FrontedBackend>(std::move(front), target);
+  using BackendWithPlanCache = WithPlanCache<CppBackend>;
+  py::class_<BackendWithPlanCache, CppBackend, c10::intrusive_ptr<BackendWithPlanCache>>(
+      module, "BackendWithPlanCache")
+      .def(py::init([](py::object target, std::shared_ptr<PlanCache> plan_cache) {
+        return c10::make_intrusive<BackendWithPlanCache>(std::move(plan_cache), target);
       }));
 #endif
 }
@@ -188,6 +190,6 @@ void bind_front(py::module_& module) {
 PYBIND11_MODULE(compiled_path, module) {
   pthread_atfork(nullptr, nullptr, [] { ++forks; });
   bind_jobs(module);
-  bind_lane(module);
-  bind_front(module);
+  bind_queue(module);
+  bind_plan_cache(module);
 }

@@ -65,11 +65,11 @@ struct Compare {
 
 using Step = std::variant<Allocate, Copy, Collective, Exchange, Compare>;
 
-class Lane;
-struct Flight;
+class WorkQueue;
+struct DeviceWork;
 
 struct Program {
-  std::shared_ptr<Lane> lane;
+  std::shared_ptr<WorkQueue> queue;
   std::shared_ptr<Target> plan;
   size_t weight;  // of its call, as `Call.weight` has it
   Target make_work;
@@ -117,7 +117,7 @@ struct Job {
       const auto& storage = outputs[index].storage();
       auto [impl, data, nbytes] = output_memory_[index];
       if (storage.unsafeGetStorageImpl() != impl) continue;  // the tensor was given another, as by `set_`
-      has_lost_output |= flight ? storage.data() != data : storage.nbytes() > nbytes;
+      has_lost_output |= device_work ? storage.data() != data : storage.nbytes() > nbytes;
     }
     return has_lost_output;
   }
@@ -183,7 +183,7 @@ struct Job {
     if (has_lost_output || error.object()) return kUnsuccessful;
     double time = now();
     for (auto& entry : entries) {
-      if (!flight) entry->finished = time;
+      if (!device_work) entry->finished = time;
     }
     return kSucceeded;
   }
@@ -201,7 +201,7 @@ struct Job {
   c10::SmallVector<Memory, 2> memory;
   c10::SmallVector<accel_message, 2> messages;
   Tensors outputs;
-  std::shared_ptr<Flight> flight;  // if its end means only that it is queued on a stream
+  std::shared_ptr<DeviceWork> device_work;  // if its end means only that it is queued on a stream
   uint64_t stamp = 0;
   bool is_async = false, is_prepared = false;
   size_t step = 0;
@@ -212,7 +212,7 @@ struct Job {
   bool has_lost_output = false;
   Target operation, error;  // Python's, once it has had to take part
 
-  // The lane's lock guards these.
+  // The queue's lock guards these.
   std::thread::id claimant;
   bool is_on_caller = false;
   std::list<std::shared_ptr<Job>>::iterator place;

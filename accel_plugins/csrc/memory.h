@@ -99,7 +99,8 @@ class Memory {
            (!tensor.is_cpu() || Pins::can_pin(storage) || !storage.resizable());
   }
 
-  explicit Memory(const Tensor& tensor) : tensor(tensor), nbytes(tensor.nbytes()), storage_(tensor.storage()) {
+  explicit Memory(const Tensor& tensor)
+      : tensor(tensor), nbytes(tensor.nbytes()), storage_(tensor.storage()) {
     if (!nbytes || !tensor.is_cpu() || (!Pins::can_pin(storage_) && !storage_.resizable())) {
       data = static_cast<char*>(tensor.mutable_data_ptr());
       return;
@@ -110,7 +111,9 @@ class Memory {
   }
 
   // Another thread may have resized the storage since it was found plain.
-  bool is_held() const { return !nbytes || (needs_pin_ ? pinned_ && end_of(tensor) <= storage_nbytes_ : !!data); }
+  bool is_held() const {
+    return !nbytes || (needs_pin_ ? pinned_ && end_of(tensor) <= storage_nbytes_ : !!data);
+  }
 
   // From now on the job reads a copy, so the caller may change the tensor.
   void take_copy() {
@@ -148,7 +151,9 @@ class Memory {
   size_t nbytes;
 
  private:
-  static size_t end_of(const Tensor& tensor) { return tensor.storage_offset() * tensor.itemsize() + tensor.nbytes(); }
+  static size_t end_of(const Tensor& tensor) {
+    return tensor.storage_offset() * tensor.itemsize() + tensor.nbytes();
+  }
 
   static bool is_known_to_python(const auto& storage) {
     if constexpr (requires { storage.pyobj_slot()->load_pyobj(); }) {

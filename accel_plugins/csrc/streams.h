@@ -1,4 +1,4 @@
-// The order of a lane's jobs on a device. It keeps the rules of `engine/execution/streams.py`, with which it
+// The order of a queue's jobs on a device. It keeps the rules of `engine/execution/streams.py`, with which it
 // shares the channel's side stream and its last event.
 
 #pragma once
@@ -14,8 +14,8 @@
 namespace {
 
 // A job's passage through the device.
-struct Flight {
-  Flight(c10::Stream origin, c10::Stream stream)
+struct DeviceWork {
+  DeviceWork(c10::Stream origin, c10::Stream stream)
       : origin(origin), stream(stream), end(stream.device_type()) {}
 
   // Makes the stream wait for the job.
@@ -37,39 +37,41 @@ class Streams {
   c10::Stream current() const { return device_.getStream(side_.device()); }
   bool is_capturing() const { return is_capturing(current()); }
 
-  // Has the job's stream wait for the caller's work, and for the lane's earlier jobs.
+  // Has the job's stream wait for the caller's work, and for the queue's earlier jobs.
   void begin(Job& job) {
     c10::Stream origin = current();
     if (!is_ordered_) return origin.synchronize();
-    Flight& flight = *(job.flight = std::make_shared<Flight>(origin, job.is_async ? side_ : origin));
-    if (flight.stream != origin) {
-      flight.end.record(origin);  // it serves as the event of the start until the job is queued
-      flight.end.block(side_);
+    DeviceWork& device_work =
+        *(job.device_work = std::make_shared<DeviceWork>(origin, job.is_async ? side_ : origin));
+    if (device_work.stream != origin) {
+      device_work.end.record(origin);  // it serves as the event of the start until the job is queued
+      device_work.end.block(side_);
       for (auto& each : job.memory) {
         // Holding the tensor would not keep its memory, which FSDP frees by resizing the storage.
         at::AutoDispatchBelowADInplaceOrView outside_autograd;
         if (each.nbytes) each.tensor.record_stream(side_);
       }
     }
-    if (auto earlier = last(); earlier && earlier->stream != flight.stream) earlier->end.block(flight.stream);
+    if (auto earlier = last(); earlier && earlier->stream != device_work.stream)
+      earlier->end.block(device_work.stream);
   }
 
   void note_queued(const Job& job) {
-    job.flight->end.record(job.flight->stream);
-    std::shared_ptr<Flight> earlier;
+    job.device_work->end.record(job.device_work->stream);
+    std::shared_ptr<DeviceWork> earlier;
     std::lock_guard lock(mutex_);
-    earlier = std::exchange(last_, job.flight);
-    unfinished_.push_back({job.flight, job.entries});
+    earlier = std::exchange(last_, job.device_work);
+    unfinished_.push_back({job.device_work, job.entries});
   }
 
-  // Returns the channel's last flight, or null if Python has made a call since.
-  std::shared_ptr<Flight> last() {
+  // Returns the channel's last work on the device, or null if Python has made a call since.
+  std::shared_ptr<DeviceWork> last() {
     std::lock_guard lock(mutex_);
     return last_;
   }
 
   void note_call_in_python() {
-    std::shared_ptr<Flight> earlier;
+    std::shared_ptr<DeviceWork> earlier;
     std::lock_guard lock(mutex_);
     earlier.swap(last_);
   }
@@ -80,7 +82,7 @@ class Streams {
     for (;;) {
       std::unique_lock lock(mutex_);
       if (unfinished_.empty()) return nullptr;
-      if (!unfinished_.front().flight->end.query()) return unfinished_.front().entries[0];
+      if (!unfinished_.front().device_work->end.query()) return unfinished_.front().entries[0];
       Queued ended = std::move(unfinished_.front());
       unfinished_.pop_front();
       ++count_ended;
@@ -102,7 +104,7 @@ class Streams {
 
  private:
   struct Queued {
-    std::shared_ptr<Flight> flight;
+    std::shared_ptr<DeviceWork> device_work;
     decltype(Job::entries) entries;
   };
 
@@ -116,7 +118,7 @@ class Streams {
   const c10::Stream side_;
   const c10::impl::VirtualGuardImpl device_;
   std::mutex mutex_;
-  std::shared_ptr<Flight> last_;
+  std::shared_ptr<DeviceWork> last_;
   std::deque<Queued> unfinished_;
 };
 

@@ -4,7 +4,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "lane.h"
+#include "work_queue.h"
 
 namespace {
 
@@ -18,7 +18,7 @@ class CompiledWork : public Work {
     auto unregister = c10::make_scope_exit([&] {
       if (job && job->is_done() && allow_inflight_collective_as_graph_input()) Work::synchronize();
     });
-    if (is_in_python_ || !job || timeout != kNoTimeout || !job->program().lane->wait(job))
+    if (is_in_python_ || !job || timeout != kNoTimeout || !job->program().queue->wait(job))
       call<void>("wait", timeout);
     return true;
   }
@@ -39,7 +39,7 @@ class CompiledWork : public Work {
   py::object in_python() const {
     if (!is_in_python_) {
       if (job) {
-        py::object operation = job->program().lane->adopt(job);
+        py::object operation = job->program().queue->adopt(job);
         move_to_python(job->program().make_work.object()(operation));
       } else {
         adapter_->call<void>("take_over_batch");
@@ -57,7 +57,9 @@ class CompiledWork : public Work {
   JobPtr job;
 
  private:
-  bool has_succeeded() const { return !is_in_python_ && job && job->state & Job::kSucceeded && !job->flight; }
+  bool has_succeeded() const {
+    return !is_in_python_ && job && job->state & Job::kSucceeded && !job->device_work;
+  }
 
   template <class Result, class... Arguments>
   Result call(const char* method, Arguments... arguments) const {

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from accel_plugins import SetupError, create_group, lost_ranks
 from accel_plugins.bridge.membership import Membership
-from accel_plugins.engine.supervision import health, pulse, watchdog
+from accel_plugins.engine.supervision import health, heartbeat, watchdog
 from losing_ranks import die, meet
 from ranks import run_ranks
 from toy_backends import TransferOnly, init, store, toy
@@ -70,13 +70,13 @@ def test_on_another_host_silence_tells_of_a_death_even_while_the_stores_connecti
     def main(rank, size):
         server = tcp_store(1 - rank)
         if rank == 0:  # stands in for another host
-            pulse._host = lambda: "elsewhere"
+            heartbeat._host = lambda: "elsewhere"
             store().set("pid", str(os.getpid()))
         dist.init_process_group("toy", store=server, rank=rank, world_size=size)
         meet("made", rank, range(2))
         if rank == 0:
             die()
-        while pulse._state(int(store().get("pid"))) != "ended":
+        while heartbeat._state(int(store().get("pid"))) != "ended":
             time.sleep(0.01)
         other = server.clone()
         asked = ThreadPoolExecutor().submit(lambda: (time.sleep(0.1), lost_ranks())[1])
@@ -145,7 +145,7 @@ def test_each_stall_is_logged_once_with_the_ranks_that_it_waits_for():
 def test_idle_groups_share_one_reader_of_the_store_which_ends_with_them():
     def main(rank, size):
         def readers():
-            return sum(thread.name.endswith("pulse") for thread in threading.enumerate())
+            return sum(thread.name.endswith("heartbeat") for thread in threading.enumerate())
 
         server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         groups = [create_group("shm", store=server, rank=0, size=1) for _ in range(5)]
@@ -169,7 +169,7 @@ def test_a_store_that_has_died_is_silent_until_it_is_needed_and_then_is_named(tm
         meet("made", rank, range(2))
         if rank == 0:
             die()
-        while any(thread.name.endswith("pulse") for thread in threading.enumerate()):
+        while any(thread.name.endswith("heartbeat") for thread in threading.enumerate()):
             time.sleep(0.01)
         printed = (tmp_path / "stderr1").read_text()
         for call in (lost_ranks, lambda: dist.shrink_group([0]))[: 1 + hasattr(dist, "shrink_group")]:

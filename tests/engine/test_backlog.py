@@ -72,4 +72,4 @@ def test_at_the_limit_a_collective_waits_for_room_and_a_message_is_refused():
         assert works[0].is_completed()
         return [work.wait() for work in works], dist.recv(torch.ones(1), 1)
 
-    run_ranks(main, 2, "shm", env=IN_PYTHON)  # a lane passes calls on to Python long before the real limit
+    run_ranks(main, 2, "shm", env=IN_PYTHON)  # a queue passes calls on to Python long before the real limit

@@ -52,7 +52,7 @@ def test_the_wheel_holds_what_is_needed_at_run_time_and_no_stray_package(sources
     assert all(name.startswith("accel_") for name in names)
     assert {
         "accel_plugins/py.typed",
-        "accel_plugins/csrc/lane.h",
+        "accel_plugins/csrc/work_queue.h",
         "accel_plugins/include/accel_plugins.h",
         "accel_shm/csrc/shm.cpp",
     } <= set(names)

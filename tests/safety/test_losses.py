@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from accel_plugins import lost_ranks
-from accel_plugins.engine.supervision import pulse
+from accel_plugins.engine.supervision import heartbeat
 from losing_ranks import die, expect_failure, meet
 from ranks import run_ranks
 from sim_ranks import run_on_sim
@@ -19,7 +19,7 @@ from toy_backends import init, store, toy
 
 def on_its_own_host():
     """Stands in for a host whose processes no other rank can see."""
-    pulse._host = lambda: str(os.getpid())
+    heartbeat._host = lambda: str(os.getpid())
 
 
 @pytest.mark.parametrize("hosts", ["one host", "a host each"])
@@ -57,7 +57,7 @@ def test_with_no_other_evidence_silence_counts_after_the_groups_timeout():
 def test_the_heartbeat_outlasts_an_error_of_the_store():
     def main(rank, size):
         def get_or_fail(self, key, get=dist.Store.get):
-            if key == pulse.ROLL_CALLS and not failed:
+            if key == heartbeat.PROBES and not failed:
                 failed.append(key)
                 raise dist.DistStoreError("stale file handle")
             return get(self, key)

@@ -20,9 +20,9 @@ from accel_plugins.engine.call import Call
 from accel_plugins.engine.dispatch.deferred import ENTRY
 from accel_plugins.engine.execution.callbacks import Callbacks
 from accel_plugins.engine.execution.executor import Executor
-from accel_plugins.engine.execution.lane import Judge, Lane
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.execution.streams import Streams
+from accel_plugins.engine.execution.work_queue import Judge, WorkQueue
 from accel_plugins.engine.supervision.recorder import History, Record, Recorder
 from accel_plugins.engine.threads import Abandoned, call_with_timeout
 from accel_plugins.engine.transport import devices
@@ -53,7 +53,7 @@ class Channel:
     connect: Callable[[], None]
     #: The engine's C++, if the group is to take the compiled path.
     compiled: ModuleType | None = None
-    lane: Lane | None = None
+    queue: WorkQueue | None = None
 
     def __init__(self, executor: Executor, recorder: Recorder, callbacks: Callbacks, timeout: float) -> None:
         self.executor, self.health, self.declaration = executor, executor.health, executor.declaration
@@ -64,7 +64,7 @@ class Channel:
         self._weight = 0
         self.connecting = threading.Lock()
         self._streams: dict[tuple[torch.device, bool], Streams | None] = {}
-        #: Its calls, for the ranks to compare afterwards. A lane keeps the log in place of this.
+        #: Its calls, for the ranks to compare afterwards. A queue keeps the log in place of this.
         self._log: deque[bytes] = deque()
         executor.quieten = self._quieten
 
@@ -87,17 +87,17 @@ class Channel:
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds
-        if lane := self.executor.lane:
-            lane.set_timeout(seconds)
+        if queue := self.executor.queue:
+            queue.set_timeout(seconds)
 
     def unfinished(self) -> list[Operation]:
-        return [*(lane.unfinished() if (lane := self.lane) else ()), *list(self.executor.pending)]
+        return [*(queue.unfinished() if (queue := self.queue) else ()), *list(self.executor.pending)]
 
     def running(self) -> list[Record]:
         """Return the operations whose time is running."""
         return [
             *filter(None, (streams.oldest() for streams in self._all_streams())),
-            *(lane.running() if (lane := self.lane) else ()),
+            *(queue.running() if (queue := self.queue) else ()),
             *self.executor.running(),
         ]
 
@@ -131,7 +131,7 @@ class Channel:
 
     def take_log(self) -> bytes:
         own = b"".join([self._log.popleft() for _ in range(len(self._log))])
-        return own + (lane.take_log() if (lane := self.executor.lane) else b"")
+        return own + (queue.take_log() if (queue := self.executor.queue) else b"")
 
     def fail_pending(self) -> None:
         try:
@@ -154,7 +154,7 @@ class Channel:
         patience = GRACE_SECONDS if self._capabilities.abort else _HOPELESS_SECONDS
         timeout = patience if self.is_blocked() else GRACE_SECONDS
         is_free = self.executor.stop(timeout)
-        is_free &= self._close_lane(timeout)
+        is_free &= self._close_queue(timeout)
         # Until an aborted call has left its stream it may use its tensors, and its Communicator.
         _wait_for_device([streams.retire for streams in self._all_streams()], patience)
         is_free &= all(streams.end_within(patience) for streams in self._all_streams())
@@ -175,29 +175,29 @@ class Channel:
             )
         return self._streams[key]
 
-    def _open_lane(self, history: History, judge: Judge | None = None) -> Lane | None:
-        """Return the lane, if the channel can have one. A caller opens it, since it takes over the count."""
+    def _open_queue(self, history: History, judge: Judge | None = None) -> WorkQueue | None:
+        """Return the queue, if the channel can have one. A caller opens it, since it takes over the count."""
         with self.health.lock:
-            if self.lane or self.compiled is None or self.health.failure is not None:
-                return self.lane
+            if self.queue or self.compiled is None or self.health.failure is not None:
+                return self.queue
             transport, executor = self.transports[0], self.executor
             if (calls := transport.compiled_calls) is None:
                 return None
-            # A lane starts concurrent calls on the caller's thread.
+            # A queue starts concurrent calls on the caller's thread.
             is_plain_host = transport.is_on_host and calls.stream is None
             if not executor.is_concurrent or (is_plain_host and not calls.may_block):
-                self.lane = Lane(self.compiled, executor, transport, history, judge)
-                executor.lane = self.lane.native
+                self.queue = WorkQueue(self.compiled, executor, transport, history, judge)
+                executor.queue = self.queue.native
                 self.set_timeout(self.timeout)
-            return self.lane
+            return self.queue
 
-    def _close_lane(self, timeout: float) -> bool:
+    def _close_queue(self, timeout: float) -> bool:
         """Return whether none of its calls is still running."""
-        lane, self.lane, self.executor.lane = self.lane, None, None
-        return lane is None or lane.stop(timeout)
+        queue, self.queue, self.executor.queue = self.queue, None, None
+        return queue is None or queue.stop(timeout)
 
     def _note_for_later(self, header: bytes, number: int) -> None:
-        (lane.log if (lane := self.executor.lane) else self._log.append)(ENTRY.pack(header, number))
+        (queue.log if (queue := self.executor.queue) else self._log.append)(ENTRY.pack(header, number))
 
     def _quieten(self) -> None:
         self.health.wait_for_stop()

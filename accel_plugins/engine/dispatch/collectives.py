@@ -17,12 +17,12 @@ from accel_plugins.engine.dispatch.channel import Channel, is_plain
 from accel_plugins.engine.execution import callbacks
 from accel_plugins.engine.execution.executor import MAX_BACKLOG
 from accel_plugins.engine.execution.interpreter import Program, interpret
-from accel_plugins.engine.execution.lane import Planned
 from accel_plugins.engine.execution.lowering import lower
 from accel_plugins.engine.execution.operation import Operation, Stamps
 from accel_plugins.engine.execution.route import Route
 from accel_plugins.engine.execution.sequential import SequentialExecutor
-from accel_plugins.engine.execution.streams import Flight, Streams
+from accel_plugins.engine.execution.streams import DeviceWork, Streams
+from accel_plugins.engine.execution.work_queue import Planned
 from accel_plugins.engine.planning import arguments, forms
 from accel_plugins.engine.planning.layout import Layout
 from accel_plugins.engine.supervision import tracing
@@ -38,7 +38,7 @@ class Plan:
     :param reads: The slots of the tensors whose values it needs. ``writes`` are those that it changes.
     :param guard: If there is one, ``run`` is its own, and first compares the ranks' calls.
     :param only_queues: ``run`` only queues work on a stream, so an async call can make it on its own thread.
-    :param steps: The route itself, where a lane may run it.
+    :param steps: The route itself, where a queue may run it.
     :param logged: Its header, if the ranks compare their calls afterwards.
     """
 
@@ -84,7 +84,7 @@ class CollectiveChannel(Channel):
         """Plan a call, and return its compiled program: False if it needs Python, or ``None`` for not now."""
         if self.health.failure is not None or self.early_barrier or not self.transports:
             return None
-        if (lane := self._open_lane(self.recorder.collectives, self._judge)) is None:
+        if (queue := self._open_queue(self.recorder.collectives, self._judge)) is None:
             return False
         key = (name, reduction, root, None, len(outputs), *_specs([*outputs, *inputs]))
         plan: Plan = self._plans.get(key) or self._plan(key)
@@ -98,7 +98,7 @@ class CollectiveChannel(Channel):
         if plan.steps is None or (lowered := lower(plan.steps, transports[0], header)) is None:
             return False
         planned = Planned(plan.call, plan.route)
-        return lane.program(planned, lowered._replace(logged=plan.logged), plan.streams, make_work)
+        return queue.program(planned, lowered._replace(logged=plan.logged), plan.streams, make_work)
 
     def call(
         self,
@@ -196,9 +196,9 @@ class CollectiveChannel(Channel):
 
     def _submit(self, plan: Plan, operation: Operation, job: Callable[[], None]) -> None:
         if plan.streams is not None:
-            operation.flight = Flight(plan.streams, operation.records, operation.release)
+            operation.device_work = DeviceWork(plan.streams, operation.records, operation.release)
             operation.is_queued_at_once = self._capabilities.stream_ordered and plan.call.name != "barrier"
-            job = plan.streams.on_side_stream(operation.flight)(job)
+            job = plan.streams.on_side_stream(operation.device_work)(job)
         operation.job = job
         self.executor.submit(operation, may_start_here=plan.only_queues)
         if self.health.failure is not None:

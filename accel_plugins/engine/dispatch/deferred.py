@@ -15,11 +15,11 @@ from accel_plugins.engine.dispatch.headers import HEADER_BYTES, Header, MessageH
 from accel_plugins.engine.dispatch.listing import listing, share_of_listing
 from accel_plugins.engine.stores import poll, read_existing
 from accel_plugins.engine.supervision.health import Mismatch
-from accel_plugins.engine.supervision.pulse import Seat
+from accel_plugins.engine.supervision.heartbeat import Participant
 from accel_plugins.engine.supervision.recorder import History
 from accel_plugins.mailbox import Mailbox
 
-#: A header, and a collective's sequence number or a message's tag. ``csrc/lane.h`` writes these too.
+#: A header, and a collective's sequence number or a message's tag. ``csrc/work_queue.h`` writes these too.
 ENTRY = struct.Struct(f"={HEADER_BYTES}sq")
 _CHILDREN = 16
 #: How long a rank that has found a mismatch waits for the others' calls, to show them.
@@ -172,15 +172,15 @@ class DeferredCheck:
 
     def __init__(
         self,
-        seat: Seat,
+        participant: Participant,
         token: str,
         rank: int,
         global_ranks: Sequence[int],
         history: History,
         logs: Sequence[Log],
     ) -> None:
-        store = seat.part_of_store(f"{token}/calls")
-        self._seat, self._logs, self._next_look = seat, logs, 0.0
+        store = participant.part_of_store(f"{token}/calls")
+        self._participant, self._logs, self._next_look = participant, logs, 0.0
         self._parts: Sequence[_Collectives | _Messages] = (
             _Collectives(store, rank, global_ranks, history),
             _Messages(store, rank, global_ranks),
@@ -193,7 +193,7 @@ class DeferredCheck:
         :raises Mismatch: If calls differ.
         """
         if (now := time.monotonic()) >= self._next_look:
-            self._next_look = now + self._seat.period / 3
+            self._next_look = now + self._participant.period / 3
             self._step()
 
     def settle(self, gives_up: Callable[[], bool]) -> None:
@@ -203,7 +203,7 @@ class DeferredCheck:
     def _step(self) -> bool:
         """Return whether nothing is left to compare."""
         with self._lock:
-            is_possible = not self._seat.is_store_gone()
+            is_possible = not self._participant.is_store_gone()
             for part, log in zip(self._parts, self._logs, strict=True):
                 entries = ENTRY.iter_unpack(log())
                 if is_possible:

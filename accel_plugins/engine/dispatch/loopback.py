@@ -45,8 +45,8 @@ class Loopback:
     def _deliver(self, send: Operation, values: Tensor, receive: Operation, tensor: Tensor) -> None:
         if (values.dtype, values.numel()) == (tensor.dtype, tensor.numel()):
             with torch.inference_mode(tensor.is_inference()), _on_its_stream(receive):
-                if send.flight is not None:
-                    send.flight.order_caller()  # the receive may be on another device
+                if send.device_work is not None:
+                    send.device_work.order_caller()  # the receive may be on another device
                 self._limits.write(tensor, values)
             receive.source = receive.records[0].call.peer
             receive.finish()
@@ -66,5 +66,7 @@ class Loopback:
 
 
 def _on_its_stream(operation: Operation) -> contextlib.AbstractContextManager[None]:
-    flight = operation.flight
-    return contextlib.nullcontext() if flight is None else flight.streams.on_side_stream(flight)
+    device_work = operation.device_work
+    return (
+        contextlib.nullcontext() if device_work is None else device_work.streams.on_side_stream(device_work)
+    )

@@ -17,11 +17,11 @@ from accel_plugins.engine.dispatch.envelopes import Envelopes
 from accel_plugins.engine.dispatch.headers import MessageHeader
 from accel_plugins.engine.dispatch.loopback import Loopback
 from accel_plugins.engine.execution.executor import MAX_BACKLOG
-from accel_plugins.engine.execution.lane import Planned
 from accel_plugins.engine.execution.lowering import lower_message
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.execution.pins import pinned
-from accel_plugins.engine.execution.streams import Flight
+from accel_plugins.engine.execution.streams import DeviceWork
+from accel_plugins.engine.execution.work_queue import Planned
 from accel_plugins.engine.planning import arguments
 from accel_plugins.engine.planning.layout import Layout
 from accel_plugins.engine.supervision import tracing
@@ -82,9 +82,9 @@ class MessageChannel(Channel):
         """Plan a call, and return its compiled program: False if it needs Python, or ``None`` for not now."""
         if self.health.failure is not None or not (transports := self.transports):
             return None
-        lane = None if self.has_envelopes else self._open_lane(self.recorder.messages)
+        queue = None if self.has_envelopes else self._open_queue(self.recorder.messages)
         if (
-            lane is None
+            queue is None
             or peer in (self._own.rank, -1)
             or peer not in self._places
             or (tag and self._capabilities.max_tag)
@@ -100,7 +100,7 @@ class MessageChannel(Channel):
             return False
         logged = bytes(MessageHeader.of(call)) if self.compares_later else b""
         lowered = lowered._replace(copies_input=self._is_copied(call, tensor), logged=logged)
-        return lane.program(Planned(call, self._route), lowered, self.streams(tensor.device), make_work)
+        return queue.program(Planned(call, self._route), lowered, self.streams(tensor.device), make_work)
 
     def running(self) -> list[Record]:
         oldest = first(self._loopback.pending)
@@ -208,7 +208,7 @@ class MessageChannel(Channel):
     def _post_to_self(self, operation: Operation, tensor: Tensor) -> None:
         alias = pinned(tensor, operation, writes=bool(operation.records[0].call.outputs))
         if streams := self.streams(tensor.device, to_self=True):
-            operation.flight = Flight(streams, operation.records, operation.release)
+            operation.device_work = DeviceWork(streams, operation.records, operation.release)
         self._loopback.post(operation, alias)
 
     def _submit(self, operation: Operation, tensors: Sequence[Tensor]) -> None:
@@ -236,7 +236,7 @@ class MessageChannel(Channel):
             return
         streams = None if tensors[0].is_cpu else self.streams(device)
         if streams is not None:
-            operation.flight = Flight(streams, operation.records, operation.release)
+            operation.device_work = DeviceWork(streams, operation.records, operation.release)
         if not self.runs_in_order:
             operation.job = self._delivery(operation, sends, recvs).start
             self.executor.submit(operation, may_start_here=streams is None)
@@ -247,7 +247,9 @@ class MessageChannel(Channel):
                 self.connect()
             self._delivery(operation, sends, recvs).run()
 
-        operation.job = streams.on_side_stream(operation.flight)(run) if streams and operation.flight else run
+        operation.job = (
+            streams.on_side_stream(operation.device_work)(run) if streams and operation.device_work else run
+        )
         if (
             streams
             and transport
@@ -262,8 +264,8 @@ class MessageChannel(Channel):
         delivery = Delivery(
             operation, sends, recvs, self.transports[0], self._own.limits, self._envelopes, self._members
         )
-        if (flight := operation.flight) and not self.runs_in_order:
-            delivery.on_stream = functools.partial(flight.streams.on_side_stream, flight)
+        if (device_work := operation.device_work) and not self.runs_in_order:
+            delivery.on_stream = functools.partial(device_work.streams.on_side_stream, device_work)
         return delivery
 
     def _plan(self, key: tuple[Any, ...]) -> Call:

@@ -36,8 +36,8 @@ class Executor:
         self.pending: OrderedDict[Operation, None] = OrderedDict()
         #: Its channel sets this.
         self.quieten: Callable[[], None] = lambda: None
-        #: The C++ half of the channel's lane, whose calls came before any that are pending here.
-        self.lane: Any = None
+        #: The C++ half of the channel's queue, whose calls came before any that are pending here.
+        self.queue: Any = None
         self._turn = threading.RLock()
         self._worker = Worker(name, devices.make_current, health.fail_in_thread)
 
@@ -50,7 +50,7 @@ class Executor:
         raise NotImplementedError
 
     def backlog(self) -> int:
-        return len(self.pending) + (lane.backlog() if (lane := self.lane) else 0)
+        return len(self.pending) + (queue.backlog() if (queue := self.queue) else 0)
 
     def is_blocked(self) -> bool:
         """Say whether a call has not returned. A mere handle doesn't count."""
@@ -73,8 +73,8 @@ class Executor:
             timeout=_QUIET_SECONDS
         ):
             self._turn.release()
-        if lane := self.lane:
-            lane.wait_until_quiet(_QUIET_SECONDS)
+        if queue := self.queue:
+            queue.wait_until_quiet(_QUIET_SECONDS)
 
     def fail_pending(self) -> None:
         if self.backlog():
@@ -82,8 +82,8 @@ class Executor:
         for operation in list(self.pending):
             operation.finish(self.health.error(operation.records[0]))
             self.pending.pop(operation, None)
-        if lane := self.lane:
-            lane.fail_pending()
+        if queue := self.queue:
+            queue.fail_pending()
 
     def stop(self, timeout: float) -> bool:
         """End the worker of a group that has stopped. Return whether no call is still running."""

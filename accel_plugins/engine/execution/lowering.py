@@ -23,7 +23,7 @@ class Lowered(NamedTuple):
     writes: Sequence[int] = ()
     apart: Sequence[int] = ()
     copies_input: bool = False
-    #: What the lane logs for each call, if the ranks compare theirs afterwards.
+    #: What the queue logs for each call, if the ranks compare theirs afterwards.
     logged: bytes = b""
 
 

@@ -14,7 +14,7 @@ from torch.distributed import DistBackendError
 from accel_plugins.communicator import Handle
 from accel_plugins.engine.execution.pins import Pin, can_abandon, pinned
 from accel_plugins.engine.execution.private_copy import PrivateCopy
-from accel_plugins.engine.execution.streams import Flight
+from accel_plugins.engine.execution.streams import DeviceWork
 from accel_plugins.engine.supervision.health import Health, unraised
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import Abandoned, Latch, call_with_timeout
@@ -50,7 +50,7 @@ class Operation(Latch):
     __slots__ = (
         "_listeners",
         "_outcomes",
-        "flight",
+        "device_work",
         "handle",
         "has_lost_output",
         "is_abandoned",
@@ -69,7 +69,7 @@ class Operation(Latch):
         self.owner, self.records, self.outputs, self.stamp = owner, records, outputs, Stamps.take()
         self.job: Job | None = None
         self.handle: Handle | None = None
-        self.flight: Flight | None = None
+        self.device_work: DeviceWork | None = None
         self.pins: list[Pin | PrivateCopy] = []
         self.has_lost_output = self.is_abandoned = False
         #: A stream-ordered library only queues it, so its callbacks need not wait for the data.
@@ -104,11 +104,11 @@ class Operation(Latch):
         outcomes.append(None if error is None else unraised(error))
         if outcomes[0] is not None and owner.health.failure is not None:
             self.is_abandoned = not owner.declaration.can_be_stopped
-        is_on_stream = self.flight is not None and self.flight.end is not None
+        is_on_stream = self.device_work is not None and self.device_work.end is not None
         in_use = self.job, self.handle, self.pins, self.outputs
         if not is_on_stream:
             self.release()
-        elif self.flight.is_captured:  # type: ignore[union-attr]
+        elif self.device_work.is_captured:  # type: ignore[union-attr]
             self._unpin()  # nothing would tell when to
         if outcomes[0] is None and self.has_lost_output:
             outcomes[0] = DistBackendError(
@@ -134,8 +134,8 @@ class Operation(Latch):
         self.job = self.handle = None
         if self.pins:
             self._unpin()
-        if self.flight is not None:
-            self.flight.release = None
+        if self.device_work is not None:
+            self.device_work.release = None
 
     def error(self) -> BaseException | None:
         """Return a new exception if the operation has failed."""
@@ -148,7 +148,9 @@ class Operation(Latch):
             self._tell_listeners()
 
     def is_completed(self) -> bool:
-        return self.done and (self._outcomes[0] is not None or self.flight is None or self.flight.has_ended())
+        return self.done and (
+            self._outcomes[0] is not None or self.device_work is None or self.device_work.has_ended()
+        )
 
     def join(self, deadline: float | None = None) -> None:
         """Block until the operation is done, however it ends, or until the deadline."""
@@ -185,30 +187,30 @@ class Operation(Latch):
             raise self._expired(timeout)
         if self._outcomes[0] is not None:
             raise unraised(self._outcomes[0])
-        if (flight := self.flight) is not None and flight.end is not None:
-            if deadline is not None and not flight.has_ended():
+        if (device_work := self.device_work) is not None and device_work.end is not None:
+            if deadline is not None and not device_work.has_ended():
                 with contextlib.suppress(Abandoned):
-                    call_with_timeout("wait", flight.synchronize, max(deadline - time.monotonic(), 0))
-                if not flight.has_ended():
+                    call_with_timeout("wait", device_work.synchronize, max(deadline - time.monotonic(), 0))
+                if not device_work.has_ended():
                     raise self._expired(timeout)
-            if self.owner.health.failure is not None and not self._is_known_good(flight):
+            if self.owner.health.failure is not None and not self._is_known_good(device_work):
                 raise self.owner.health.error(self.records[0])
-            flight.order_caller()
+            device_work.order_caller()
             self.note_wait()
 
     def note_wait(self) -> None:
         """The program has waited for it, though it may still be on its stream."""
         for record in self.records:
             was_owed, record.is_awaited = record.is_owed, True
-            if self.flight is not None and record.finished and not was_owed:
-                self.flight.streams.note_ended([record])
+            if self.device_work is not None and record.finished and not was_owed:
+                self.device_work.streams.note_ended([record])
         for pin in self.pins:
             pin.allow_resizing()
 
-    def _is_known_good(self, flight: Flight) -> bool:
+    def _is_known_good(self, device_work: DeviceWork) -> bool:
         """A failed kernel leaves its stream too. Of any but a receive, the group answers for that."""
         record, health = self.records[0], self.owner.health
-        is_unconfirmed = record.finished > flight.streams.confirmed_at and health.kind != "SUCCESS"
+        is_unconfirmed = record.finished > device_work.streams.confirmed_at and health.kind != "SUCCESS"
         return bool(record.finished) and (record.is_owed or health.is_reported or not is_unconfirmed)
 
     def _unpin(self) -> None:

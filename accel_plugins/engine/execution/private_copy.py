@@ -9,14 +9,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from accel_plugins.engine.execution.streams import Flight
+from accel_plugins.engine.execution.streams import DeviceWork
 from accel_plugins.engine.transport.tensors import DeviceLimits
 
 
 class User(Protocol):
     """What a private copy needs of an operation."""
 
-    flight: Flight | None
+    device_work: DeviceWork | None
 
     def has_failed(self) -> bool: ...
 
@@ -51,4 +51,8 @@ class PrivateCopy:
 
 
 def _on_its_stream(user: User) -> contextlib.AbstractContextManager[None]:
-    return user.flight.streams.on_side_stream(user.flight) if user.flight else contextlib.nullcontext()
+    return (
+        user.device_work.streams.on_side_stream(user.device_work)
+        if user.device_work
+        else contextlib.nullcontext()
+    )

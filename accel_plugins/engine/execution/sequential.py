@@ -34,14 +34,14 @@ class SequentialExecutor(Executor):
         """Run an operation to its end on this thread."""
         try:
             with self._turn:
-                if (lane := self.lane) is None:
+                if (queue := self.queue) is None:
                     self.run_in_turn(record, job, *arguments)
                     return
                 try:
-                    lane.hold()
+                    queue.hold()
                     self.run_in_turn(record, job, *arguments)
                 finally:
-                    lane.let_go()
+                    queue.let_go()
         except BaseException:
             if self.health.failure is not None:
                 self.quieten()

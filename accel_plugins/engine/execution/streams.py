@@ -28,7 +28,7 @@ class CompiledStreams(Protocol):
     def count_ended(self) -> int: ...
 
 
-class Flight:
+class DeviceWork:
     """An operation's passage through the device: the event that it follows, and the one that ends it.
 
     :param release: Lets go of its tensors.
@@ -61,9 +61,9 @@ class Flight:
             stream = torch.accelerator.current_stream(self.streams.device)
             self.end.wait(stream)
             if stream == self.origin:
-                self.land()  # whatever reuses the tensors' memory is now queued behind the operation
+                self.release_tensors()  # whatever reuses their memory is now queued behind the operation
 
-    def land(self) -> None:
+    def release_tensors(self) -> None:
         release, self.release = self.release, None
         if release is not None:
             release()
@@ -81,7 +81,7 @@ class Streams:
         self.compiled: CompiledStreams | None = None
         self.side = torch.Stream(device, priority=priority)
         self._last_in_python: torch.Event | None = None
-        self._flights: deque[Flight] = deque()
+        self._device_works: deque[DeviceWork] = deque()
         self._kept: deque[tuple[torch.Event, object]] = deque()
         self._sweeping = threading.RLock()
         #: How many calls had ended before the Communicator last said that all is well, and when that was.
@@ -98,9 +98,9 @@ class Streams:
         if (last := self._last) is not None:
             last.wait(torch.accelerator.current_stream(self.device))
 
-    def watch(self, flight: Flight) -> None:
-        """Land a flight once it has ended."""
-        self._flights.append(flight)
+    def watch(self, device_work: DeviceWork) -> None:
+        """Release its tensors once it has ended."""
+        self._device_works.append(device_work)
 
     @contextlib.contextmanager
     def on_caller_stream(self, records: Sequence[Record]) -> Iterator[None]:
@@ -108,42 +108,42 @@ class Streams:
         if not self.is_ordered:
             yield
             return
-        flight = Flight(self, records, None)
-        if flight.is_captured:  # it may wait only for what is in the same capture
+        device_work = DeviceWork(self, records, None)
+        if device_work.is_captured:  # it may wait only for what is in the same capture
             with _current(self.side):
                 is_side_captured = devices.is_capturing(self.device)
             if is_side_captured:
-                flight.origin.wait_stream(self.side)
+                device_work.origin.wait_stream(self.side)
         else:
             self.follow_last()
         yield
         for record in records:
             record.is_awaited = True
-        self._queued(flight, flight.origin)
+        self._queued(device_work, device_work.origin)
 
     @contextlib.contextmanager
-    def on_side_stream(self, flight: Flight, is_last: bool = True) -> Iterator[None]:
+    def on_side_stream(self, device_work: DeviceWork, is_last: bool = True) -> Iterator[None]:
         """Run a call behind whatever its caller had queued, and behind the channel's earlier calls.
 
-        :param is_last: Nothing more of the flight will be queued. Until then it must not seem to have ended.
+        :param is_last: Nothing more of it will be queued. Until then it must not seem to have ended.
         """
         with _current(self.side):
-            self.side.wait_event(flight.ready)
-            if not flight.is_captured:
+            self.side.wait_event(device_work.ready)
+            if not device_work.is_captured:
                 self.follow_last()
             yield
             if not self.is_ordered:
                 self.side.synchronize()
             elif is_last:
-                self._queued(flight, self.side)
+                self._queued(device_work, self.side)
 
-    def behind(self, flights: Sequence[Flight]) -> contextlib.AbstractContextManager[None]:
+    def behind(self, device_works: Sequence[DeviceWork]) -> contextlib.AbstractContextManager[None]:
         """Make a stream current that waits for these operations, and for no later one."""
         devices.make_current(self.device)
-        ends = [flight.end for flight in flights if flight.end is not None]
+        ends = [device_work.end for device_work in device_works if device_work.end is not None]
         stream = (
             self.side
-            if flights[0].is_captured or all(end is self._last for end in ends)
+            if device_works[0].is_captured or all(end is self._last for end in ends)
             else torch.Stream(self.device)
         )
         for end in ends:
@@ -162,20 +162,20 @@ class Streams:
         with self._sweeping:
             while self._kept and self._kept[0][0].query():
                 self._kept.popleft()
-            while self._flights and self._flights[0].has_ended():
-                ended = self._flights.popleft()
+            while self._device_works and self._device_works[0].has_ended():
+                ended = self._device_works.popleft()
                 self.note_ended(ended.records)
-                ended.land()
+                ended.release_tensors()
                 # An aborted kernel leaves its stream just as a successful one does.
                 if self._health.failure is None:
                     for record in ended.records:
                         record.finished = time.monotonic()
-            own = self._flights[0].records[0] if self._flights else None
+            own = self._device_works[0].records[0] if self._device_works else None
         return compiled if own is None or (compiled and compiled.seq < own.seq) else own
 
     def unfinished(self) -> list[Record]:
         self.oldest()
-        own = [record for flight in self._flights.copy() for record in flight.records]
+        own = [record for device_work in self._device_works.copy() for record in device_work.records]
         return own + (self.compiled.unfinished() if self.compiled else [])
 
     def note_ended(self, records: Sequence[Record]) -> None:
@@ -218,18 +218,18 @@ class Streams:
                 return True
         return False
 
-    def _queued(self, flight: Flight, stream: torch.Stream) -> None:
-        flight.end = stream.record_event()
-        if flight.is_captured:  # no timeout applies, since nobody knows when it will be replayed
+    def _queued(self, device_work: DeviceWork, stream: torch.Stream) -> None:
+        device_work.end = stream.record_event()
+        if device_work.is_captured:  # no timeout applies, since nobody knows when it will be replayed
             self._has_captured = True
-            for record in flight.records:
+            for record in device_work.records:
                 record.finished = time.monotonic()
         else:
-            self._last_in_python = flight.end
+            self._last_in_python = device_work.end
             if self.compiled:
                 self.compiled.note_call_in_python()
             self.oldest()
-            self.watch(flight)
+            self.watch(device_work)
 
 
 @contextlib.contextmanager

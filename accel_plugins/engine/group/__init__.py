@@ -1,4 +1,4 @@
 """A group's members and its life: it is made from a store, a rank and a size, and never changed.
 
-It connects the other rooms to each other, and may import them all. It reads none of torch's global state.
+It connects the other layers to each other, and may import them all. It reads none of torch's global state.
 """

@@ -22,7 +22,7 @@ from accel_plugins.engine.group.device import DeviceChoice
 from accel_plugins.engine.group.interruptible import InterruptibleStore
 from accel_plugins.engine.planning.layout import Layout
 from accel_plugins.engine.stores import missing_keys, poll, read_existing
-from accel_plugins.engine.supervision import pulse
+from accel_plugins.engine.supervision import heartbeat
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.threads import Abandoned, call_with_timeout
 from accel_plugins.engine.transport import devices
@@ -40,13 +40,13 @@ class Note(NamedTuple):
     """What a rank tells the others when they meet.
 
     :param is_eager: It wants every Communicator made at once.
-    :param seat: The name under which it answers a roll call.
+    :param participant: The name under which it answers a liveness probe.
     """
 
     island: str
     has_chosen: bool
     is_eager: bool
-    seat: str
+    participant: str
     check_setting: bool | None
 
 
@@ -78,7 +78,7 @@ class Connector:
         info: GroupInfo,
         health: Health,
         choice: DeviceChoice,
-        seat: pulse.Seat,
+        participant: heartbeat.Participant,
         token: str,
         notes: Sequence[Note],
         is_called_off: Callable[[], bool],
@@ -86,7 +86,7 @@ class Connector:
         self._layout, self._health, self.choice = layout, health, choice
         self._has_stopped = lambda: health.failure is not None or is_called_off()
         self._info = replace(info, store=None)  # type: ignore[arg-type]
-        self._seat, self._token, self._notes = seat, token, notes
+        self._participant, self._token, self._notes = participant, token, notes
         #: Some Communicator is left to a call.
         self.is_lazy = False
         #: For each connection that is being made, the group ranks that it waits for.
@@ -140,21 +140,29 @@ class Connector:
 
     def look(self) -> None:
         """Raise if a rank that a connection is waiting for has failed, ended or left the group."""
-        if not self._awaited or (now := time.monotonic()) < self._next_look or self._seat.is_store_gone():
+        if (
+            not self._awaited
+            or (now := time.monotonic()) < self._next_look
+            or self._participant.is_store_gone()
+        ):
             return
-        self._next_look = now + self._seat.period
+        self._next_look = now + self._participant.period
         ranks = {rank for each in list(self._awaited.values()) for rank in each}
-        seats = {rank: self._notes[rank].seat for rank in ranks}
-        keys = {*map(self._left_key, ranks), *map(pulse.answer_key, seats.values())}
+        participants = {rank: self._notes[rank].participant for rank in ranks}
+        keys = {*map(self._left_key, ranks), *map(heartbeat.answer_key, participants.values())}
         try:
-            found = read_existing(self._seat.store, sorted(keys))
+            found = read_existing(self._participant.store, sorted(keys))
         except RuntimeError:  # the connection itself will say that the store has failed
             return
         if failure := self._health.peer_failure():
             raise ConnectionError(f"connecting was abandoned by {failure}")
-        for rank, seat in seats.items():
+        for rank, participant in participants.items():
             has_left = self._left_key(rank) in found
-            is_gone = has_left or pulse.read_answer(found.get(pulse.answer_key(seat)), seat).state == "ended"
+            is_gone = (
+                has_left
+                or heartbeat.read_answer(found.get(heartbeat.answer_key(participant)), participant).state
+                == "ended"
+            )
             if is_gone and now - self._seen_gone.setdefault(rank, now) > _LEAVING_SECONDS:
                 deed = "destroyed or aborted the group" if has_left else "died"
                 raise ConnectionError(f"rank {self._info.global_ranks[rank]} has {deed}")
@@ -162,7 +170,7 @@ class Connector:
     def release(self) -> None:
         """Tell the others not to wait for this rank, and let a later group's device be chosen afresh."""
         if self.is_lazy:
-            self._seat.publish(self._left_key(self._info.rank))
+            self._participant.publish(self._left_key(self._info.rank))
         self.choice = DeviceChoice(self.choice.device)
 
     def _left_key(self, rank: int) -> str:
@@ -202,12 +210,12 @@ class Connector:
         return store
 
     def _part_of_store(self, name: str) -> Store:
-        if self._seat.is_store_gone():
+        if self._participant.is_store_gone():
             raise ConnectionError(
                 "the store is gone, and connecting needs it. With ACCEL_PLUGINS_EAGER=1 a group makes all "
                 "its connections at its start"
             )
-        return self._seat.part_of_store(f"{self._token}/{name}")
+        return self._participant.part_of_store(f"{self._token}/{name}")
 
     @contextlib.contextmanager
     def _awaiting(self, ranks: Sequence[int]) -> Iterator[None]:
@@ -270,7 +278,7 @@ class Connector:
         return replace(
             info,
             store=InterruptibleStore(store, info.size, self._has_stopped)
-            if pulse.is_shared(store)
+            if heartbeat.is_shared(store)
             else store,
             rank=declaration.rank,
             size=declaration.size,

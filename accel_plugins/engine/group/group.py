@@ -23,15 +23,15 @@ from accel_plugins.engine.dispatch.messages import Edge, MessageChannel
 from accel_plugins.engine.dispatch.switch import MessageSwitch
 from accel_plugins.engine.execution.callbacks import Callbacks
 from accel_plugins.engine.execution.concurrent import ConcurrentExecutor
-from accel_plugins.engine.execution.lane import compiled_module
 from accel_plugins.engine.execution.sequential import SequentialExecutor
+from accel_plugins.engine.execution.work_queue import compiled_module
 from accel_plugins.engine.group import ending, lifetime, rendezvous
 from accel_plugins.engine.group.connect import Connector, Note, goes_by_edges
 from accel_plugins.engine.group.device import DeviceChoice
 from accel_plugins.engine.planning.layout import Layout, among, island_name
 from accel_plugins.engine.supervision import dump
 from accel_plugins.engine.supervision.health import Health, log
-from accel_plugins.engine.supervision.pulse import Seat
+from accel_plugins.engine.supervision.heartbeat import Participant
 from accel_plugins.engine.supervision.recorder import Record, Recorder
 from accel_plugins.engine.supervision.watchdog import Watch
 from accel_plugins.engine.threads import Abandoned, call_with_timeout, is_programs_thread
@@ -50,7 +50,7 @@ class Group:
 
     A group without a name gets one that all its ranks share. A device without an index is found out.
 
-    :param seat: This rank's, if it has one already. It outlives the group, so the holder must leave it.
+    :param participant: This rank's, if it has one already. It outlives the group: its holder must leave it.
     :param is_called_off: Ends the wait for the other ranks early.
     """
 
@@ -68,7 +68,7 @@ class Group:
         plugin: Plugin,
         info: GroupInfo,
         world_size: int,
-        seat: Seat | None = None,
+        participant: Participant | None = None,
         is_called_off: Callable[[], bool] = lambda: False,
     ) -> None:
         self.plugin, self.world_size = plugin, world_size
@@ -77,12 +77,12 @@ class Group:
         timeout, start = info.timeout.total_seconds(), time.monotonic()
         choice = DeviceChoice.of(info.device)
         own = Declaration(plugin, info.rank, info.global_ranks, world_size, choice.device)
-        self.seat = seat or Seat(info.store, world_size)
+        self.participant = participant or Participant(info.store, world_size)
         note = Note(
             island_name(plugin),
             choice.has_chosen(),
             switches.connects_eagerly(),
-            self.seat.name,
+            self.participant.name,
             switches.check_setting(),
         )
         label = _label(plugin, info)
@@ -92,15 +92,15 @@ class Group:
         notes = [Note(*json.loads(each)) for each in meeting.notes]
         if len({each.check_setting for each in notes}) > 1:
             raise SetupError(f"{label}: set ACCEL_PLUGINS_CHECK alike on all ranks.")
-        self.seats, self.token = [each.seat for each in notes], meeting.token
-        self.seat.groups[self.token] = info.size
+        self.participants, self.token = [each.participant for each in notes], meeting.token
+        self.participant.groups[self.token] = info.size
         self._info = info = replace(info, name=info.name or meeting.token[:8])
         choice.begin(plugin, info.global_ranks[info.rank], world_size, any(each.has_chosen for each in notes))
         self._layout = layout = Layout(own, [each.island for each in notes])
         self.health = Health(_label(plugin, info), meeting.store, info.rank, info.global_ranks)
-        self.health.ledger = self.seat.part_of_store(self.token)
+        self.health.timeout_store = self.participant.part_of_store(self.token)
         self._connector = Connector(
-            layout, info, self.health, choice, self.seat, self.token, notes, is_called_off
+            layout, info, self.health, choice, self.participant, self.token, notes, is_called_off
         )
         self._build(notes)
         try:
@@ -206,7 +206,7 @@ class Group:
         if any(channel.compares_later for channel in self._channels):
             logs = self.collectives.take_log, lambda: b"".join(each.take_log() for each in self._channels[1:])
             self._deferred = DeferredCheck(
-                self.seat, self.token, info.rank, info.global_ranks, self.recorder.collectives, logs
+                self.participant, self.token, info.rank, info.global_ranks, self.recorder.collectives, logs
             )
         may_be_lazy = any(each.make_edge for each in carriers) or not any(each.has_chosen for each in notes)
         if self._deferred or may_be_lazy:
@@ -295,8 +295,8 @@ class Group:
         self._is_in_doubt &= health.kind != "SUCCESS"
         if self._is_in_doubt and not (health.is_reported or is_programs_thread()):
             self._warn_of_undefined_results()
-        for lane in filter(None, (channel.executor.lane for channel in self._channels)):
-            lane.stop()
+        for queue in filter(None, (channel.executor.queue for channel in self._channels)):
+            queue.stop()
         # At an orderly end, idle Communicators are left to `close`, so that peers see a goodbye and no death.
         channels = [
             each for each in reversed(self._channels) if health.kind != "SUCCESS" or each.is_blocked()

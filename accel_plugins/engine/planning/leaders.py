@@ -22,7 +22,7 @@ from accel_plugins.engine.transport.declaration import Declaration
 
 _CHUNK_BYTES = 1 << 20
 #: The most chunks in a round.
-_LANES = 8
+_STRIPES = 8
 #: Plans one chunk. It pauses once it has its memory, and again before and after the stage between islands.
 Stages = Iterator[None]
 
@@ -53,8 +53,8 @@ class Leaders:
             draft, island, None if island.supports("transfer") else among(wire, self._neighbours)
         )
         self._op = "sum" if reduction is None or reduction.op in ("avg", "premul_sum") else reduction.op
-        self._lanes = min(max(map(len, islands)), _LANES)
-        self._rooms: dict[int, Span] = {}
+        self._stripes = min(max(map(len, islands)), _STRIPES)
+        self._buffers: dict[int, Span] = {}
         self._declarations: dict[tuple[int, ...], Declaration] = {}
 
     def broadcast(self, tensor: Span, root: int) -> None:
@@ -86,7 +86,7 @@ class Leaders:
             leader, is_wanted = leaders[self._home], root in (None, self._rank)
             # Only a leader's values change, and those of a rank that gets the result may.
             is_in_place = not self._converts(chunk) and (is_wanted or self._rank != leader)
-            total = chunk if is_in_place or self._rank != leader else self._room(index, chunk, chunk.length)
+            total = chunk if is_in_place or self._rank != leader else self._buffer(index, chunk, chunk.length)
             yield
             if not is_in_place:
                 total = total if self._rank == leader else self._scratch(chunk, chunk.length)
@@ -111,7 +111,7 @@ class Leaders:
         def stages(index: int, chunk: Span) -> Stages:
             leaders, length = self._leaders(index), chunk.length * self._size
             leader, ours = leaders[self._home], chunk.length * len(self._neighbours)
-            held = self._room(index, chunk, length) if self._rank == leader else None
+            held = self._buffer(index, chunk, length) if self._rank == leader else None
             yield
             self._inside("gather", leader, held and held.part(0, ours), chunk)
             yield
@@ -131,7 +131,7 @@ class Leaders:
         def stages(index: int, chunk: Span) -> Stages:
             leaders, length = self._leaders(index), chunk.length * self._size
             leader, ours = leaders[self._home], chunk.length * len(self._neighbours)
-            held = self._room(index, chunk, length) if self._rank == leader else None
+            held = self._buffer(index, chunk, length) if self._rank == leader else None
             yield
             values = held or self._scratch(chunk, length)
             for place, part in self._places(input, chunk.start - output.start, values):
@@ -154,12 +154,12 @@ class Leaders:
 
     def _overlap(self, stages: Callable[[int, Span], Stages], chunks: Sequence[Span]) -> None:
         """All ranks take the chunks in one order, and an island's work waits for nothing outside it."""
-        draft, lanes = self._draft, self._lanes
+        draft, stripes = self._draft, self._stripes
         planned = list(itertools.starmap(stages, enumerate(chunks)))
         rounds = [
             [],
             [],
-            *(planned[start : start + lanes] for start in range(0, len(planned), lanes)),
+            *(planned[start : start + stripes] for start in range(0, len(planned), stripes)),
             [],
             [],
         ]
@@ -249,12 +249,12 @@ class Leaders:
     def _chunks(self, span: Span, nbytes: int) -> Sequence[Span]:
         return span.blocks(nbytes // self._wide.itemsize)
 
-    def _room(self, index: int, like: Span, length: int) -> Span:
+    def _buffer(self, index: int, like: Span, length: int) -> Span:
         """Return memory that lasts for the three rounds of a chunk's stages."""
-        # Only the last chunk is shorter, so a room's first user needs the most.
-        if (key := index % (3 * self._lanes)) not in self._rooms:
-            self._rooms[key] = self._scratch(like, length)
-        return self._rooms[key].part(0, length)
+        # Only the last chunk is shorter, so a buffer's first user needs the most.
+        if (key := index % (3 * self._stripes)) not in self._buffers:
+            self._buffers[key] = self._scratch(like, length)
+        return self._buffers[key].part(0, length)
 
     def _scratch(self, like: Span, length: int) -> Span:
         return self._draft.scratch(length, self._wide, like.buffer.device)

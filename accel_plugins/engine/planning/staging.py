@@ -104,27 +104,27 @@ class _Staging:
         """Two sets of buffers take turns. One set's results leave before its next chunk is copied in."""
         draft, device = self._draft, self._like.device
         first = len(draft.steps)
-        sets = [self._room(chunk) for chunk in chunks[:2]]
-        draft.steps[first:] = [Allocate(span.buffer, device) for room in sets for span in room if span]
-        for room, chunk in zip(sets, chunks, strict=False):
-            draft.steps.append(StartCopies(self._copies_in(room, chunk), device))
+        sets = [self._buffers(chunk) for chunk in chunks[:2]]
+        draft.steps[first:] = [Allocate(span.buffer, device) for buffers in sets for span in buffers if span]
+        for buffers, chunk in zip(sets, chunks, strict=False):
+            draft.steps.append(StartCopies(self._copies_in(buffers, chunk), device))
         allocated: dict[int, Buffer] = {}
         for number, chunk in enumerate(chunks):
-            room, first = sets[number % 2], len(draft.steps)
+            buffers, first = sets[number % 2], len(draft.steps)
             draft.steps.append(FinishCopies())
             with draft.temporary_scratch():
-                self._call(room, chunk)
+                self._call(buffers, chunk)
             self._keep_scratch(first, allocated)
-            copies = self._copies_out(room, chunk)
-            copies += self._copies_in(room, chunks[number + 2]) if number + 2 < len(chunks) else []
+            copies = self._copies_out(buffers, chunk)
+            copies += self._copies_in(buffers, chunks[number + 2]) if number + 2 < len(chunks) else []
             draft.steps.append(StartCopies(copies, device))
         draft.steps += [FinishCopies()] * len(sets)
 
     def _copied(self, chunk: Chunk) -> None:
-        room = self._room(chunk)
-        self._draft.steps += self._copies_in(room, chunk)
-        self._call(room, chunk)
-        self._draft.steps += self._copies_out(room, chunk)
+        buffers = self._buffers(chunk)
+        self._draft.steps += self._copies_in(buffers, chunk)
+        self._call(buffers, chunk)
+        self._draft.steps += self._copies_out(buffers, chunk)
 
     def _in_place(self, chunks: Sequence[Chunk]) -> None:
         """Plan each chunk as if its pieces lay side by side, and point the steps at where they really are."""
@@ -176,12 +176,12 @@ class _Staging:
             kept.append(step)
         self._draft.steps[first:] = kept
 
-    def _room(self, chunk: Chunk) -> list[Span | None]:
+    def _buffers(self, chunk: Chunk) -> list[Span | None]:
         dtype = self._like.dtype
         return [self._draft.scratch(_length(pieces), dtype, _HOST) if pieces else None for pieces in chunk]
 
-    def _call(self, room: Sequence[Span | None], chunk: Chunk) -> None:
-        spans = [span and span.part(0, _length(pieces)) for span, pieces in zip(room, chunk, strict=True)]
+    def _call(self, buffers: Sequence[Span | None], chunk: Chunk) -> None:
+        spans = [span and span.part(0, _length(pieces)) for span, pieces in zip(buffers, chunk, strict=True)]
         counts = [[piece.length for piece in pieces] for pieces in chunk]
         if self._op == "all_to_all_list":
             self._algorithm(*(span and span.parts(each) for span, each in zip(spans, counts, strict=True)))
@@ -190,12 +190,12 @@ class _Staging:
                 *spans, *(counts if self._op == "all_to_all_v" else self._arguments[len(spans) :])
             )
 
-    def _copies_in(self, room: Sequence[Span | None], chunk: Chunk) -> list[Copy]:
-        sides = zip(self._roles, room, chunk, strict=True)
+    def _copies_in(self, buffers: Sequence[Span | None], chunk: Chunk) -> list[Copy]:
+        sides = zip(self._roles, buffers, chunk, strict=True)
         return [Copy(*pair) for role, span, pieces in sides if role.reads for pair in _pairs(span, pieces)]
 
-    def _copies_out(self, room: Sequence[Span | None], chunk: Chunk) -> list[Copy]:
-        sides = zip(self._roles, room, chunk, strict=True)
+    def _copies_out(self, buffers: Sequence[Span | None], chunk: Chunk) -> list[Copy]:
+        sides = zip(self._roles, buffers, chunk, strict=True)
         return [
             Copy(*pair[::-1]) for role, span, pieces in sides if role.writes for pair in _pairs(span, pieces)
         ]
@@ -205,15 +205,15 @@ def _length(pieces: Sequence[Span]) -> int:
     return sum(piece.length for piece in pieces)
 
 
-def _pairs(room: Span | None, pieces: Sequence[Span]) -> list[tuple[Span, Span]]:
-    """Give each run of neighbouring pieces its place in ``room``."""
+def _pairs(buffer: Span | None, pieces: Sequence[Span]) -> list[tuple[Span, Span]]:
+    """Give each run of neighbouring pieces its place in ``buffer``."""
     runs: list[Span] = []
     for piece in pieces:
         if runs and (runs[-1].buffer, runs[-1].start + runs[-1].length) == (piece.buffer, piece.start):
             runs[-1] = runs[-1]._replace(length=runs[-1].length + piece.length)
         elif piece.length:
             runs.append(piece)
-    return list(zip(room.parts([run.length for run in runs]), runs, strict=True)) if room else []
+    return list(zip(buffer.parts([run.length for run in runs]), runs, strict=True)) if buffer else []
 
 
 class _SpansPieces(Exception):

@@ -61,15 +61,15 @@ class Health:
         #: In a forked child, where no thread would ever end what the parent has started.
         self.is_disowned = False
         #: The rank knows that the group has stopped, so it isn't absent for making no more calls.
-        self.is_excused = False
+        self.has_seen_failure = False
         #: The program has been given the failure, or has itself aborted the group.
         self.is_reported = False
         #: The program has said that it handles failures, so none ends the process.
         self.is_handled = False
         #: Calls that have ended were found to differ between the ranks.
         self.has_wrong_results = False
-        #: Where the group's roster looks for a timeout.
-        self.ledger: Store | None = None
+        #: Where the group's detector looks for a timeout.
+        self.timeout_store: Store | None = None
         self.owner: Owner | None = None
         #: The user's functions to call before a timeout or an error stops the group.
         self.abort_hooks: dict[int, Callable[[], None]] = {}
@@ -102,10 +102,10 @@ class Health:
             if self.kind != "SUCCESS" or self.failure is not None:
                 return
             text = f"{record} {what}" if record else what
-            self.is_excused |= record is not None
-            if kind == "TIMEOUT" and record and (ledger := self.ledger):
+            self.has_seen_failure |= record is not None
+            if kind == "TIMEOUT" and record and (timeout_store := self.timeout_store):
                 seq = 0 if record.call.is_p2p else record.seq
-                self._ask_store(lambda _: ledger.compare_set(TIMED_OUT_IN, "", str(seq)))
+                self._ask_store(lambda _: timeout_store.compare_set(TIMED_OUT_IN, "", str(seq)))
             details = "" if isinstance(cause, ValueError) else self.absentees(record)
             details += self._share(text) + _where_to_look(" ")
             self.kind = kind
@@ -161,7 +161,7 @@ class Health:
         """Let go of the store, since a file store is removed only with its last user."""
         if self._cause is not None:
             _without_frames(self._cause)  # a Communicator may have raised it again since
-        self._store = self.ledger = self.owner = None
+        self._store = self.timeout_store = self.owner = None
         self.abort_hooks = {}
 
     def mismatch_error(self, record: Record, mismatch: Mismatch) -> DistBackendError:

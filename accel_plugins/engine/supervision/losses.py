@@ -1,4 +1,4 @@
-"""Finds a group's lost ranks by a roll call, and has all survivors agree on them through the store."""
+"""Finds a group's lost ranks by a liveness probe, and has all survivors agree on them through the store."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch.distributed import DistBackendError, Store
 from accel_plugins.communicator import GroupInfo
 from accel_plugins.engine import switches
 from accel_plugins.engine.stores import read_existing
-from accel_plugins.engine.supervision import pulse
+from accel_plugins.engine.supervision import heartbeat
 from accel_plugins.engine.supervision.health import TIMED_OUT_IN
 from accel_plugins.engine.threads import Abandoned, call_with_timeout
 
@@ -26,7 +26,7 @@ _ANSWER_SECONDS = 1.5
 
 
 class Group(Protocol):
-    """What a roster needs of a group."""
+    """What a detector needs of a group."""
 
     token: str
     dead_ranks: frozenset[int]
@@ -39,14 +39,14 @@ class StoreLost(DistBackendError):
     """The store has failed, or doesn't answer."""
 
 
-class Roster:
+class FailureDetector:
     """Who a group's ranks are, and which of them are lost.
 
     The store holds a series of verdicts, each of which adds ranks to the one before. Every rank is given them
     in order, so a death between two ranks' questions doesn't make their answers differ.
 
-    :param token: Names the roster's part of the store.
-    :param seats: The name of each rank's seat.
+    :param token: Names the detector's part of the store.
+    :param participants: The name of each rank's participant.
     :param timeout: After this long, silence alone makes a rank lost.
     :param groups: Those that the ranks are in, one for each device.
     """
@@ -55,15 +55,15 @@ class Roster:
         self,
         label: str,
         token: str,
-        seat: pulse.Seat,
-        seats: Sequence[str],
+        participant: heartbeat.Participant,
+        participants: Sequence[str],
         timeout: float,
         groups: Sequence[Group] = (),
     ) -> None:
         self.timeout, self._groups = timeout, groups
-        self.label, self.seat, self.seats = label, seat, list(seats)
-        self.store, self._lock = seat.part_of_store(token), threading.RLock()
-        self.rank = self.seats.index(seat.name)
+        self.label, self.participant, self.participants = label, participant, list(participants)
+        self.store, self._lock = participant.part_of_store(token), threading.RLock()
+        self.rank = self.participants.index(participant.name)
         self._verdicts: list[list[int]] = []
         self._given = 0
 
@@ -76,7 +76,7 @@ class Roster:
 
         with self._lock:
             if not has_news():
-                self.report(self.call_roll(range(len(self.seats)), has_news, finds_absent=True))
+                self.report(self.probe(range(len(self.participants)), has_news, finds_absent=True))
             self._given = min(self._given + 1, len(self._verdicts))
             return list(self._verdicts[self._given - 1]) if self._given else []
 
@@ -96,7 +96,7 @@ class Roster:
                 first = self.ask(self.store.compare_set, self._next_key(), "", verdict)
                 self._verdicts.append(json.loads(first))
 
-    def call_roll(
+    def probe(
         self, ranks: Collection[int], is_needless: Callable[[], bool], finds_absent: bool = False
     ) -> list[int]:
         """Return those of the ranks that are gone and aren't known to be lost, or none if cut short.
@@ -107,11 +107,13 @@ class Roster:
         :param finds_absent: Also return those that have not come to a collective that timed out.
         """
         unsure, gone = set(ranks) - {self.rank, *self.known_lost()}, set()
-        timeouts = [self.ask(read_existing, ledger, [TIMED_OUT_IN]) for ledger in self._ledgers()]
+        timeouts = [
+            self.ask(read_existing, timeout_store, [TIMED_OUT_IN]) for timeout_store in self._timeout_stores()
+        ]
         needed = [int(each.get(TIMED_OUT_IN, 0)) * finds_absent for each in timeouts]
-        number, pause = self.ask(self.seat.store.add, pulse.ROLL_CALLS, 1), self.seat.period / 4
+        number, pause = self.ask(self.participant.store.add, heartbeat.PROBES, 1), self.participant.period / 4
         patience, start = (
-            max(switches.lost_seconds() or _ANSWER_SECONDS, 4 * self.seat.period),
+            max(switches.lost_seconds() or _ANSWER_SECONDS, 4 * self.participant.period),
             time.monotonic(),
         )
         # Only the pauses count, so a slow store or a loaded host gives the others more time too.
@@ -135,20 +137,20 @@ class Roster:
                     is_lost |= bool(is_overdue) and answer.state is None
                     is_known = is_late and (is_lost or answer.state == "running")
                     if is_known and is_lost:
-                        self.seat.missed[pulse.answer_key(self.seats[rank])] = number
+                        self.participant.missed[heartbeat.answer_key(self.participants[rank])] = number
                 if is_known:
                     unsure.remove(rank)
                     gone |= {rank} if is_lost else set()
             if any(answers[rank].heard >= number for rank in unsure):
-                self.ask(self.seat.store.add, pulse.ROLL_CALLS, 1)
+                self.ask(self.participant.store.add, heartbeat.PROBES, 1)
         return sorted(gone)
 
-    def _has_missed(self, rank: int, answer: pulse.Answer) -> bool:
-        """Say whether a rank has been silent since another group's roll call found it lost."""
-        return answer.heard < self.seat.missed.get(pulse.answer_key(self.seats[rank]), 0)
+    def _has_missed(self, rank: int, answer: heartbeat.Answer) -> bool:
+        """Say whether a rank has been silent since another group's liveness probe found it lost."""
+        return answer.heard < self.participant.missed.get(heartbeat.answer_key(self.participants[rank]), 0)
 
-    def _ledgers(self) -> list[Store]:
-        return [self.seat.part_of_store(group.token) for group in self._groups]
+    def _timeout_stores(self) -> list[Store]:
+        return [self.participant.part_of_store(group.token) for group in self._groups]
 
     def _seen_dying(self) -> set[int]:
         return {group.info.global_ranks.index(rank) for group in self._groups for rank in group.dead_ranks}
@@ -165,13 +167,14 @@ class Roster:
                 "rank 0. Restart the job, with the store in a process that is no rank."
             ) from None
 
-    def _answers(self, ranks: list[int]) -> dict[int, pulse.Answer]:
+    def _answers(self, ranks: list[int]) -> dict[int, heartbeat.Answer]:
         """Return the last answer of each rank's process."""
-        seats = {rank: self.seats[rank] for rank in ranks}
-        keys = sorted({pulse.answer_key(seat) for seat in seats.values()})
-        found = read_existing(self.seat.store, keys)
+        participants = {rank: self.participants[rank] for rank in ranks}
+        keys = sorted({heartbeat.answer_key(participant) for participant in participants.values()})
+        found = read_existing(self.participant.store, keys)
         return {
-            rank: pulse.read_answer(found.get(pulse.answer_key(seat)), seat) for rank, seat in seats.items()
+            rank: heartbeat.read_answer(found.get(heartbeat.answer_key(participant)), participant)
+            for rank, participant in participants.items()
         }
 
     def _next_key(self) -> str:

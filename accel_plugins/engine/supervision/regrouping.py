@@ -1,4 +1,4 @@
-"""Has some of a roster's ranks connect anew, so that either all of them succeed or all of them raise."""
+"""Has some of a detector's ranks connect anew, so that either all of them succeed or all of them raise."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import TypeVar
 from torch.distributed import DistBackendError, Store
 
 from accel_plugins.engine.stores import read_existing
-from accel_plugins.engine.supervision.losses import Roster, StoreLost
+from accel_plugins.engine.supervision.losses import FailureDetector, StoreLost
 from accel_plugins.engine.threads import start_daemon
 
 Made = TypeVar("Made")
@@ -25,17 +25,17 @@ class Regrouping:
 
     :param what: Its name in an error, such as "the shrink".
     :param store: Shared by the members, and by no other attempt.
-    :param members: Their ranks in ``roster``, by which errors name them.
+    :param members: Their ranks in ``detector``, by which errors name them.
     """
 
-    def __init__(self, what: str, store: Store, roster: Roster, members: Sequence[int]) -> None:
+    def __init__(self, what: str, store: Store, detector: FailureDetector, members: Sequence[int]) -> None:
         #: The attempt has come to nothing, so ``connect`` should give up.
         self.has_failed = False
-        self._what, self._store, self._roster, self._members = what, store, roster, members
+        self._what, self._store, self._detector, self._members = what, store, detector, members
 
     def run(self, connect: Callable[[], Made], discard: Callable[[Made], None], timeout: float) -> Made:
         """Call ``connect`` once all members are here, on a thread that can be abandoned if one dies."""
-        ask, deadline = self._roster.ask, time.monotonic() + timeout
+        ask, deadline = self._detector.ask, time.monotonic() + timeout
         made: Future[Made] = Future()
         try:
             ask(self._arrive)
@@ -47,27 +47,27 @@ class Regrouping:
         except BaseException as error:
             self._give_up(made, discard)
             if not isinstance(error, StoreLost):
-                self.call_off(f"rank {self._roster.rank} was interrupted.")
+                self.call_off(f"rank {self._detector.rank} was interrupted.")
             raise
         if outcome == _DONE:
             return made.result()
         self._give_up(made, discard)
-        raise DistBackendError(f"{self._roster.label}: {self._what} failed, because {outcome}")
+        raise DistBackendError(f"{self._detector.label}: {self._what} failed, because {outcome}")
 
     def call_off(self, because: str) -> None:
         """Make the other members raise, unless the attempt has an outcome already."""
         with contextlib.suppress(StoreLost):
-            self._roster.ask(self._store.compare_set, _OUTCOME, "", because)
+            self._detector.ask(self._store.compare_set, _OUTCOME, "", because)
 
     def _give_up(self, made: Future[Made], discard: Callable[[Made], None]) -> None:
         self.has_failed = True
         made.add_done_callback(lambda _: discard(made.result()))
 
     def _has(self, key: str) -> bool:
-        return self._roster.ask(self._store.check, [key])
+        return self._detector.ask(self._store.check, [key])
 
     def _arrive(self) -> None:
-        self._store.set(f"here/{self._roster.rank}", "")
+        self._store.set(f"here/{self._detector.rank}", "")
         if self._store.add("arrivals", 1) == len(self._members):
             self._store.set(_ALL_HERE, "")
 
@@ -77,23 +77,23 @@ class Regrouping:
             if self._store.add("connected", 1) == len(self._members):
                 self._store.compare_set(_OUTCOME, "", _DONE)
         except Exception as error:
-            self.call_off(f"rank {self._roster.rank} could not connect: {error}")
+            self.call_off(f"rank {self._detector.rank} could not connect: {error}")
 
     def _wait(self, is_over: Callable[[], bool], deadline: float, timeout: float) -> None:
-        roster, next_roll_call = self._roster, time.monotonic() + QUIET_SECONDS
-        pause = roster.seat.period / 200
+        detector, next_probe = self._detector, time.monotonic() + QUIET_SECONDS
+        pause = detector.participant.period / 200
         while not is_over():
             if time.monotonic() > deadline:
                 self.call_off(f"it timed out after {timeout:g} s.{self._absentees()}")
-            elif time.monotonic() > next_roll_call:
-                roster.report(roster.call_roll(self._members, is_over))
-                if lost := sorted(set(roster.known_lost()).intersection(self._members)):
+            elif time.monotonic() > next_probe:
+                detector.report(detector.probe(self._members, is_over))
+                if lost := sorted(set(detector.known_lost()).intersection(self._members)):
                     self.call_off(f"ranks {lost} are lost. Ask lost_ranks, and try again without them.")
-                next_roll_call = time.monotonic() + QUIET_SECONDS
+                next_probe = time.monotonic() + QUIET_SECONDS
             time.sleep(pause)
-            pause = min(pause * 1.3, roster.seat.period / 4)
+            pause = min(pause * 1.3, detector.participant.period / 4)
 
     def _absentees(self) -> str:
-        here = self._roster.ask(read_existing, self._store, [f"here/{rank}" for rank in self._members])
+        here = self._detector.ask(read_existing, self._store, [f"here/{rank}" for rank in self._members])
         absent = [rank for rank in self._members if f"here/{rank}" not in here]
         return f" Ranks that never arrived: {absent}. All must make the same call." if absent else ""

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from accel_plugins.engine.supervision import pulse
+from accel_plugins.engine.supervision import heartbeat
 from accel_plugins.engine.supervision.dump import dump
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Record
@@ -56,7 +56,7 @@ class Watch:
         _watchdog.watches.add(self)
 
     def is_held_up(self) -> bool:
-        return self._was_running or self._health.is_excused
+        return self._was_running or self._health.has_seen_failure
 
     def stop(self) -> None:
         _watchdog.watches.discard(self)
@@ -181,7 +181,7 @@ def is_held_up() -> bool:
 
 def join_threads(timeout: float) -> None:
     """Wait for the threads to end, as they do once no group is left."""
-    pulse.stop_all()
+    heartbeat.stop_all()
     for thread in list(_watchdog.threads.values()):
         thread.join(timeout)
 

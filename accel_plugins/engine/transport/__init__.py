@@ -1,4 +1,4 @@
 """One vendor Communicator, fitted to its declaration: its dtypes, its alignment, its sizes and its device.
 
-This is the only room that calls a Communicator. It may import ``supervision``.
+Every route calls its Communicator through this layer. It may import ``supervision``.
 """

@@ -104,9 +104,9 @@ Kernel kernel_for(int op) {
 
 inline void reduce(Code code, void* output, const std::vector<const void*>& parts, size_t nbytes) {
   // In the order of `library.py`.
-  static constexpr Kernel (*kKinds[])(int) = {
-      kernel_for<Half>,   kernel_for<BFloat16>, kernel_for<float>,   kernel_for<double>, kernel_for<uint8_t>,
-      kernel_for<int8_t>, kernel_for<int16_t>,  kernel_for<int32_t>, kernel_for<int64_t>};
+  static constexpr Kernel (*kKinds[])(int) = {kernel_for<Half>,    kernel_for<BFloat16>, kernel_for<float>,
+                                              kernel_for<double>,  kernel_for<uint8_t>,  kernel_for<int8_t>,
+                                              kernel_for<int16_t>, kernel_for<int32_t>,  kernel_for<int64_t>};
   if (parts.size() == 1) return void(std::memmove(output, parts[0], nbytes));
   kKinds[code.kind](code.op)(output, parts.data(), parts.size(), nbytes / code.itemsize);
 }

@@ -56,7 +56,7 @@ class Links:
         #: The powers of two below the group's size.
         self.distances = [1 << power for power in range((size - 1).bit_length())]
         self._on_fallback = on_fallback
-        self._rooms: dict[tuple[str, torch.dtype], Span] = {}
+        self._buffers: dict[tuple[str, torch.dtype], Span] = {}
 
     def at(self, distance: int) -> int:
         return (self.rank + distance) % self.size
@@ -100,12 +100,12 @@ class Links:
         """Count the subtree of the rank ``place`` ahead of the root, itself included."""
         return min(place & -place, most, self.size - place) if place else self.size
 
-    def room(self, purpose: str, like: Span, length: int, dtype: torch.dtype | None = None) -> Span:
+    def scratch(self, purpose: str, like: Span, length: int, dtype: torch.dtype | None = None) -> Span:
         """Return scratch, which is the same memory each time that it is wanted for this purpose."""
         key = purpose, dtype or like.buffer.dtype
-        if key not in self._rooms or self._rooms[key].length < length:
-            self._rooms[key] = self.draft.scratch(length, key[1], like.buffer.device)
-        return self._rooms[key].part(0, length)
+        if key not in self._buffers or self._buffers[key].length < length:
+            self._buffers[key] = self.draft.scratch(length, key[1], like.buffer.device)
+        return self._buffers[key].part(0, length)
 
     def copy(self, target: Span, source: Span) -> None:
         if target != source:

@@ -77,7 +77,7 @@ def fill_by_bruck(links: Links, shares: Shares, mine: int | None = None) -> None
 
 def all_gather_rotated(links: Links, output: Span, input: Span) -> None:
     """Bruck's, in scratch that starts with this rank's share, so that no run is split into two messages."""
-    rotated, split = links.room("rotated", output, output.length), links.rank * input.length
+    rotated, split = links.scratch("rotated", output, output.length), links.rank * input.length
     links.copy(rotated.part(0, input.length), input)
     fill_by_bruck(links, Shares(rotated, links.size), 0)
     ours, before = rotated.parts([output.length - split, split])
@@ -104,14 +104,14 @@ def scatter(links: Links, mine: Span, whole: Span | None, root: int, reach: int)
 def _subtree(
     links: Links, whole: Span | None, mine: Span, length: int, parent: Branch | None
 ) -> tuple[Span, Callable[[Branch], Edges]]:
-    """Find room for the shares of this rank and those below. Return its own, and what takes each edge."""
+    """Find scratch for the shares of this rank and those below. Return its own, and what takes each edge."""
     start_of_mine = bounds(length, links.size, links.rank, 1)[0][0]
     if parent is None:
         assert whole is not None
         held, origin = whole, 0
     else:
         needed = sum(stop - start for start, stop in bounds(length, links.size, *parent[1:]))
-        held, origin = links.room("subtree", mine, needed) if parent.ranks > 1 else mine, start_of_mine
+        held, origin = links.scratch("subtree", mine, needed) if parent.ranks > 1 else mine, start_of_mine
 
     def part(start: int, stop: int) -> Span:
         offset = (start - origin) % length
@@ -139,11 +139,11 @@ def deal_by_bruck(links: Links, shares: Sequence[Span]) -> list[Span]:
     that the shares that travel together lie together.
     """
     size, held = links.size, [shares[links.at(step)] for step in range(links.size)]
-    outgoing = links.room("outgoing", shares[0], size // 2 * shares[0].length)
+    outgoing = links.scratch("outgoing", shares[0], size // 2 * shares[0].length)
     for distance in reversed(links.distances):
         steps = [step for step in range(size) if step & distance]
         lengths = [shares[links.at(step % distance)].length for step in steps]
-        incoming = links.room(f"from {distance} behind", outgoing, sum(lengths))
+        incoming = links.scratch(f"from {distance} behind", outgoing, sum(lengths))
         links.shift(distance, [links.pack(outgoing, (held[step] for step in steps))], [incoming])
         for step, part in zip(steps, incoming.parts(lengths), strict=True):
             held[step] = part

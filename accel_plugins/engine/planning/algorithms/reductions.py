@@ -87,7 +87,7 @@ class Reductions:
         for block in tensor.blocks(self._longest * self._size):
             result = Shares(block, self._size)[root] if self._rank == root else None
             if self._algorithm == "halving":
-                total = self._room("total", block, block.length)
+                total = self._scratch("total", block, block.length)
                 self._links.copy(total, self._widened(block, "total"))
                 result = self._by_halving(result, total, self._rank)
             else:
@@ -99,8 +99,8 @@ class Reductions:
         for result, shares in zip(output.blocks(self._longest), pieces, strict=True):
             if self._algorithm == "halving":
                 # This rank's share comes first, so that no run is split into two messages.
-                room = self._links.room("rotated", input, result.length * self._size)
-                rotated = self._links.pack(room, [*shares[self._rank :], *shares[: self._rank]])
+                scratch = self._links.scratch("rotated", input, result.length * self._size)
+                rotated = self._links.pack(scratch, [*shares[self._rank :], *shares[: self._rank]])
                 self._by_halving(result, self._widened(rotated, "total"), 0)
             else:
                 self._from_shares(result, shares)
@@ -109,7 +109,7 @@ class Reductions:
         links, total = self._links, self._widened(block, "total")
         turns = doubling_turns(self._rank, self._size)
         for turn in (each for each in turns if each.combines):
-            theirs = self._room("incoming", block, block.length)
+            theirs = self._scratch("incoming", block, block.length)
             links.exchange([(total, turn.peer)] if turn.sends else (), [(theirs, turn.peer)])
             self._combine(total, [total, theirs] if self._rank < turn.peer else [theirs, total])
         if turns and not turns[0].receives:
@@ -123,9 +123,9 @@ class Reductions:
         parent, children = self._links.tree(root)
         total = self._widened(block, "total")
         for branches in few_at_a_time(children):
-            parts = self._room("incoming", block, block.length * len(branches)).equal_parts(len(branches))
+            parts = self._scratch("incoming", block, block.length * len(branches)).equal_parts(len(branches))
             self._links.exchange(recvs=zip(parts, (branch.peer for branch in branches), strict=True))
-            total = self._combine(self._room("total", block, block.length), [total, *parts])
+            total = self._combine(self._scratch("total", block, block.length), [total, *parts])
         if parent is None:
             self._finish(block, total)
         else:
@@ -137,12 +137,14 @@ class Reductions:
         At each step a rank gives away up to half of the shares that it holds, and adds to those it keeps.
         """
         shares, most = Shares(total, self._size), fitting(self._wide)
-        room = self._room("incoming", total, min(self._size // 2 * shares[0].length, total.length, most))
+        scratch = self._scratch(
+            "incoming", total, min(self._size // 2 * shares[0].length, total.length, most)
+        )
         for distance in reversed(self._links.distances):
             count = min(distance, self._size - distance)
             runs = (_cut(shares.run(first, count), most) for first in (mine + distance, mine))
             for given, kept in zip_longest(*runs, fillvalue=()):
-                incoming = room.parts([span.length for span in kept])
+                incoming = scratch.parts([span.length for span in kept])
                 self._links.shift(distance, given, incoming)
                 for ours, theirs in zip(kept, incoming, strict=True):
                     self._combine(ours, [ours, theirs])
@@ -164,7 +166,7 @@ class Reductions:
     def _dealt(self, shares: Sequence[Span]) -> list[Span]:
         """Send each peer its share. Return where each rank's for this one is."""
         mine, peers = shares[self._rank], self._size - 1
-        values = self._links.room("incoming", mine, mine.length * peers).parts([mine.length] * peers)
+        values = self._links.scratch("incoming", mine, mine.length * peers).parts([mine.length] * peers)
         values.insert(self._rank, mine)
         self._links.exchange_with_all(shares.__getitem__, values.__getitem__)
         return values
@@ -174,31 +176,31 @@ class Reductions:
         mine = shares[self._rank]
         total = self._widened(mine, "total")
         for targets, sources in self._links.windows():
-            incoming = self._links.room("incoming", mine, mine.length * len(sources))
+            incoming = self._links.scratch("incoming", mine, mine.length * len(sources))
             recvs = zip(incoming.equal_parts(len(sources)), sources, strict=True)
             self._links.exchange([(shares[peer], peer) for peer in targets], recvs)
             parts = self._widened(incoming, "widened").equal_parts(len(sources))
-            total = self._combine(self._room("total", mine, mine.length), [total, *parts])
+            total = self._combine(self._scratch("total", mine, mine.length), [total, *parts])
         return self._finish(result, total)
 
     def _by_ring(self, result: Span | None, shares: Sequence[Span]) -> Span:
-        rooms = [self._room(purpose, shares[0], shares[0].length) for purpose in ("total", "incoming")]
+        buffers = [self._scratch(purpose, shares[0], shares[0].length) for purpose in ("total", "incoming")]
         total = self._widened(shares[self._rank - 1], "total")
         for step in range(2, self._size + 1):
             share = shares[self._links.at(-step)]
-            next_total, theirs = (room.part(0, share.length) for room in rooms)
+            next_total, theirs = (scratch.part(0, share.length) for scratch in buffers)
             self._links.shift(1, [total], [theirs])
             total = self._combine(next_total, [theirs, self._widened(share, "total")])
         return self._finish(result, total)
 
-    def _room(self, purpose: str, beside: Span, length: int) -> Span:
-        return self._links.room(purpose, beside, length, self._wide)
+    def _scratch(self, purpose: str, beside: Span, length: int) -> Span:
+        return self._links.scratch(purpose, beside, length, self._wide)
 
     def _widened(self, span: Span, purpose: str) -> Span:
         """Return the values in the dtype of partial results: the span itself, if it has that."""
         if not self._widens:
             return span
-        wide = self._room(purpose, span, span.length)
+        wide = self._scratch(purpose, span, span.length)
         if span.length:
             self._links.draft.steps.append(Scale(wide, span, 1))
         return wide
@@ -211,7 +213,7 @@ class Reductions:
     def _finish(self, result: Span | None, total: Span) -> Span:
         """Turn the total over all ranks into the result, with the one rounding that there is."""
         result = result or (
-            self._links.room("result", total, total.length, self._dtype) if self._widens else total
+            self._links.scratch("result", total, total.length, self._dtype) if self._widens else total
         )
         if self._op == "avg" and self._size > 1 and total.length:
             self._links.draft.steps.append(Divide(total, self._size))

@@ -1,4 +1,4 @@
-"""The compiled path's executor. ``csrc/lane.h`` runs the calls, and brings here all that is unusual.
+"""The compiled path's executor. ``csrc/work_queue.h`` runs the calls, and brings here all that is unusual.
 
 A call that goes well makes no Python object. One that fails, or whose Work is asked for more than a wait, is
 given the ``Operation`` and the ``Record`` that it would have had, and from then on the engine's rules apply.
@@ -25,7 +25,7 @@ from accel_plugins.engine.execution.launches import launch_order
 from accel_plugins.engine.execution.lowering import Lowered
 from accel_plugins.engine.execution.operation import Operation, Stamps
 from accel_plugins.engine.execution.pins import pinned
-from accel_plugins.engine.execution.streams import Flight, Streams
+from accel_plugins.engine.execution.streams import DeviceWork, Streams
 from accel_plugins.engine.supervision.health import unraised
 from accel_plugins.engine.supervision.recorder import History, Record
 from accel_plugins.engine.threads import Worker
@@ -84,18 +84,18 @@ class CompiledRecord(Record):
         return record
 
 
-class _CompiledFlight(Flight):
-    """Takes over a flight of C++'s, which serves as its event."""
+class _CompiledDeviceWork(DeviceWork):
+    """Takes over one of C++'s, which serves as its event."""
 
     __slots__ = ()
 
-    def __init__(self, streams: Streams, operation: Operation, flight: Any) -> None:
+    def __init__(self, streams: Streams, operation: Operation, device_work: Any) -> None:
         self.streams, self.records, self.release = streams, operation.records, operation.release
-        self.origin, self.is_captured, self.end = flight.origin, False, flight
+        self.origin, self.is_captured, self.end = device_work.origin, False, device_work
 
 
 class _CompiledStreams:
-    """What ``Streams`` needs of a lane."""
+    """What ``Streams`` needs of a queue."""
 
     def __init__(self, native: Any) -> None:
         self.last, self.note_call_in_python = native.last_on_device, native.note_call_in_python
@@ -108,7 +108,7 @@ class _CompiledStreams:
         return CompiledRecord(entry) if (entry := self._sweep()) else None
 
 
-class Lane:
+class WorkQueue:
     """Takes a channel's planned calls for as long as its executor has none pending.
 
     :param judge: For a channel whose ranks compare their calls.
@@ -132,7 +132,7 @@ class Lane:
         #: A weak reference, since a cycle through C++ would never be collected.
         self._streams: Callable[[], Streams | None] = lambda: None
         launches = launch_order(executor.declaration)
-        self.native = module.Lane(
+        self.native = module.WorkQueue(
             self,
             calls.address,
             executor.pending,
@@ -172,7 +172,7 @@ class Lane:
         return [*map(native.adopt, native.unfinished())] if native else []
 
     def stop(self, timeout: float) -> bool:
-        """End the lane once its executor has stopped. Return whether no call is still running."""
+        """End the queue once its executor has stopped. Return whether no call is still running."""
         native = self.native
         is_free = native.wait_until_quiet(timeout)
         self._worker.stop(timeout if is_free else 0)
@@ -216,13 +216,13 @@ class Lane:
         operation.stamp, operation.handle = job.stamp, job
         sources = [record.call.peer for record in records if record.call.outputs]
         operation.source = sources[-1] if sources else None
-        if job.flight and job.has_succeeded() and (streams := self._streams()):
-            operation.flight = _CompiledFlight(streams, operation, job.flight)
+        if job.device_work and job.has_succeeded() and (streams := self._streams()):
+            operation.device_work = _CompiledDeviceWork(streams, operation, job.device_work)
             operation.is_queued_at_once, operation.handle = True, None
             if not job.check_for_lost_output() and self.health.failure is None:
                 for output in operation.outputs:
                     pinned(output, operation, writes=True)
-                streams.watch(operation.flight)
+                streams.watch(operation.device_work)
             else:
                 operation.release()
         return operation

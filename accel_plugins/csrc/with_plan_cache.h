@@ -1,10 +1,10 @@
-// A bridge's Backend that offers each call to its Front first.
+// A bridge's Backend that offers each call to its PlanCache first.
 
 #pragma once
 
 #include <torch/version.h>
 
-#include "front.h"
+#include "plan_cache.h"
 
 namespace {
 
@@ -24,91 +24,91 @@ namespace {
 #endif
 
 template <class Bridge>
-class Fronted : public Bridge {
+class WithPlanCache : public Bridge {
  public:
   template <class... Arguments>
-  explicit Fronted(std::shared_ptr<Front> front, const Arguments&... arguments)
-      : Bridge(arguments...), front_(std::move(front)) {}
+  explicit WithPlanCache(std::shared_ptr<PlanCache> plan_cache, const Arguments&... arguments)
+      : Bridge(arguments...), cache_(std::move(plan_cache)) {}
 
   WorkPtr broadcast(Tensors& tensors, const BroadcastOptions& opts) override {
-    auto work = front_->collective({"broadcast", refs(tensors), {}, nullptr, opts.rootRank}, opts);
+    auto work = cache_->collective({"broadcast", refs(tensors), {}, nullptr, opts.rootRank}, opts);
     return work ? work : Bridge::broadcast(tensors, opts);
   }
   WorkPtr allreduce(Tensors& tensors, const AllreduceOptions& opts) override {
-    auto work = front_->collective({"all_reduce", refs(tensors), {}, &opts.reduceOp}, opts);
+    auto work = cache_->collective({"all_reduce", refs(tensors), {}, &opts.reduceOp}, opts);
     return work ? work : Bridge::allreduce(tensors, opts);
   }
   WorkPtr allreduce_coalesced(Tensors& tensors, const AllreduceCoalescedOptions& opts) override {
-    auto work = front_->collective({"all_reduce_coalesced", refs(tensors), {}, &opts.reduceOp}, opts);
+    auto work = cache_->collective({"all_reduce_coalesced", refs(tensors), {}, &opts.reduceOp}, opts);
     return work ? work : Bridge::allreduce_coalesced(tensors, opts);
   }
   WorkPtr reduce(Tensors& tensors, const ReduceOptions& opts) override {
-    auto work = front_->collective({"reduce", refs(tensors), {}, &opts.reduceOp, opts.rootRank}, opts);
+    auto work = cache_->collective({"reduce", refs(tensors), {}, &opts.reduceOp, opts.rootRank}, opts);
     return work ? work : Bridge::reduce(tensors, opts);
   }
   WorkPtr allgather(TensorLists& outputs, Tensors& inputs, const AllgatherOptions& opts) override {
-    auto work = front_->collective({"all_gather", refs(outputs), refs(inputs)}, opts);
+    auto work = cache_->collective({"all_gather", refs(outputs), refs(inputs)}, opts);
     return work ? work : Bridge::allgather(outputs, inputs, opts);
   }
   WorkPtr ALL_GATHER_SINGLE(Tensor& output, Tensor& input, const AllgatherOptions& opts) override {
-    auto work = front_->collective({"all_gather_into_tensor", {&output}, {&input}}, opts);
+    auto work = cache_->collective({"all_gather_into_tensor", {&output}, {&input}}, opts);
     return work ? work : Bridge::ALL_GATHER_SINGLE(output, input, opts);
   }
   WorkPtr ALL_GATHER_SINGLE_COALESCED(Tensors& outputs, Tensors& inputs,
                                       const AllgatherOptions& opts) override {
-    auto work = front_->collective({"all_gather_into_tensor_coalesced", refs(outputs), refs(inputs)}, opts);
+    auto work = cache_->collective({"all_gather_into_tensor_coalesced", refs(outputs), refs(inputs)}, opts);
     return work ? work : Bridge::ALL_GATHER_SINGLE_COALESCED(outputs, inputs, opts);
   }
   WorkPtr gather(TensorLists& outputs, Tensors& inputs, const GatherOptions& opts) override {
-    auto work = front_->collective({"gather", refs(outputs), refs(inputs), nullptr, opts.rootRank}, opts);
+    auto work = cache_->collective({"gather", refs(outputs), refs(inputs), nullptr, opts.rootRank}, opts);
     return work ? work : Bridge::gather(outputs, inputs, opts);
   }
   WorkPtr scatter(Tensors& outputs, TensorLists& inputs, const ScatterOptions& opts) override {
-    auto work = front_->collective({"scatter", refs(outputs), refs(inputs), nullptr, opts.rootRank}, opts);
+    auto work = cache_->collective({"scatter", refs(outputs), refs(inputs), nullptr, opts.rootRank}, opts);
     return work ? work : Bridge::scatter(outputs, inputs, opts);
   }
   WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs, const ReduceScatterOptions& opts) override {
-    auto work = front_->collective({"reduce_scatter", refs(outputs), refs(inputs), &opts.reduceOp}, opts);
+    auto work = cache_->collective({"reduce_scatter", refs(outputs), refs(inputs), &opts.reduceOp}, opts);
     return work ? work : Bridge::reduce_scatter(outputs, inputs, opts);
   }
   WorkPtr REDUCE_SCATTER_SINGLE(Tensor& output, Tensor& input, const ReduceScatterOptions& opts) override {
-    auto work = front_->collective({"reduce_scatter_tensor", {&output}, {&input}, &opts.reduceOp}, opts);
+    auto work = cache_->collective({"reduce_scatter_tensor", {&output}, {&input}, &opts.reduceOp}, opts);
     return work ? work : Bridge::REDUCE_SCATTER_SINGLE(output, input, opts);
   }
   WorkPtr REDUCE_SCATTER_SINGLE_COALESCED(Tensors& outputs, Tensors& inputs,
                                           const ReduceScatterOptions& opts) override {
-    auto work = front_->collective(
+    auto work = cache_->collective(
         {"reduce_scatter_tensor_coalesced", refs(outputs), refs(inputs), &opts.reduceOp}, opts);
     return work ? work : Bridge::REDUCE_SCATTER_SINGLE_COALESCED(outputs, inputs, opts);
   }
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const AllToAllOptions& opts) override {
-    auto work = front_->collective({"all_to_all", refs(outputs), refs(inputs)}, opts);
+    auto work = cache_->collective({"all_to_all", refs(outputs), refs(inputs)}, opts);
     return work ? work : Bridge::alltoall(outputs, inputs, opts);
   }
   WorkPtr ALL_TO_ALL_SINGLE(Tensor& output, Tensor& input, Sizes& output_splits, Sizes& input_splits,
                             const AllToAllOptions& opts) override {
     // Splits seldom repeat, so Python keeps those calls.
     bool is_even = output_splits.empty() && input_splits.empty();
-    auto work = is_even ? front_->collective({"all_to_all_single", {&output}, {&input}}, opts) : nullptr;
+    auto work = is_even ? cache_->collective({"all_to_all_single", {&output}, {&input}}, opts) : nullptr;
     return work ? work : Bridge::ALL_TO_ALL_SINGLE(output, input, output_splits, input_splits, opts);
   }
   WorkPtr barrier(const BarrierOptions& opts) override {
-    auto work = front_->collective({"barrier"}, opts);
+    auto work = cache_->collective({"barrier"}, opts);
     return work ? work : Bridge::barrier(opts);
   }
   WorkPtr send(Tensors& tensors, int peer, int tag) override {
-    auto work = front_->message("send", tensors, peer, tag);
+    auto work = cache_->message("send", tensors, peer, tag);
     return work ? work : Bridge::send(tensors, peer, tag);
   }
   WorkPtr recv(Tensors& tensors, int peer, int tag) override {
-    auto work = front_->message("recv", tensors, peer, tag);
+    auto work = cache_->message("recv", tensors, peer, tag);
     return work ? work : Bridge::recv(tensors, peer, tag);
   }
   void startCoalescing() override {
-    if (!front_->start_batch()) Bridge::startCoalescing();
+    if (!cache_->start_batch()) Bridge::startCoalescing();
   }
   WorkPtr endCoalescing() override {
-    auto work = front_->end_batch();
+    auto work = cache_->end_batch();
     return work ? work : Bridge::endCoalescing();
   }
 
@@ -125,7 +125,7 @@ class Fronted : public Bridge {
     return all;
   }
 
-  const std::shared_ptr<Front> front_;
+  const std::shared_ptr<PlanCache> cache_;
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
 // Runs one channel's jobs without the GIL. Whatever is out of the ordinary goes to its owner,
-// `engine/execution/lane.py`, which has all the checks and all the words.
+// `engine/execution/work_queue.py`, which validates the calls and words the errors.
 
 #pragma once
 
@@ -17,7 +17,7 @@ using JobPtr = std::shared_ptr<Job>;
 
 // Shared with Python, whose callbacks run in this order.
 std::atomic<uint64_t> stamps;
-// A forked child leaves its parent's lanes alone, whose locks may be held for ever.
+// A forked child leaves its parent's queues alone, whose locks may be held for ever.
 std::atomic<int> forks;
 
 // A Python dict whose size is read without the GIL. A thread sees its own changes at once, and its calls have
@@ -40,20 +40,20 @@ struct WithoutGil {
 };
 
 // Nothing that may take the GIL happens under `mutex_`: not even dropping a job or an entry.
-class Lane {
+class WorkQueue {
  public:
   struct Settings {
-    bool is_concurrent;  // jobs start at once, and end in any order
-    bool may_block;      // starting a call may wait for a peer
-    bool only_on_caller;     // a job that would wait in the lane is left to Python
+    bool is_concurrent;      // jobs start at once, and end in any order
+    bool may_block;          // starting a call may wait for a peer
+    bool only_on_caller;     // a job that would wait in the queue is left to Python
     bool names_streams;      // the Communicator is asked for each job's stream
     bool has_fixed_streams;  // its answer depends only on the current stream
     size_t history_length, history_weight;
     double nap_seconds;
   };
 
-  Lane(py::object owner, accel_calls* calls, py::dict pending, py::dict launches, py::dict callbacks,
-       Settings settings)
+  WorkQueue(py::object owner, accel_calls* calls, py::dict pending, py::dict launches, py::dict callbacks,
+            Settings settings)
       : owner_(std::move(owner)),
         calls_(calls),
         pending_(pending),
@@ -61,7 +61,7 @@ class Lane {
         callbacks_(callbacks),
         settings_(settings) {}
 
-  // Before the lane is given any job.
+  // Before the queue is given any job.
   void use_streams(c10::Stream side, bool is_ordered, bool takes_async) {
     streams_.emplace(side, is_ordered, takes_async);
   }
@@ -136,8 +136,8 @@ class Lane {
       on_signal(false, [&](py::handle) { owner_.call<void>("note_interruption", job); });
     }
     if (!(job->state & Job::kSucceeded) || job->check_for_lost_output()) return false;
-    if (job->flight && has_stopped()) return false;
-    if (job->flight) job->flight->order(streams_->current());
+    if (job->device_work && has_stopped()) return false;
+    if (job->device_work) job->device_work->order(streams_->current());
     for (auto& entry : job->entries) entry->is_awaited = true;
     return true;
   }
@@ -170,7 +170,7 @@ class Lane {
     work_.notify_one();
   }
 
-  // Runs what no waiting caller does, and returns once the lane has been idle for a while.
+  // Runs what no waiting caller does, and returns once the queue has been idle for a while.
   void serve() {
     std::unique_lock lock(mutex_);
     uint64_t seen = sequence_;
@@ -231,7 +231,7 @@ class Lane {
     changed_.notify_all();
   }
 
-  // Fails the jobs of a lane that has stopped. They keep their memory, which the Communicator may still use.
+  // Fails the jobs of a queue that has stopped. They keep their memory, which the Communicator may still use.
   void fail_pending() {
     for (auto& job : unfinished()) {
       if (job->end(Job::kUnsuccessful)) report(job);
@@ -404,10 +404,10 @@ class Lane {
     if (is_awaited) report(job);
   }
 
-  // Returns how the job has ended, or 0 if it has not, as when the lane has stopped.
+  // Returns how the job has ended, or 0 if it has not, as when the queue has stopped.
   int step(const JobPtr& job, double patience) {
     for (bool has_ended = false; !is_stopped_;) {
-      // Only while the lane runs: an aborted Communicator may return as if all were well.
+      // Only while the queue runs: an aborted Communicator may return as if all were well.
       if (has_ended) return job->conclude();
       Job::Progress progress = Job::kFailed;
       std::string problem;
@@ -416,7 +416,7 @@ class Lane {
         prepare(job, on_side_stream);
         if (is_stopped_) break;
         Job::Progress reached = job->advance(calls_, patience);
-        if (reached == Job::kEnded && job->flight) {
+        if (reached == Job::kEnded && job->device_work) {
           streams_->note_queued(*job);
           sweep();
         }
@@ -438,10 +438,10 @@ class Lane {
     if (!streams_ && !settings_.names_streams) return;
     bool is_first = !std::exchange(job->is_prepared, true);
     if (streams_ && is_first) streams_->begin(*job);
-    if (job->flight && job->is_async) current.reset_stream(job->flight->stream);
+    if (job->device_work && job->is_async) current.reset_stream(job->device_work->stream);
     if (!is_first) return;
     auto stream = streams_ ? streams_->current() : c10::Stream(c10::Stream::DEFAULT, c10::kCPU);
-    bool follows_python = job->flight && !streams_->last();
+    bool follows_python = job->device_work && !streams_->last();
     auto known = handles_.find(stream);
     if (!follows_python && (known != handles_.end() || !settings_.names_streams)) {
       if (settings_.names_streams) calls_->stream = known->second;
@@ -503,8 +503,8 @@ class Lane {
     adopt(job).attr("wait")();
   }
 
-  // The lane whose call this thread is inside while it runs Python, such as a signal handler.
-  static inline thread_local Lane* inside_ = nullptr;
+  // The queue whose call this thread is inside while it runs Python, such as a signal handler.
+  static inline thread_local WorkQueue* inside_ = nullptr;
 
   Target owner_;
   accel_calls* const calls_;

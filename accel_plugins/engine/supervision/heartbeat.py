@@ -1,4 +1,4 @@
-"""Answers roll calls for this process, so that a rank that is busy or has aborted isn't taken for dead.
+"""Answers liveness probes for this process, so that a rank that is busy or has aborted isn't taken for dead.
 
 One thread for each store reads one key a few times a second, however many groups there are. It writes only
 when somebody has called the roll, or a group has been destroyed.
@@ -27,8 +27,8 @@ from accel_plugins.engine.supervision.health import log
 from accel_plugins.engine.supervision.sweeper import Sweeper
 from accel_plugins.engine.threads import Latch, start_daemon
 
-#: Counts the roll calls. Whoever adds to it gets an answer from every process.
-ROLL_CALLS = "accel_plugins/roll_calls"
+#: Counts the liveness probes. Whoever adds to it gets an answer from every process.
+PROBES = "accel_plugins/probes"
 #: The processes of a large job read that key about this often, all together.
 _READS_PER_SECOND = 2000
 _JOIN_SECONDS = 1.0
@@ -38,9 +38,9 @@ State = Literal["running", "stopped", "ended"]
 
 
 class Answer(NamedTuple):
-    """The last roll call that a process heard, and a seat's progress then, unless it had been left.
+    """The last probe that a process heard, and a participant's progress then, unless it had been left.
 
-    :param progress: For each of the seat's groups, how many collectives it had started.
+    :param progress: For each of the participant's groups, how many collectives it had started.
     :param state: What this host says of the process now, if it is on this host.
     """
 
@@ -50,23 +50,23 @@ class Answer(NamedTuple):
 
 
 def period(world_size: int) -> float:
-    """Return the seconds that may pass before a rank hears of a roll call."""
+    """Return the seconds that may pass before a rank hears of a liveness probe."""
     return max(0.2, world_size / _READS_PER_SECOND)
 
 
-def answer_key(seat: str) -> str:
-    """Return the key that holds the answer of a seat's process."""
-    return f"accel_plugins/answers/{seat.partition('.')[0]}"
+def answer_key(participant: str) -> str:
+    """Return the key that holds the answer of a participant's process."""
+    return f"accel_plugins/answers/{participant.partition('.')[0]}"
 
 
-def read_answer(text: bytes | None, seat: str) -> Answer:
+def read_answer(text: bytes | None, participant: str) -> Answer:
     if text is None:
         return Answer(0, None)
     heard, progress, host, pid = json.loads(text)
-    return Answer(heard, progress.get(seat), _state(pid) if host == _host() else None)
+    return Answer(heard, progress.get(participant), _state(pid) if host == _host() else None)
 
 
-class Seat:
+class Participant:
     """One rank's place in one group. Its process answers for it until it is left, or collected."""
 
     #: Unique among all processes.
@@ -76,48 +76,48 @@ class Seat:
         #: Returns how many collectives the rank has started in each of its groups. It must not block.
         self.progress: Callable[[], list[float]] = list
         self.period = period(world_size)
-        #: By token, the size of each group that was made on this seat.
+        #: By token, the size of each group that was made on this participant.
         self.groups: dict[str, int] = {}
         store = without_prefixes(store)
         # Clones of a store are other objects, so only a key tells that two are the same.
-        running = (each for each in list(_pulses) if store.check([answer_key(each.name)]))
-        self._pulse = next((each for each in running if each.add(self)), None) or _Pulse(store, self)
+        running = (each for each in list(_heartbeats) if store.check([answer_key(each.name)]))
+        self._heartbeat = next((each for each in running if each.add(self)), None) or _Heartbeat(store, self)
         #: Without any prefix, and on a connection that nothing may block.
-        self.store: Store = self._pulse.store
-        #: By answer key, a roll call that the process has let pass. It is shared by the store's seats.
-        self.missed: dict[str, int] = self._pulse.missed
+        self.store: Store = self._heartbeat.store
+        #: By answer key, a probe that the process has let pass. It is shared by the store's participants.
+        self.missed: dict[str, int] = self._heartbeat.missed
 
     def part_of_store(self, token: str) -> Store:
         return PrefixStore(f"accel_plugins/{token}", self.store)
 
     def publish(self, key: str) -> None:
         """Have a key set soon, without waiting for the store."""
-        self._pulse.unpublished.append(key)
+        self._heartbeat.unpublished.append(key)
 
     def is_store_gone(self) -> bool:
-        return self._pulse.is_store_gone()
+        return self._heartbeat.is_store_gone()
 
     def keep_after_abort(self, seconds: float) -> None:
-        """Answer for this long even if the seat is collected, since the rank is alive."""
-        self._pulse.aborted[self.name] = time.monotonic() + seconds
+        """Answer for this long even if the participant is collected, since the rank is alive."""
+        self._heartbeat.aborted[self.name] = time.monotonic() + seconds
 
     def leave(self) -> None:
         while self.groups:
-            self._pulse.sweeper.note_left(*self.groups.popitem())
-        self._pulse.remove(self)
-        self.progress = list  # it held the groups, which hold this seat
+            self._heartbeat.sweeper.note_left(*self.groups.popitem())
+        self._heartbeat.remove(self)
+        self.progress = list  # it held the groups, which hold this participant
 
 
-class _Pulse:
-    """The thread that answers for this process's seats in one store."""
+class _Heartbeat:
+    """The thread that answers for this process's participants in one store."""
 
-    def __init__(self, store: Store, first: Seat) -> None:
+    def __init__(self, store: Store, first: Participant) -> None:
         self.name, self._seated = uuid.uuid4().hex[:16], 0
-        self._seats: dict[str, weakref.ref[Seat]] = {}
+        self._participants: dict[str, weakref.ref[Participant]] = {}
         self._lock, self._ended = threading.RLock(), Latch()
         self.missed: dict[str, int] = {}
         self.unpublished: deque[str] = deque()
-        #: By seat, until when it is answered for.
+        #: By participant, until when it is answered for.
         self.aborted: dict[str, float] = {}
         self._period = first.period
         before = _sockets()
@@ -125,22 +125,25 @@ class _Pulse:
         self._socket = _socket_to(store.port, _sockets() - before) if isinstance(store, TCPStore) else None
         self.sweeper = Sweeper(self.store)
         self.add(first)
-        self._answer(self.store.add(ROLL_CALLS, 0))
-        _pulses.append(self)
-        self._thread = start_daemon("pulse", self._run)
+        self._answer(self.store.add(PROBES, 0))
+        _heartbeats.append(self)
+        self._thread = start_daemon("heartbeat", self._run)
 
-    def add(self, seat: Seat) -> bool:
+    def add(self, participant: Participant) -> bool:
         with self._lock:
             if self._ended.done:
                 return False
-            seat.name, self._seated = f"{self.name}.{self._seated}", self._seated + 1
-            self._seats[seat.name], self._period = weakref.ref(seat), min(self._period, seat.period)
+            participant.name, self._seated = f"{self.name}.{self._seated}", self._seated + 1
+            self._participants[participant.name], self._period = (
+                weakref.ref(participant),
+                min(self._period, participant.period),
+            )
             return True
 
-    def remove(self, seat: Seat) -> None:
+    def remove(self, participant: Participant) -> None:
         with self._lock:
-            self._seats.pop(seat.name, None)
-            self.aborted.pop(seat.name, None)
+            self._participants.pop(participant.name, None)
+            self.aborted.pop(participant.name, None)
             self._living()
         if self._ended.done:
             self.stop()
@@ -150,25 +153,31 @@ class _Pulse:
         if self._thread is not threading.current_thread():
             self._thread.join(_JOIN_SECONDS)
 
-    def _living(self) -> list[Seat]:
-        """Return the seats, and end once there is none."""
+    def _living(self) -> list[Participant]:
+        """Return the participants, and end once there is none."""
         with self._lock:
-            seats = [seat for each in self._seats.copy().values() if (seat := each()) is not None]
-            if len(seats) < len(self._seats):
-                self._seats = {seat.name: weakref.ref(seat) for seat in seats}
+            participants = [
+                participant
+                for each in self._participants.copy().values()
+                if (participant := each()) is not None
+            ]
+            if len(participants) < len(self._participants):
+                self._participants = {
+                    participant.name: weakref.ref(participant) for participant in participants
+                }
             for name, until in self.aborted.copy().items():
                 if until < time.monotonic():
                     self.aborted.pop(name, None)
-            if not (seats or self.aborted):
+            if not (participants or self.aborted):
                 self._ended.open()
-            return seats
+            return participants
 
     def _run(self) -> None:
         has_failed = False
         while self._pause():
             try:
                 if not self.is_store_gone():  # if it is, whoever needs it next will say so
-                    if (called := int(self.store.get(ROLL_CALLS))) != self._heard:
+                    if (called := int(self.store.get(PROBES))) != self._heard:
                         self._answer(called)
                     self._publish()
                     self.sweeper.work(self._period / 2)
@@ -182,7 +191,7 @@ class _Pulse:
         with contextlib.suppress(Exception):
             if self.unpublished and not self.is_store_gone():
                 self._publish()
-        _pulses.remove(self)
+        _heartbeats.remove(self)
         if self._socket is not None:
             self._socket.close()
 
@@ -198,14 +207,14 @@ class _Pulse:
 
     def _answer(self, heard: int) -> None:
         progress = {name: [math.inf] for name in self.aborted.copy()}
-        progress |= {seat.name: seat.progress() for seat in self._living()}
+        progress |= {participant.name: participant.progress() for participant in self._living()}
         self.store.set(answer_key(self.name), json.dumps([heard, progress, _host(), os.getpid()]))
         self._heard = heard
 
     def is_store_gone(self) -> bool:
         """torch prints a backtrace for a question to a server that has gone, as rank 0's does at exit."""
         if isinstance(store := self.store, FileStore):  # and it would wait for a file that has been removed
-            return not (os.path.exists(store.path) and store.check([ROLL_CALLS]))  # type: ignore[attr-defined]
+            return not (os.path.exists(store.path) and store.check([PROBES]))  # type: ignore[attr-defined]
         try:
             return self._socket is not None and not self._socket.recv(
                 1, socket.MSG_PEEK | socket.MSG_DONTWAIT
@@ -214,19 +223,19 @@ class _Pulse:
             return not isinstance(error, BlockingIOError)
 
 
-_pulses: list[_Pulse] = []
+_heartbeats: list[_Heartbeat] = []
 # No destructor may run on a parent's connections.
-_inherited: list[_Pulse] = []
+_inherited: list[_Heartbeat] = []
 
 
 def is_shared(store: Store) -> bool:
-    """Say whether a wait in this store would keep the process from answering a roll call."""
-    return any(without_prefixes(store) is pulse.store for pulse in list(_pulses))
+    """Say whether a wait in this store would keep the process from answering a liveness probe."""
+    return any(without_prefixes(store) is heartbeat.store for heartbeat in list(_heartbeats))
 
 
 def stop_all() -> None:
-    for pulse in list(_pulses):
-        pulse.stop()
+    for heartbeat in list(_heartbeats):
+        heartbeat.stop()
 
 
 def _host() -> str:
@@ -267,9 +276,9 @@ def _socket_to(port: int, descriptors: set[int]) -> socket.socket | None:
 
 
 def _leave_to_parent() -> None:
-    while _pulses:
-        _inherited.append(pulse := _pulses.pop())
-        pulse._lock = threading.RLock()
+    while _heartbeats:
+        _inherited.append(heartbeat := _heartbeats.pop())
+        heartbeat._lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_leave_to_parent)

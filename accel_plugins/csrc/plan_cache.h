@@ -1,4 +1,4 @@
-// Finds the program of a call that Python has planned, and gives the call to that program's lane.
+// Finds the program of a call that Python has planned, and gives the call to that program's queue.
 
 #pragma once
 
@@ -20,10 +20,10 @@ struct Request {
   int64_t tag = 0;
 };
 
-class Front {
+class PlanCache {
  public:
   // `adapter` is a weak proxy, and `open` holds the batches and estimates that Python has open.
-  Front(py::object adapter, WorkPtr finished, py::dict open)
+  PlanCache(py::object adapter, WorkPtr finished, py::dict open)
       : adapter_(std::make_shared<Target>(adapter)), finished_(std::move(finished)), open_(open) {}
 
   // These return null, with nothing done, if the call is for Python.
@@ -39,7 +39,7 @@ class Front {
     job->add(program);
     if (!job->holds_its_memory() || job->has_overlap(program->apart)) return nullptr;
     for (auto* tensor : options.asyncOp ? request.outputs : TensorRefs()) job->add_output(*tensor);
-    if (!program->lane->submit(job, options.asyncOp, options.timeout.count() / 1000.0)) return nullptr;
+    if (!program->queue->submit(job, options.asyncOp, options.timeout.count() / 1000.0)) return nullptr;
     return options.asyncOp ? work_for(job) : finished_;
   }
 
@@ -135,7 +135,7 @@ class Front {
     Programs outdated;  // dropped after the lock is
     std::unique_lock lock(mutex_);
     if (auto found = programs_.find(key); found != programs_.end()) {
-      if (!found->second || !found->second->lane->has_stopped()) return found->second;
+      if (!found->second || !found->second->queue->has_stopped()) return found->second;
       outdated.swap(programs_);  // the backend may have a new group
     }
     lock.unlock();
@@ -165,7 +165,7 @@ class Front {
       // A batch's earlier tensors may have changed since their calls.
       auto& planned = std::get<Exchange>(each.program->steps[0])[0];
       if (!Memory::is_plain(each.tensor) || each.tensor.numel() != planned.count) return nullptr;
-      if (each.program->lane != messages[0].program->lane) return nullptr;
+      if (each.program->queue != messages[0].program->queue) return nullptr;
       Memory& memory = job->memory.emplace_back(each.tensor);
       if (!memory.is_held()) return nullptr;
       if (each.program->copies_input) memory.take_copy();
@@ -176,7 +176,7 @@ class Front {
       job->add(each.program, each.tag);
     }
     if (messages.size() > 1 && job->has_overlap(c10::irange(int(messages.size())))) return nullptr;
-    if (!job->program().lane->submit(job, true, 0)) return nullptr;
+    if (!job->program().queue->submit(job, true, 0)) return nullptr;
     return work_for(job, std::move(work));
   }
 

@@ -219,7 +219,8 @@ def test_a_group_is_freed_with_all_that_it_compiled():
         everyday_calls(rank, size, group), everyday_calls(rank, size, group)
         engine = group._get_backend(torch.device("cpu")).target.groups[0]
         parts = [
-            weakref.ref(each) for each in (engine, engine.collectives.lane, engine.messages.channels[0].lane)
+            weakref.ref(each)
+            for each in (engine, engine.collectives.queue, engine.messages.channels[0].queue)
         ]
         dist.destroy_process_group(group)
         del group, engine
