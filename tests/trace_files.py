@@ -161,7 +161,11 @@ def plan_of(path, world_size=None, blocking=False):
     return make_plan(assemble(read_traces(path, 1 << 30), world_size), blocking)
 
 
-def outline(plan, rank):
+def _edge(described):
+    return described[0].op, described[0].peer or 0
+
+
+def outline(plan, rank, by_edges=False):
     """Return a rank's steps as text, with everything that a replay depends on."""
     lines = []
     for step in plan.program(rank).steps:
@@ -176,5 +180,7 @@ def outline(plan, rank):
             else "start"
         )
         calls = [str(call) + f" <- {list(call.received)}" * bool(call.received) for call in launch.calls]
+        if by_edges:  # in a batch, only the order within one direction to one peer means anything
+            calls = [text for _, text in sorted(zip(launch.calls, calls, strict=True), key=_edge)]
         lines.append(f"{verb} {' + '.join(calls)} on {list(launch.calls[0].group.members)}")
     return lines

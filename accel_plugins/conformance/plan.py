@@ -59,6 +59,7 @@ class Listed:
     """A case as the command knows it. Its ``run`` is left out, since only the ranks call that.
 
     :param call: Set if the case does nothing but make this call and check its tensors.
+    :param is_driven: It has a ``drive``, which each command gets from its own rank.
     """
 
     case: Case
@@ -66,6 +67,7 @@ class Listed:
     module: str
     declared: bool
     call: CallSpec | None = None
+    is_driven: bool = False
 
 
 @dataclass(frozen=True)

@@ -44,8 +44,14 @@ def list_cases(rank: Rank, plan: SuitePlan) -> list[Listed]:
             # The user's case replaces one of the same id. Of the suite's own, that of the first level stays.
             if case_id not in listed or module in plan.modules or listed[case_id].level == level:
                 declared = setting.declares(case.needs, case.ranks)
-                listed[case_id] = Listed(replace(case, run=None), level, module, declared, plain_call(case))
-    return sorted(listed.values(), key=lambda item: (plan.levels.index(item.level), bool(item.case.drive)))
+                bare = replace(case, run=None, drive=None)
+                listed[case_id] = Listed(bare, level, module, declared, plain_call(case), bool(case.drive))
+    return sorted(listed.values(), key=lambda item: (plan.levels.index(item.level), item.is_driven))
+
+
+def find_drives(rank: Rank, plan: SuitePlan, modules: Mapping[str, str]) -> dict[str, Any]:
+    """Return the ``drive`` of each case, given by its id with its module. No code goes through the store."""
+    return {case_id: _cases_in(rank, plan, module)[case_id].drive for case_id, module in modules.items()}
 
 
 def warm_up(rank: Rank, plan: SuitePlan, module: str) -> None:

@@ -59,6 +59,9 @@ class Session:
             known_faults=tuple(fault.cases for fault in self.backend.known_faults),
         )
         listed = values(ranks.call(f"{_RANK_SIDE}:list_cases", self.plan, timeout=_SETUP_SECONDS))[0]
+        driven = {item.case.id: item.module for item in listed if item.is_driven}
+        drives = ranks.call_privately(f"{_RANK_SIDE}:find_drives", self.plan, driven, timeout=_SETUP_SECONDS)
+        listed = [replace(item, case=replace(item.case, drive=drives.get(item.case.id))) for item in listed]
         self.cases: dict[str, Listed] = {item.case.id: item for item in listed}
         #: The ids that each known fault covers.
         self.fault_cases = [

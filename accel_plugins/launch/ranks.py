@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -123,6 +124,13 @@ class Ranks:
             self.start()
         return self._exchange((f"{worker.__name__}:call", (function, arguments)), timeout, grace)
 
+    def call_privately(self, function: str, *arguments: Any, timeout: float) -> Any:
+        """As ``call``, but return the value of this command's own first rank. It may hold code."""
+        request = f"{worker.__name__}:call", (function, arguments)
+        kept: list[Any] = []
+        values(self._exchange(request, timeout, GRACE_SECONDS, kept))
+        return kept[0]
+
     def stop(self, timeout: float = 60) -> list[Reply]:
         """Have the ranks destroy their group and exit. A reply is ``returned`` for exit status 0."""
         if self.in_process:
@@ -140,7 +148,10 @@ class Ranks:
             process.kill()
         self.running = False
 
-    def _exchange(self, request: tuple[str, Any], timeout: float, grace: float) -> list[Reply]:
+    def _exchange(
+        self, request: tuple[str, Any], timeout: float, grace: float, kept: list[Any] | None = None
+    ) -> list[Reply]:
+        """:param kept: Gets the values, which the other commands are then not told."""
         processes: Sequence[RankProcess | LaunchedRank] = (
             [self._launched] if self._launched else self._processes
         )
@@ -148,7 +159,11 @@ class Ranks:
             self._launched.abandoned = True  # until it has answered, for the command may be interrupted
         for process in processes:
             process.send(request)
-        replies = self._coordinator.share(self._collect(processes, timeout, grace), timeout)
+        replies = self._collect(processes, timeout, grace)
+        if kept is not None:
+            kept += [reply.value for reply in replies]
+            replies = [replace(reply, value=None) for reply in replies]
+        replies = self._coordinator.share(replies, timeout)
         if any(reply.status in ("hung", "died") for reply in replies):
             self.kill()
         elif self._launched:

@@ -179,3 +179,26 @@ def test_a_frozen_store_holds_up_no_groups_destroy():
         return len(asked)
 
     assert max(run_ranks(main, 2, "toy", plugins=[toy()], timeout=60)) <= 1  # the heartbeat's
+
+
+def test_a_process_makes_one_communicator_for_messages_at_a_time():
+    inside, most = [], []
+
+    class Counted(TransferOnly):
+        def __init__(self, group):
+            inside.append(self)
+            most.append(len(inside))
+            time.sleep(0.02)
+            super().__init__(group)
+            inside.remove(self)
+
+    def main(rank, size):
+        peers = [(rank + 1) % size, (rank - 1) % size]
+        places = [(group, peer, torch.zeros(1)) for group in (None, dist.new_group()) for peer in peers]
+        works = [dist.irecv(tensor, peer, group) for group, peer, tensor in places]
+        works += [dist.isend(torch.ones(1) * rank, peer, group) for group, peer, _ in places]
+        assert all(work.wait() for work in works)
+        assert all(tensor.item() == peer for _, peer, tensor in places)
+        return max(most), len(most)
+
+    assert run_ranks(main, 3, "toy", plugins=[toy(Counted)]) == [(1, 10)] * 3

@@ -1,4 +1,4 @@
-"""Ranks under the real mpiexec of MPICH and of Open MPI, on loopback. `.ci/install-packages` installs both."""
+"""Ranks under the real mpiexec of MPICH and of Open MPI, on loopback. `.ci/install-packages` has both."""
 
 import os
 import shutil

@@ -73,9 +73,9 @@ def assert_same_sequence(folder, plan):
     replayed = plan_of(folder)
     for rank in range(plan.world_size):
         # A replay lines the ranks up before it starts.
-        assert outline(replayed, rank) == [
+        assert outline(replayed, rank, by_edges=True) == [
             f"do barrier() on {list(range(plan.world_size))}",
-            *outline(plan, rank),
+            *outline(plan, rank, by_edges=True),
         ]
 
 

@@ -18,6 +18,7 @@ from accel_plugins.communicator import GroupInfo
 from accel_plugins.engine.dispatch.channel import Channel
 from accel_plugins.engine.dispatch.collectives import CollectiveChannel
 from accel_plugins.engine.dispatch.messages import Edge, MessageChannel
+from accel_plugins.engine.group import construction
 from accel_plugins.engine.group.device import DeviceChoice
 from accel_plugins.engine.group.interruptible import InterruptibleStore
 from accel_plugins.engine.planning.layout import Layout
@@ -177,26 +178,31 @@ class Connector:
         return f"accel_plugins/{self._token}/left/{rank}"
 
     def _connect_collectives(self, channel: CollectiveChannel) -> None:
-        def meet() -> Store:
-            return self._meet_first(
-                channel.recorder.collectives.count + 1, "another collective", channel.timeout
-            )
-
-        self._connect_later(channel, range(self._info.size), meet)
-
-    def _connect_edge(self, channel: MessageChannel, edge: Edge) -> None:
-        def meet() -> Store:
-            self._meet(store := self._part_of_store("{}>{}".format(*edge)), edge, channel.timeout)
-            return store
-
-        self._connect_later(channel, edge, meet)
-
-    def _connect_later(self, channel: Channel, ranks: Sequence[int], meet: Callable[[], Store]) -> None:
-        """The ranks meet first, since nothing could interrupt a constructor that waits for an absent one."""
         with channel.connecting:
             if not channel.transports:
-                with self._awaiting(ranks):
-                    self._connect(channel, meet())
+                with self._awaiting(range(self._info.size)):
+                    seq = channel.recorder.collectives.count + 1
+                    self._connect(channel, self._meet_first(seq, "another collective", channel.timeout))
+
+    def _connect_edge(self, channel: MessageChannel, edge: Edge) -> None:
+        with channel.connecting:
+            if not channel.transports:
+                store = self._part_of_store("{}>{}".format(*edge))
+                with self._awaiting(edge), self._turn_to_construct(store, edge, channel.timeout):
+                    self._connect(channel, store)
+
+    @contextlib.contextmanager
+    def _turn_to_construct(self, store: Store, edge: Edge, timeout: float) -> Iterator[None]:
+        """Take the two ranks' locks, and only once both have come."""
+        lock = construction.lock
+        self._meet(store, edge, timeout, lock.name)
+        first, second = sorted(store.get(str(rank)).decode() for rank in edge)
+        with contextlib.ExitStack() as locks:
+            for name in (first, second) if first != second else ():  # the ranks may be threads
+                if name == lock.name:
+                    locks.enter_context(lock.held(self._has_stopped))
+                self._meet(PrefixStore(name, store), edge, timeout)
+            yield
 
     def _meet_first(self, seq: int, kind: str, timeout: float) -> Store:
         """Meet for a collective that comes before any connection, and so has no header."""
@@ -230,9 +236,10 @@ class Connector:
         finally:
             del self._awaited[wait]
 
-    def _meet(self, store: Store, ranks: Sequence[int], timeout: float) -> None:
+    def _meet(self, store: Store, ranks: Sequence[int], timeout: float, note: str = "") -> None:
+        """The ranks meet first, since nothing interrupts a constructor that waits for an absent one."""
         deadline = time.monotonic() + timeout
-        store.set(str(self._info.rank), "")
+        store.set(str(self._info.rank), note)
         if store.add("arrived", 1) == len(ranks):
             store.set("all here", "")
         if poll(
