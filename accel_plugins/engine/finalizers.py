@@ -11,6 +11,7 @@ import functools
 import gc
 import operator
 import threading
+import time
 import weakref
 
 #: The threads that finalizers must not run on have names that start with this.
@@ -19,6 +20,8 @@ PREFIX = "accel-plugins "
 CALLBACKS = "callbacks"
 _MIDDLE = 1
 _held: list[object] = []
+#: The generations that another thread is about to collect.
+_due: set[int] = set()
 
 
 class _Hook(threading.local):
@@ -37,21 +40,32 @@ def install() -> None:
 
 
 def _hold_finalizers(phase: str, info: dict[str, int]) -> None:
-    # Not current_thread(), which would make an object for a thread that Python didn't start.
-    thread = threading._active.get(threading.get_ident())  # type: ignore[attr-defined]
-    if not (thread and thread.name.startswith(PREFIX)) or thread.name.endswith(CALLBACKS):
-        return
     if phase == "start":
-        for generation in range(info["generation"] + 1):
+        for generation in range(info["generation"] + 1) if _may_be_needed() else ():
             _held.extend(filter(_has_finalizer, gc.get_objects(generation)))
-        return
-    has_held = bool(_held)
-    _held.clear()
-    # What was held is a generation older now, where it could stay for long. Collecting the oldest takes so
-    # long that it is done only in place of such a collection.
-    if has_held and info["generation"] != _MIDDLE:
-        with contextlib.suppress(RuntimeError):  # no thread starts once Python exits
-            threading.Timer(0.002, gc.collect, [max(info["generation"], _MIDDLE)]).start()
+    elif _held:
+        _held.clear()
+        # What was held is a generation older now, where it could stay for long. Collecting the oldest takes
+        # so long that it is done only in place of such a collection.
+        generation = max(info["generation"], _MIDDLE)
+        if info["generation"] != _MIDDLE and generation not in _due:
+            with contextlib.suppress(RuntimeError):  # no thread starts once Python exits
+                _due.add(generation)
+                threading.Thread(target=_collect, args=[generation], daemon=True).start()
+
+
+def _may_be_needed() -> bool:
+    """Say whether a Work could be waiting for this thread. One that is still starting has no name yet."""
+    # Not current_thread(), which would make an object for a thread that Python didn't start.
+    if thread := threading._active.get(threading.get_ident()):  # type: ignore[attr-defined]
+        return thread.name.startswith(PREFIX) and not thread.name.endswith(CALLBACKS)
+    return any(each.name.startswith(PREFIX) for each in list(threading._limbo))  # type: ignore[attr-defined]
+
+
+def _collect(generation: int) -> None:
+    time.sleep(0.002)  # the collection that asked for this one must end first
+    _due.discard(generation)
+    gc.collect(generation)
 
 
 def _has_finalizer(each: object) -> bool:

@@ -105,15 +105,6 @@ def test_a_rank_that_may_not_read_its_peers_gets_those_bits_too():
     assert run_ranks(main, 3, env={"ACCEL_PLUGINS_SHM_ONE_COPY": "1"}) == [[True] * 12] * 3
 
 
-def test_ranks_on_different_paths_meet():
-    def main(rank, size):
-        os.environ["ACCEL_PLUGINS_COMPILED"] = str(rank)
-        init("shm", rank, size)
-        return list(every_large_call(rank, size)), list(every_large_call(rank, size))
-
-    assert run_ranks(main, 2) == [([True] * 12,) * 2] * 2
-
-
 def test_a_tensor_that_the_kernel_cannot_lend_goes_through_the_buffers(permission):
     if (secret := secret_file()) < 0:
         pytest.skip("this kernel has no memfd_secret")

@@ -14,7 +14,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from accel_plugins import get_communicator
 from accel_plugins.engine.supervision import health
 from accel_shm import Shm
 from accel_shm.communicator import ShmCommunicator
@@ -243,11 +242,13 @@ def test_a_method_that_a_subclass_overrides_is_not_passed_over():
     run(main, 2, "doubling", plugins=[type("Plugin", (Shm,), {"name": "doubling", "communicator": Doubling})])
 
 
-def test_a_group_runs_in_python_if_one_of_its_ranks_must():
+def test_one_rank_may_run_in_python_and_the_others_not():
     def main(rank, size):
         os.environ["ACCEL_PLUGINS_COMPILED"] = "0" if rank == 1 else "1"
         init("shm", rank, size)
-        everyday_calls(rank, size), everyday_calls(rank, size)
-        assert get_communicator().compiled_calls() is None
+        everyday_calls(rank, size)
+        with engine_frames() as frames:
+            everyday_calls(rank, size)
+        return bool(frames)
 
-    run_ranks(main, 3)
+    assert run_ranks(main, 3) == [False, True, False]

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from accel_plugins.engine.threads import call_with_timeout
+from accel_plugins.engine.threads import EngineThread, call_with_timeout
 from accel_sim import Simccl
 from every_backend import on, run_on
 from losing_ranks import meet
@@ -59,13 +59,15 @@ def test_a_finalizer_that_waits_for_its_work_gets_the_result(kind):
 
         results = []
         gc.freeze()
-        for _ in range(5):
+        for count in range(5):
             gc.disable()
             Owner()
             gc.set_threshold(1)
             gc.enable()
             time.sleep(0.1)
-            gc.collect()
+            while len(results) == count:  # another thread may be collecting it
+                gc.collect()
+                time.sleep(0.01)
         return results
 
     assert run_on(kind, main, timeout=60) == [[[2] * 4] * 5] * 2
@@ -172,3 +174,29 @@ def test_garbage_with_finalizers_does_not_pile_up_where_the_worker_starts_every_
         return finalized.wait(30)
 
     assert run_ranks(main, 1, "relay") == [True]
+
+
+def test_no_finalizer_runs_on_a_thread_of_the_engines_that_is_still_starting():
+    def main(rank, size):
+        class Cycle:
+            def __init__(self):
+                self.itself = self
+
+            def __del__(self):
+                threads.append(threading.get_ident())
+
+        class Collecting(EngineThread):
+            def _bootstrap_inner(self):
+                gc.collect()
+                assert threading.get_ident() not in threads
+                super()._bootstrap_inner()
+
+        threads = []
+        gc.disable()
+        Cycle()
+        Collecting("worker", list).start()
+        while not threads:
+            gc.collect()
+        return len(threads)
+
+    assert run_ranks(main, 1, "relay", timeout=30) == [1]

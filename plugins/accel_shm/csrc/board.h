@@ -1,5 +1,7 @@
-// Where collectives meet, as in `board.py`: in each round every rank writes its own slot, and then reads
-// anyone's.
+// Where collectives meet: in each round every rank writes its own slot, and then reads anyone's.
+//
+// There are two sets of slots. Nobody can pass round r + 1 before all have finished reading round r, so a
+// rank may fill the next set at once, while slower ranks still read the last.
 
 #pragma once
 

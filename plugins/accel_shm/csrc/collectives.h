@@ -1,4 +1,8 @@
-// The collectives: through the board's slots as in `buffered.py`, or with one copy as in `one_copy.py`.
+// The collectives. Cache-sized chunks go through the board's slots, or each rank reads what it needs straight
+// from its peers' tensors.
+//
+// What was read counts only once its owner, told that the read is over, has answered from inside the same
+// call. That shows that it was alive under that process id, and had not given the tensor back to its user.
 
 #pragma once
 

@@ -1,5 +1,8 @@
-// Sends and receives, by the rules of `rings.py`. Data moves only while some thread starts or waits for a
-// transfer.
+// Sends and receives, through a ring for each ordered pair of ranks. Data moves only while some thread starts
+// or waits for a transfer.
+//
+// A large message may use a rendezvous: the receiver reads it with `process_vm_readv`, and the sender then
+// confirms that the buffer was still valid.
 
 #pragma once
 
