@@ -123,7 +123,7 @@ class Launched:
     def share(self, replies: list[Reply], timeout: float) -> list[Reply]:
         keys = [f"reply{self._call}/{rank}" for rank in range(self._place.world_size)]
         try:
-            self._store.set(keys[self._place.rank], wire_format.dumps(replies[0]))
+            self._store.set(keys[self._place.rank], wire_format.dumps(replies[0]))  # type: ignore[arg-type]
             self._store.wait(keys, timedelta(seconds=timeout + _SLACK_SECONDS))
             shared = [wire_format.loads(reply) for reply in self._store.multi_get(keys)]
             self._store.delete_key(f"reply{self._call - 1}/{self._place.rank}")

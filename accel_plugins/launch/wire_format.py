@@ -6,22 +6,25 @@ import dataclasses
 import enum
 import json
 import pkgutil
+import zlib
 from typing import Any
 
 _CONTAINERS: dict[str, Any] = {each.__name__: each for each in (list, tuple, set, frozenset, dict)}
 _PACKAGE = "accel_plugins."
+_MOST_BYTES = 1 << 30
 
 
-def dumps(value: object) -> str:
+def dumps(value: object) -> bytes:
     """Take plain values, containers, and the SDK's own dataclasses, named tuples and enums."""
-    return json.dumps(_encode(value))
+    # A TCPStore takes at most 8 MiB, and the list of all cases is longer.
+    return zlib.compress(json.dumps(_encode(value)).encode())
 
 
-def loads(text: str | bytes) -> Any:
-    """:raises ValueError: If the text is not from ``dumps``."""
+def loads(data: bytes) -> Any:
+    """:raises ValueError: If the data is not from ``dumps``."""
     try:
-        return _decode(json.loads(text))
-    except (AttributeError, ImportError, TypeError, RecursionError) as error:
+        return _decode(json.loads(zlib.decompressobj().decompress(data, _MOST_BYTES)))
+    except (AttributeError, ImportError, TypeError, RecursionError, zlib.error) as error:
         raise ValueError(f"it is no reply of this release: {error}") from None
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import pickle
+import zlib
 
 import pytest
 
@@ -27,10 +28,10 @@ def test_a_reply_comes_back_as_it_was():
 )
 def test_nothing_but_the_sdks_records_is_made(name, tmp_path):
     with pytest.raises(ValueError, match="none of the SDK's records"):
-        wire_format.loads(json.dumps([name, str(tmp_path / "made")]))
+        wire_format.loads(zlib.compress(json.dumps([name, str(tmp_path / "made")]).encode()))
     assert not list(tmp_path.iterdir())
 
 
 def test_a_pickle_is_refused():
     with pytest.raises(ValueError):
-        wire_format.loads(pickle.dumps(Reply(0, "returned")))
+        wire_format.loads(zlib.compress(pickle.dumps(Reply(0, "returned"))))
