@@ -30,10 +30,13 @@ ON_CPU = (
 )
 HOST_DRIVEN = (*ON_CPU, "transport without abort on sim", "ccl on sim")
 ALL = (*HOST_DRIVEN, "simccl")
+QUICK = ("shm", "transport", "simccl")
 
 
 def on(*kinds):
-    return pytest.mark.parametrize("kind", kinds)
+    """The kinds that are not ``QUICK`` are slow tests."""
+    marked = [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.slow) for kind in kinds]
+    return pytest.mark.parametrize("kind", marked)
 
 
 class Quiet(StreamOrdered):
