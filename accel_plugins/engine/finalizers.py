@@ -6,7 +6,6 @@ the objects that have finalizers, and another thread collects them.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
 import operator
@@ -49,13 +48,15 @@ def _hold_finalizers(phase: str, info: dict[str, int]) -> None:
         # so long that it is done only in place of such a collection.
         generation = max(info["generation"], _MIDDLE)
         if info["generation"] != _MIDDLE and generation not in _due:
-            with contextlib.suppress(RuntimeError):  # no thread starts once Python exits
-                _due.add(generation)
+            _due.add(generation)
+            try:
                 threading.Thread(target=_collect, args=[generation], daemon=True).start()
+            except RuntimeError:  # no thread can start now, so a later collection must ask again
+                _due.discard(generation)
 
 
 def _may_be_needed() -> bool:
-    """Say whether a Work could be waiting for this thread. One that is still starting has no name yet."""
+    """Say whether a Work could be waiting for this thread. One that is starting is not listed yet."""
     # Not current_thread(), which would make an object for a thread that Python didn't start.
     if thread := threading._active.get(threading.get_ident()):  # type: ignore[attr-defined]
         return thread.name.startswith(PREFIX) and not thread.name.endswith(CALLBACKS)

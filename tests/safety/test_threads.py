@@ -158,18 +158,22 @@ def test_a_collection_on_an_engines_thread_frees_plain_garbage_and_none_on_the_m
     assert run_ranks(main, 1, "relay") == [(0, [])]
 
 
+def leave_garbage(finalizer):
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+        def __del__(self):
+            finalizer()
+
+    gc.disable()
+    Cycle()
+
+
 def test_garbage_with_finalizers_does_not_pile_up_where_the_worker_starts_every_collection():
     def main(rank, size):
-        class Cycle:
-            def __init__(self):
-                self.itself = self
-
-            def __del__(self):
-                finalized.set()
-
         finalized = threading.Event()
-        gc.disable()
-        Cycle()
+        leave_garbage(finalized.set)
         call_with_timeout("worker", lambda: gc.collect(0), 60)
         return finalized.wait(30)
 
@@ -178,13 +182,6 @@ def test_garbage_with_finalizers_does_not_pile_up_where_the_worker_starts_every_
 
 def test_no_finalizer_runs_on_a_thread_of_the_engines_that_is_still_starting():
     def main(rank, size):
-        class Cycle:
-            def __init__(self):
-                self.itself = self
-
-            def __del__(self):
-                threads.append(threading.get_ident())
-
         class Collecting(EngineThread):
             def _bootstrap_inner(self):
                 gc.collect()
@@ -192,8 +189,7 @@ def test_no_finalizer_runs_on_a_thread_of_the_engines_that_is_still_starting():
                 super()._bootstrap_inner()
 
         threads = []
-        gc.disable()
-        Cycle()
+        leave_garbage(lambda: threads.append(threading.get_ident()))
         Collecting("worker", list).start()
         while not threads:
             gc.collect()

@@ -24,7 +24,7 @@ class ConstructionLock:
     def held(self, has_stopped: Callable[[], bool]) -> Iterator[None]:
         """Enter with the lock, or without it once the caller's own group has stopped."""
 
-        def holder() -> bool:
+        def holder() -> bool:  # a group's edges share `has_stopped`, and each needs an identity
             return has_stopped()
 
         def take() -> bool:
