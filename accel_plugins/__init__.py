@@ -8,12 +8,12 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from accel_plugins.api.capabilities import DTYPES, REDUCE_OPS, Capabilities, KnownFault, Support
+from accel_plugins.api.communicator import CallInfo, Communicator, CompiledCalls, GroupInfo, Handle, Message
+from accel_plugins.api.errors import PluginError, SetupError
+from accel_plugins.api.mailbox import Mailbox
+from accel_plugins.api.plugin import NativePlugin, Plugin, Probe
 from accel_plugins.autoload import register
-from accel_plugins.capabilities import DTYPES, REDUCE_OPS, Capabilities, KnownFault, Support
-from accel_plugins.communicator import CallInfo, Communicator, CompiledCalls, GroupInfo, Handle, Message
-from accel_plugins.errors import PluginError, SetupError
-from accel_plugins.mailbox import Mailbox
-from accel_plugins.plugin import NativePlugin, Plugin, Probe
 
 if TYPE_CHECKING:
     from accel_plugins.bridge.factory import get_communicator
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from accel_plugins.ccl.communicator import CclCommunicator
     from accel_plugins.ccl.plugin import CclPlugin
     from accel_plugins.ccl.table import CclTable
-    from accel_plugins.compiler import build_extension, compiled_library
     from accel_plugins.conformance.case import Case
     from accel_plugins.conformance.context import Context
     from accel_plugins.conformance.pytest_entry import conformance_tests
@@ -30,14 +29,15 @@ if TYPE_CHECKING:
     from accel_plugins.detection.choice import Detection, default_backend, detect, probe_backend
     from accel_plugins.detection.start import init_process_group
     from accel_plugins.engine.execution.arithmetic import reduce_into
+    from accel_plugins.loading.compiler import build_extension, compiled_library
 
 # Loaded on first use: every `import torch` runs this module.
 _LAZY_EXPORTS = {
     "CclCommunicator": "accel_plugins.ccl.communicator",
     "CclPlugin": "accel_plugins.ccl.plugin",
     "CclTable": "accel_plugins.ccl.table",
-    "build_extension": "accel_plugins.compiler",
-    "compiled_library": "accel_plugins.compiler",
+    "build_extension": "accel_plugins.loading.compiler",
+    "compiled_library": "accel_plugins.loading.compiler",
     "Case": "accel_plugins.conformance.case",
     "Context": "accel_plugins.conformance.context",
     "Needs": "accel_plugins.conformance.setting",

@@ -6,8 +6,8 @@ import functools
 import warnings
 from typing import TypeVar
 
-from accel_plugins.plugin import BasePlugin, NativePlugin
-from accel_plugins.registry import registry
+from accel_plugins.api.plugin import BasePlugin, NativePlugin
+from accel_plugins.loading.registry import registry
 
 PluginClass = TypeVar("PluginClass", bound=type[BasePlugin])
 

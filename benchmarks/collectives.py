@@ -12,7 +12,7 @@ from accel_plugins.bench.plan import Cell, Repeats, Sweep
 from accel_plugins.bench.results import speedups
 from accel_plugins.bench.runner import Runner, resolve_backends
 from accel_plugins.launch import Ranks
-from accel_plugins.units import format_size
+from accel_plugins.support.units import format_size
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "batch_isend_irecv")
 SMALL = (8, 256, 4 * KIB)

@@ -4,8 +4,8 @@ import dataclasses
 import pkgutil
 
 import accel_plugins
-from accel_plugins.capabilities import OPERATIONS
-from accel_plugins.registry import registry
+from accel_plugins.api.capabilities import OPERATIONS
+from accel_plugins.loading.registry import registry
 
 shm = registry.find("shm")
 native = pkgutil.resolve_name(shm.communicator) if isinstance(shm.communicator, str) else shm.communicator

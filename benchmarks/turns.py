@@ -15,7 +15,7 @@ from figure import MIB
 
 from accel_plugins.bench.calls import _all_gather, _reduce_scatter
 from accel_plugins.bench.timing import TURNS
-from accel_plugins.units import format_size
+from accel_plugins.support.units import format_size
 
 Run = Callable[[], object]
 #: By a call's name and its size, the seconds of each side.

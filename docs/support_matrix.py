@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from accel_plugins import DTYPES, Plugin
-from accel_plugins.capabilities import OPERATIONS
+from accel_plugins.api.capabilities import OPERATIONS
+from accel_plugins.api.plugin import BasePlugin
 from accel_plugins.conformance.report.markdown import plain, table
-from accel_plugins.plugin import BasePlugin
-from accel_plugins.registry import registry
+from accel_plugins.loading.registry import registry
 
 EVIDENCE = {
     "hardware": "run on real hardware",

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from accel_plugins.bench.plan import COLLECTIVES, IN_PLACE_ONLY, Cell
-from accel_plugins.exact_data import PERIOD, PREMUL_FACTOR, Pattern, Segment, pattern
+from accel_plugins.support.exact_data import PERIOD, PREMUL_FACTOR, Pattern, Segment, pattern
 
 _REDUCE_OPS = {
     "sum": dist.ReduceOp.SUM,

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from accel_plugins.errors import SetupError
-from accel_plugins.units import format_size
+from accel_plugins.api.errors import SetupError
+from accel_plugins.support.units import format_size
 
 ITEM_SIZES = {
     "int8": 1,

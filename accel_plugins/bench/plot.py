@@ -7,9 +7,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.bench.results import Report, Result
-from accel_plugins.errors import SetupError
-from accel_plugins.units import format_size
+from accel_plugins.support.units import format_size
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

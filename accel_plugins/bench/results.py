@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.bench.plan import COLLECTIVES, Cell
-from accel_plugins.errors import SetupError
 
 FORMAT = 1
 #: By nccl-tests' ``-a``, the time that stands for all ranks' times.

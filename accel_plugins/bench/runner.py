@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.bench.plan import Cell, Repeats
 from accel_plugins.bench.results import Report, Result
-from accel_plugins.errors import SetupError
 from accel_plugins.launch import RankFailure, Ranks, Target, resolve_target, values
 from accel_plugins.launch.process import START_SECONDS
-from accel_plugins.units import format_size
+from accel_plugins.support.units import format_size
 
 _TIMING, _NCCL_TIMING = "accel_plugins.bench.timing", "accel_plugins.bench.nccl_timing"
 # An input, an output, and room for the backend's own copies of them.

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
+from accel_plugins.api.plugin import NativePlugin
 from accel_plugins.bench.calls import TimedCall
 from accel_plugins.bench.plan import Cell, Repeats
 from accel_plugins.launch.target import backend_plugin
-from accel_plugins.plugin import NativePlugin
 
 if TYPE_CHECKING:
     from accel_plugins.launch import Rank

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.bench.plan import Cell
 from accel_plugins.bench.results import Report, Result
-from accel_plugins.errors import SetupError
 
 #: A link is slow when it has less than this share of the bandwidth of a good one.
 SLOW_LINK = 0.5

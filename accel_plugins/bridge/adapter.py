@@ -15,15 +15,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ReduceOp, Work
 
-from accel_plugins import torch_internals
+from accel_plugins.api.capabilities import REDUCE_OPS
 from accel_plugins.bridge import callers
 from accel_plugins.bridge.batch import Batch
 from accel_plugins.bridge.estimates import Estimate
 from accel_plugins.bridge.work import EngineWork, LastWork, finished_work, is_registering
-from accel_plugins.capabilities import REDUCE_OPS
 from accel_plugins.engine.call import Reduction, Splits
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.group.group import Group
+from accel_plugins.support import torch_internals
 
 Tensors = list[Tensor]
 _REDUCTIONS = {

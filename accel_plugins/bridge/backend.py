@@ -14,14 +14,14 @@ import torch
 from torch._C._distributed_c10d import ErrorType
 from torch.distributed import PrefixStore, ProcessGroup, Store, Work, distributed_c10d
 
-from accel_plugins import compiler
+from accel_plugins.api.communicator import GroupInfo
 from accel_plugins.bridge import callers, estimates
 from accel_plugins.bridge.adapter import Adapter
 from accel_plugins.bridge.membership import UNCONNECTED, Membership
 from accel_plugins.bridge.release import bridge_name
 from accel_plugins.bridge.work import EngineWork
-from accel_plugins.communicator import GroupInfo
 from accel_plugins.engine.group.group import Group
+from accel_plugins.loading import compiler
 
 _SHRINK_ABORT = 1
 _SUSPENDED = "the group is suspended. Call resume() on all its ranks first."

@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from accel_plugins.api.errors import SetupError
+from accel_plugins.api.plugin import BasePlugin, Plugin, Probe
 from accel_plugins.bridge.backend import engine_backend
 from accel_plugins.engine.transport.devices import is_accelerator
-from accel_plugins.errors import SetupError
-from accel_plugins.placement import local_rank_in_job
-from accel_plugins.plugin import BasePlugin, Plugin, Probe
+from accel_plugins.support.placement import local_rank_in_job
 
 
 def require_usable(plugin: BasePlugin) -> Probe:

@@ -10,19 +10,19 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from accel_plugins.api.communicator import Communicator, GroupInfo
+from accel_plugins.api.errors import SetupError
+from accel_plugins.api.plugin import Plugin
 from accel_plugins.bridge import callers, patches
 from accel_plugins.bridge.backend import EngineBackend, cpp_bridge, engine_backend, unwrap
 from accel_plugins.bridge.device import choose_device, require_usable
 from accel_plugins.bridge.membership import UNCONNECTED
 from accel_plugins.bridge.patches.recorder import note_self_recording
 from accel_plugins.bridge.release import bridge_name
-from accel_plugins.communicator import Communicator, GroupInfo
 from accel_plugins.engine.execution.work_queue import compiled_module
 from accel_plugins.engine.group.group import Group
 from accel_plugins.engine.supervision.heartbeat import Participant
-from accel_plugins.errors import SetupError
-from accel_plugins.plugin import Plugin
-from accel_plugins.registry import registry
+from accel_plugins.loading.registry import registry
 
 _CUSTOM = ProcessGroup.BackendType.CUSTOM
 

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch.futures import Future
 
-from accel_plugins import torch_internals
 from accel_plugins.bridge.callers import is_in_ddp_hook
 from accel_plugins.engine.execution import callbacks
 from accel_plugins.engine.execution.callbacks import Callback, Callbacks
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.supervision.health import Health, log, unraised
 from accel_plugins.engine.transport.devices import has_streams, make_current
+from accel_plugins.support import torch_internals
 
 _backward_id = torch_internals.find("_C._current_graph_task_id")
 _at_end_of_backward = torch_internals.find("autograd.Variable._execution_engine.queue_callback")

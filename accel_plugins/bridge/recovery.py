@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.bridge.backend import engine_backend
-from accel_plugins.errors import SetupError
 
 
 def lost_ranks(group: ProcessGroup | None = None) -> list[int]:

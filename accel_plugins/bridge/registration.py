@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch.distributed import Backend, ProcessGroup
 
+from accel_plugins.api.errors import PluginError
+from accel_plugins.api.plugin import BasePlugin, NativePlugin, Plugin, device_types
 from accel_plugins.bridge import patches, replacement
 from accel_plugins.bridge.patches import default_backend
-from accel_plugins.errors import PluginError
-from accel_plugins.plugin import BasePlugin, NativePlugin, Plugin, device_types
-from accel_plugins.registry import Broken, registry
+from accel_plugins.loading.registry import Broken, registry
 
 _our_names: set[str] = set()
 # The creator that holds each native backend's name until the vendor's package registers the real one.

@@ -9,8 +9,8 @@ import os
 import torch
 from torch.distributed import Backend
 
-from accel_plugins.errors import SetupError
-from accel_plugins.registry import REPLACE_VARIABLE, registry
+from accel_plugins.api.errors import SetupError
+from accel_plugins.loading.registry import REPLACE_VARIABLE, registry
 
 
 def is_requested() -> bool:

@@ -10,19 +10,19 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, ProcessGroup, Store
 from torch.distributed.constants import default_pg_timeout
 
+from accel_plugins.api.communicator import GroupInfo
+from accel_plugins.api.errors import SetupError
+from accel_plugins.api.plugin import Plugin, device_types
 from accel_plugins.bridge import patches
 from accel_plugins.bridge.backend import EngineBackend
 from accel_plugins.bridge.device import require_usable
 from accel_plugins.bridge.factory import prepare_bridge
 from accel_plugins.bridge.patches.standalone import DESCRIPTION
-from accel_plugins.communicator import GroupInfo
 from accel_plugins.engine.dispatch.channel import GRACE_SECONDS
 from accel_plugins.engine.group import rendezvous
 from accel_plugins.engine.group.group import Group
 from accel_plugins.engine.stores import own_connection
-from accel_plugins.errors import SetupError
-from accel_plugins.plugin import Plugin, device_types
-from accel_plugins.registry import registry
+from accel_plugins.loading.registry import registry
 
 
 def create_group(

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.distributed import Work
 from torch.futures import Future
 
-from accel_plugins import torch_internals
 from accel_plugins.bridge.callers import is_in_ddp_hook
 from accel_plugins.bridge.futures import OrderedFuture, wait_at_end_of_backward
 from accel_plugins.engine.execution.callbacks import note_wait
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.group.group import Group
 from accel_plugins.engine.supervision import tracing
+from accel_plugins.support import torch_internals
 
 #: Says whether torch is putting every Work in its registry, from which ``wait`` must take it.
 is_registering = (

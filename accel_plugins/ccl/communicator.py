@@ -11,11 +11,11 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from accel_plugins.api.communicator import Communicator, CompiledCalls, GroupInfo, Message, speaks_for
 from accel_plugins.ccl.compiled import SOURCE, CompiledTable, can_compile
 from accel_plugins.ccl.library import NonblockingConfig
 from accel_plugins.ccl.table import CclTable
-from accel_plugins.communicator import Communicator, CompiledCalls, GroupInfo, Message, speaks_for
-from accel_plugins.compiler import compiled_library
+from accel_plugins.loading.compiler import compiled_library
 
 if TYPE_CHECKING:
     import torch

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from accel_plugins.api.communicator import speaks_for
 from accel_plugins.ccl.table import CALL_OF_METHOD, CclTable
-from accel_plugins.communicator import speaks_for
 
 if TYPE_CHECKING:
     import torch

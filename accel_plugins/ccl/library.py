@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from accel_plugins.errors import SetupError
+from accel_plugins.api.errors import SetupError
 
 _INTEGERS = ("result", "rank", "peer", "root", "dtype", "op", "residence")
 # The group's size is an int in most libraries and a size_t in oneCCL. In a register, the wider suits both.

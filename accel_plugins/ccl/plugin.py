@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from accel_plugins.capabilities import Capabilities, Support
+from accel_plugins.api.capabilities import Capabilities, Support
+from accel_plugins.api.errors import PluginError, SetupError
+from accel_plugins.api.plugin import Plugin, Probe
 from accel_plugins.ccl.communicator import CclCommunicator
 from accel_plugins.ccl.compiled import SOURCE, can_compile
 from accel_plugins.ccl.table import CALL_OF_METHOD, CclTable
-from accel_plugins.errors import PluginError, SetupError
-from accel_plugins.plugin import Plugin, Probe
 
 
 class CclPlugin(Plugin):

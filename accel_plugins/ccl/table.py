@@ -7,9 +7,9 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from accel_plugins.capabilities import DTYPES, RARE_DTYPES, REDUCE_OPS
+from accel_plugins.api.capabilities import DTYPES, RARE_DTYPES, REDUCE_OPS
+from accel_plugins.api.errors import PluginError, SetupError
 from accel_plugins.ccl.library import Library, find_library
-from accel_plugins.errors import PluginError, SetupError
 
 #: Each call by its name in nccl.h, without the prefix, and its arguments in NCCL's order.
 CALLS = {

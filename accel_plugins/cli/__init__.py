@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.cli import commands
 from accel_plugins.cli.streams import forgiving_streams
-from accel_plugins.errors import SetupError
 from accel_plugins.launch import RankFailure
 
 

@@ -6,9 +6,9 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.conformance.results import CaseResult, Run
 from accel_plugins.conformance.selection import select
-from accel_plugins.errors import SetupError
 from accel_plugins.launch import Target
 
 _NAMED_LOSSES = 10

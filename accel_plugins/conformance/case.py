@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.conformance.outcome import Outcome
 from accel_plugins.conformance.setting import Needs
-from accel_plugins.errors import SetupError
 
 if TYPE_CHECKING:
     from accel_plugins.conformance.context import Context

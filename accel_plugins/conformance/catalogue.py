@@ -11,9 +11,9 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.setting import Setting
-from accel_plugins.errors import SetupError
 
 _CAN_REORDER_RANKS = "sort_ranks" in inspect.signature(dist.new_group).parameters
 

@@ -14,15 +14,15 @@ import torch.distributed as dist
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from accel_plugins.capabilities import DTYPES, RARE_DTYPES, KnownFault
+from accel_plugins.api.capabilities import DTYPES, RARE_DTYPES, KnownFault
+from accel_plugins.api.errors import PluginError, SetupError
+from accel_plugins.api.plugin import BasePlugin, Plugin
 from accel_plugins.conformance.buffers import Buffer
 from accel_plugins.conformance.plan import BackendFacts, RankFacts
 from accel_plugins.conformance.selection import select
-from accel_plugins.errors import PluginError, SetupError
-from accel_plugins.exact_data import pattern
 from accel_plugins.launch import Rank
 from accel_plugins.launch.target import device_plugin
-from accel_plugins.plugin import BasePlugin, Plugin
+from accel_plugins.support.exact_data import pattern
 
 
 def describe(rank: Rank) -> tuple[RankFacts, BackendFacts]:

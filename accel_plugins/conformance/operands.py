@@ -13,7 +13,7 @@ from accel_plugins.conformance import rounding
 from accel_plugins.conformance.buffers import Buffer, Layout
 from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.context import Context
-from accel_plugins.exact_data import PREMUL_FACTOR, Pattern, pattern, window
+from accel_plugins.support.exact_data import PREMUL_FACTOR, Pattern, pattern, window
 
 _PART_STEP = 1237
 # In "mixed" no rank is contiguous, so that a backend which demands that refuses on all of them.

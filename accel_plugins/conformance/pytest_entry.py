@@ -7,6 +7,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.conformance import selection
 from accel_plugins.conformance.case import levels_named
 from accel_plugins.conformance.evidence import missing_evidence
@@ -15,7 +16,6 @@ from accel_plugins.conformance.plan import SuitePlan
 from accel_plugins.conformance.results import CaseResult, Run
 from accel_plugins.conformance.runner import review_known_faults
 from accel_plugins.conformance.session import DEFAULT_TIMEOUT, Session
-from accel_plugins.errors import SetupError
 from accel_plugins.launch import Ranks, resolve_target
 
 

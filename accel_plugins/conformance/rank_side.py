@@ -13,6 +13,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from accel_plugins.api.errors import SetupError
+from accel_plugins.api.plugin import Plugin
 from accel_plugins.conformance import catalogue
 from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.case import Case
@@ -23,10 +25,8 @@ from accel_plugins.conformance.outcome import Outcome
 from accel_plugins.conformance.plan import Listed, RankOutcome, SuitePlan
 from accel_plugins.conformance.script import write_script
 from accel_plugins.conformance.setting import Setting
-from accel_plugins.errors import SetupError
 from accel_plugins.launch import Rank
 from accel_plugins.launch.target import device_plugin
-from accel_plugins.plugin import Plugin
 
 _SEVERITY = ("wrong", "error", "skipped", "pass")
 

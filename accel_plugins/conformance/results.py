@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
-from accel_plugins.capabilities import KnownFault
+from accel_plugins.api.capabilities import KnownFault
 from accel_plugins.conformance.outcome import FAILURES, SOUND, Verdict
 from accel_plugins.conformance.plan import RankFacts
 from accel_plugins.conformance.setting import Needs

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from accel_plugins.exact_data import PERIOD, PREMUL_FACTOR, Pattern
+from accel_plugins.support.exact_data import PERIOD, PREMUL_FACTOR, Pattern
 
 #: Fewer elements can't tell a bias from chance.
 LEAST_FOR_BIAS = 1024

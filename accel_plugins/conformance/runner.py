@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.conformance.baseline import Baseline
 from accel_plugins.conformance.case import LEVELS
 from accel_plugins.conformance.evidence import missing_evidence
@@ -17,7 +18,6 @@ from accel_plugins.conformance.selection import require_some
 from accel_plugins.conformance.session import DEFAULT_TIMEOUT, Session
 from accel_plugins.conformance.shrinking import write_scripts
 from accel_plugins.conformance.verdicts import judge
-from accel_plugins.errors import SetupError
 from accel_plugins.launch import RankFailure, Ranks
 
 INTERRUPTED = "interrupted by Ctrl-C"

@@ -7,7 +7,7 @@ import functools
 import re
 from collections.abc import Collection
 
-from accel_plugins.errors import SetupError
+from accel_plugins.api.errors import SetupError
 
 _TERM = re.compile(r"[^\s()]+")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from accel_plugins.capabilities import Capabilities
+from accel_plugins.api.capabilities import Capabilities
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.grouping import failure_groups
 from accel_plugins.conformance.outcome import FAILURES, Outcome
 from accel_plugins.conformance.results import CaseResult, Run
 from accel_plugins.conformance.session import Session
-from accel_plugins.errors import SetupError
 
 #: How many simpler calls may fail in each way. Each hang costs a timeout, and each crash a restart.
 _MOST_STEPS = {"wrong": 60, "error": 60, "crash": 10, "hang": 3}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.conformance.outcome import Outcome, Verdict
-from accel_plugins.errors import SetupError
 from accel_plugins.launch import Reply
 
 _OUTPUT_LIMIT = 4000

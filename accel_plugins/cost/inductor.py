@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.cost.estimator import Estimator
-from accel_plugins.errors import SetupError
 
 _PASSES = "torch._inductor.fx_passes"
 _SCHEDULING = f"{_PASSES}.overlap_scheduling"

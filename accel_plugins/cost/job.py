@@ -8,8 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.cost.model import CostModel
-from accel_plugins.errors import SetupError
 
 
 def agreed_model(path: str | os.PathLike[str], dynamic_size: int, align_ranks: bool) -> CostModel:

@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from accel_plugins.errors import SetupError
+from accel_plugins.api.errors import SetupError
 
 _COALESCING = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
 #: The functional collectives. ``send_recv`` stands for isend, irecv and their batches.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 import torch.distributed as dist
 
+from accel_plugins.api.plugin import BasePlugin, NativePlugin, Plugin, Probe, bind_device
 from accel_plugins.bridge import registration
-from accel_plugins.plugin import BasePlugin, NativePlugin, Plugin, Probe, bind_device
-from accel_plugins.registry import registry
+from accel_plugins.loading.registry import registry
 
 
 class Undescribed(NativePlugin):

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import torch
 
+from accel_plugins.api.errors import SetupError
+from accel_plugins.api.plugin import BasePlugin, Probe
 from accel_plugins.bridge import registration
 from accel_plugins.detection.candidates import Staged, all_candidates, candidates_named
 from accel_plugins.detection.probing import explain, probe_here, probe_isolated
-from accel_plugins.errors import SetupError
-from accel_plugins.plugin import BasePlugin, Probe
-from accel_plugins.registry import BLOCK_VARIABLE, registry
+from accel_plugins.loading.registry import BLOCK_VARIABLE, registry
 
 BACKEND_VARIABLE = "ACCEL_PLUGINS_BACKEND"
 DEVICE_VARIABLE = "ACCEL_PLUGINS_DEVICE"

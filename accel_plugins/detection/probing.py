@@ -11,7 +11,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import IO, Any, Generic, TypeVar
 
-from accel_plugins.plugin import BasePlugin, Probe
+from accel_plugins.api.plugin import BasePlugin, Probe
 
 PROBE_TIMEOUT = 60.0
 _LONGEST_TIMEOUT = 1e6  # poll() counts milliseconds in a C int

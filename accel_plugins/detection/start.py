@@ -12,15 +12,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from accel_plugins.api.errors import SetupError
+from accel_plugins.api.plugin import BasePlugin, NativePlugin
 from accel_plugins.bridge import patches, registration
 from accel_plugins.bridge.patches import bound_device
 from accel_plugins.bridge.replacement import served_by
 from accel_plugins.detection.choice import BACKEND_VARIABLE, choose, split_backend_list
 from accel_plugins.detection.probing import probe_here
-from accel_plugins.errors import SetupError
-from accel_plugins.placement import Placement, find_placement, rendezvous_arguments
-from accel_plugins.plugin import BasePlugin, NativePlugin
-from accel_plugins.registry import registry
+from accel_plugins.loading.registry import registry
+from accel_plugins.support.placement import Placement, find_placement, rendezvous_arguments
 
 
 def init_process_group(

@@ -11,13 +11,13 @@ from typing import Any
 
 from packaging.version import Version
 
-from accel_plugins import compiler
+from accel_plugins.api.errors import PluginError, SetupError
+from accel_plugins.api.plugin import BasePlugin, Plugin, Probe
 from accel_plugins.detection.probing import CallFailed, IsolatedCall, failed_probe, probe_here, probe_isolated
-from accel_plugins.errors import PluginError, SetupError
 from accel_plugins.launch.target import import_modules
-from accel_plugins.plugin import BasePlugin, Plugin, Probe
-from accel_plugins.registry import blocked_names, registry
-from accel_plugins.validation import communicator_class
+from accel_plugins.loading import compiler
+from accel_plugins.loading.registry import blocked_names, registry
+from accel_plugins.loading.validation import communicator_class
 
 #: The oldest and the newest torch release that the tests have run on.
 TESTED_TORCH = ("2.8", "2.16")
@@ -74,9 +74,9 @@ def _survey(backend: str | None, device: str | None, imports: Sequence[str], tim
 
     if not dist.is_available():
         raise SetupError(f"torch {torch.__version__} has no torch.distributed. Install a build that has.")
-    from accel_plugins import torch_internals
     from accel_plugins.autoload import register_backends
     from accel_plugins.bridge.release import bridge_name
+    from accel_plugins.support import torch_internals
 
     compiler.compiled_path_setting()  # refuses a wrong value
     register_backends()

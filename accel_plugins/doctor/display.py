@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from accel_plugins.api.plugin import Probe
 from accel_plugins.detection.probing import explain
 from accel_plugins.doctor.diagnosis import Report
-from accel_plugins.plugin import Probe
-from accel_plugins.registry import BLOCK_VARIABLE, REPLACE_VARIABLE
+from accel_plugins.loading.registry import BLOCK_VARIABLE, REPLACE_VARIABLE
 
 
 def show(report: Report) -> None:

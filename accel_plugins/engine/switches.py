@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 
-from accel_plugins.errors import SetupError
+from accel_plugins.api.errors import SetupError
 
 
 def check_setting() -> bool | None:

@@ -13,12 +13,12 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from accel_plugins import launcher_variables
-from accel_plugins.errors import SetupError
+from accel_plugins.api.errors import SetupError
 from accel_plugins.launch import wire_format
 from accel_plugins.launch.process import START_SECONDS
 from accel_plugins.launch.reply import Reply
 from accel_plugins.launch.target import Placement
+from accel_plugins.support import launcher_variables
 
 if TYPE_CHECKING:
     from torch.distributed import Store

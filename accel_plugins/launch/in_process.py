@@ -21,12 +21,12 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from accel_plugins import launcher_variables
-from accel_plugins.errors import SetupError
+from accel_plugins.api.errors import SetupError
 from accel_plugins.launch import coordination, worker
 from accel_plugins.launch.launched_rank import EXIT_SIGNAL, LaunchedRank
 from accel_plugins.launch.process import STACK_SIGNAL
 from accel_plugins.launch.target import Placement
+from accel_plugins.support import launcher_variables
 
 _FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _MEETING_SECONDS = 120

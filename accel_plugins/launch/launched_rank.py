@@ -11,7 +11,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from accel_plugins.errors import SetupError
+from accel_plugins.api.errors import SetupError
 from accel_plugins.launch.process import STACK_SIGNAL, START_SECONDS
 from accel_plugins.launch.reply import Reply
 

@@ -17,7 +17,7 @@ from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any
 
-from accel_plugins.errors import SetupError
+from accel_plugins.api.errors import SetupError
 from accel_plugins.launch.reply import Reply
 
 #: Time for a rank to import torch, compile what it needs and meet the others.

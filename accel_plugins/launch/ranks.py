@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from accel_plugins.errors import SetupError
+from accel_plugins.api.errors import SetupError
 from accel_plugins.launch import coordination, worker
 from accel_plugins.launch.launched_rank import LaunchedRank
 from accel_plugins.launch.process import START_SECONDS, RankProcess

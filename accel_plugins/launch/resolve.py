@@ -9,14 +9,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from accel_plugins import launcher_variables
-from accel_plugins.errors import SetupError
+from accel_plugins.api.errors import SetupError
+from accel_plugins.api.plugin import BasePlugin, Plugin, Probe
 from accel_plugins.launch.coordination import launched
 from accel_plugins.launch.launched_rank import LaunchedRank
 from accel_plugins.launch.process import call_in_new_process
 from accel_plugins.launch.target import Placement, Target, backend_plugin, device_plugin, import_modules
-from accel_plugins.plugin import BasePlugin, Plugin, Probe
-from accel_plugins.registry import ENTRY_POINT_GROUP, registry
+from accel_plugins.loading.registry import ENTRY_POINT_GROUP, registry
+from accel_plugins.support import launcher_variables
 
 #: Ranks on a CPU, and the size of a device that is made to order, unless the user says otherwise.
 DEFAULT_WORLD_SIZE = 4

@@ -6,11 +6,11 @@ import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from accel_plugins import launcher_variables
-from accel_plugins.errors import SetupError
-from accel_plugins.placement import find_placement
-from accel_plugins.plugin import BasePlugin
-from accel_plugins.registry import registry
+from accel_plugins.api.errors import SetupError
+from accel_plugins.api.plugin import BasePlugin
+from accel_plugins.loading.registry import registry
+from accel_plugins.support import launcher_variables
+from accel_plugins.support.placement import find_placement
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
-from accel_plugins.errors import SetupError
+from accel_plugins.api.errors import SetupError
+from accel_plugins.api.plugin import BasePlugin, NativePlugin, Plugin, bind_device
 from accel_plugins.launch.process import STACK_SIGNAL
 from accel_plugins.launch.reply import Reply
 from accel_plugins.launch.resolve import require_known_to_torch, require_usable
 from accel_plugins.launch.target import Placement, Target, backend_plugin, device_plugin, import_modules
-from accel_plugins.plugin import BasePlugin, NativePlugin, Plugin, bind_device
-from accel_plugins.registry import REPLACE_VARIABLE
+from accel_plugins.loading.registry import REPLACE_VARIABLE
 
 if TYPE_CHECKING:
     import torch

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
-from accel_plugins.errors import SetupError
+from accel_plugins.api.errors import SetupError
 
 MAX_RANKS = 1 << 17
 UNBATCHED = 0

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from accel_plugins.exact_data import Segment, pattern
 from accel_plugins.replay.calls import EXCHANGES, GATHERS, IN_PLACE, ROOTED, TracedCall, part
+from accel_plugins.support.exact_data import Segment, pattern
 
 # Newer torch releases renamed these two, and warn about the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

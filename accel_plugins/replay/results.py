@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from accel_plugins.replay.calls import P2P, TracedCall, abridged
 from accel_plugins.replay.planning import ReplayPlan
 from accel_plugins.replay.planning.steps import Launch
-from accel_plugins.units import format_size
+from accel_plugins.support.units import format_size
 
 if TYPE_CHECKING:
     from accel_plugins.launch import Target

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accel_plugins.capabilities import REDUCE_OPS
+from accel_plugins.api.capabilities import REDUCE_OPS
 from accel_plugins.conformance.calls import REDUCING, ROOTED
 from accel_plugins.conformance.covering import Row
 from accel_plugins.conformance.dimensions import group_kind, root_place, size_class

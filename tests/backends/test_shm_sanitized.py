@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import accel_shm
-from accel_plugins.compiler import INCLUDE
+from accel_plugins.loading.compiler import INCLUDE
 from accel_shm.segment import Layout
 
 pytestmark = pytest.mark.slow

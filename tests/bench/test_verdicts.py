@@ -7,7 +7,7 @@ from accel_plugins import SetupError
 from accel_plugins.bench import verdicts
 from accel_plugins.bench.plan import Cell, Sweep
 from accel_plugins.bench.results import Report, Result
-from accel_plugins.units import parse_size
+from accel_plugins.support.units import parse_size
 
 
 def all_reduces(microseconds_by_size, backend="gloo"):

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch.distributed import P2POp, distributed_c10d
 
 import accel_plugins
-from accel_plugins import torch_internals
 from accel_plugins.bridge import patches
 from accel_plugins.bridge.futures import OrderedFuture
 from accel_plugins.bridge.release import bridge_name
+from accel_plugins.support import torch_internals
 from ranks import IN_PYTHON, run_ranks
 from toy_backends import init, toy
 
@@ -147,7 +147,7 @@ def test_this_release_has_the_private_names_that_the_sdk_looks_for():
 
 def test_without_those_names_the_backends_still_work_and_doctor_can_say_what_is_lost():
     def main(rank, size):
-        from accel_plugins import torch_internals
+        from accel_plugins.support import torch_internals
 
         torch_internals.find = lambda name: None
         init("shm", rank, size)

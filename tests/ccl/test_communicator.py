@@ -14,16 +14,8 @@ import torch
 import torch.distributed as dist
 
 import accel_plugins
-from accel_plugins import (
-    CclCommunicator,
-    CclPlugin,
-    CclTable,
-    GroupInfo,
-    Message,
-    PluginError,
-    SetupError,
-    validation,
-)
+from accel_plugins import CclCommunicator, CclPlugin, CclTable, GroupInfo, Message, PluginError, SetupError
+from accel_plugins.loading import validation
 from collective_checks import check_collectives
 from losing_ranks import meet
 from python_frames import engine_frames, everyday_calls
@@ -101,7 +93,7 @@ def test_every_collective_is_right_whatever_the_library_lacks(library, fields):
         (NONBLOCKING, {}),
         ({"lacks": ("AlltoAll",)}, {}),
         ({"lacks": ("CommAbort",)}, {}),
-        ({**NONBLOCKING, "ordered_launches": False}, {"stream": lambda self: 1}),
+        (NONBLOCKING, {"stream": lambda self: 1}),
         ({}, {"acquire": lambda self, tensor: tensor.data_ptr()}),
     ],
     ids=["blocking", "like nccl", "a derived call", "no abort", "a stream", "a hook"],

@@ -12,9 +12,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from accel_plugins import SetupError, compiler
+from accel_plugins import SetupError
 from accel_plugins.bridge.release import bridge_name
 from accel_plugins.ccl import compiled as ccl
+from accel_plugins.loading import compiler
 from python_frames import engine_frames
 from ranks import run_ranks
 from toy_backends import init

@@ -16,7 +16,7 @@ from accel_plugins.conformance.cases.triples import triples
 from accel_plugins.conformance.dimensions import describe
 from accel_plugins.conformance.operations import plain_call
 from accel_plugins.conformance.setting import Setting
-from accel_plugins.exact_data import reduce_ops_for
+from accel_plugins.support.exact_data import reduce_ops_for
 
 LAYOUTS = ("dense", "offset", "strided", "transposed", "channels_last", "mixed")
 GROUPS = {

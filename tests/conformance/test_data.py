@@ -9,7 +9,7 @@ import torch
 
 from accel_plugins.conformance import rounding
 from accel_plugins.conformance.buffers import Buffer, first_difference
-from accel_plugins.exact_data import PREMUL_FACTOR, pattern, window
+from accel_plugins.support.exact_data import PREMUL_FACTOR, pattern, window
 
 CPU = torch.device("cpu")
 

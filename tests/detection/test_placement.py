@@ -4,8 +4,9 @@ from dataclasses import astuple
 
 import pytest
 
-from accel_plugins import SetupError, launcher_variables
-from accel_plugins.placement import Placement, find_placement, rendezvous_arguments
+from accel_plugins import SetupError
+from accel_plugins.support import launcher_variables
+from accel_plugins.support.placement import Placement, find_placement, rendezvous_arguments
 
 TORCHRUN = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4"
 SRUN = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1"

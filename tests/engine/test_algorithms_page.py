@@ -6,7 +6,7 @@ import torch
 
 from accel_plugins.engine.planning import forms
 from accel_plugins.engine.transport.declaration import Declaration
-from accel_plugins.units import format_size, parse_size
+from accel_plugins.support.units import format_size, parse_size
 from route_checker import count, make_call
 from toy_backends import toy
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from accel_plugins.capabilities import ALGORITHMS
+from accel_plugins.api.capabilities import ALGORITHMS
 from accel_plugins.engine.call import Call, Spec
 from accel_plugins.engine.planning import forms
 from accel_plugins.engine.planning.algorithms.links import PEERS_AT_ONCE

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from accel_plugins import torch_internals
+from accel_plugins.support import torch_internals
 from ranks import IN_PYTHON, run_ranks
 from sim_ranks import on_every_backend, run_on
 from toy_backends import store

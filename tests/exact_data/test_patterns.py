@@ -11,7 +11,7 @@ import torch
 
 from accel_plugins import DTYPES
 from accel_plugins.conformance.buffers import first_difference
-from accel_plugins.exact_data import PERIOD, PREMUL_FACTOR, pattern, reduce_ops_for, window
+from accel_plugins.support.exact_data import PERIOD, PREMUL_FACTOR, pattern, reduce_ops_for, window
 
 STEPS = {
     "sum": torch.add,

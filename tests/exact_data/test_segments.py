@@ -5,8 +5,8 @@ import functools
 import pytest
 import torch
 
-from accel_plugins.exact_data import PERIOD, pattern
 from accel_plugins.replay.calls import ITEM_SIZES
+from accel_plugins.support.exact_data import PERIOD, pattern
 
 
 def filled(segment):

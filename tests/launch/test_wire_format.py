@@ -21,8 +21,8 @@ def test_a_reply_comes_back_as_it_was():
     "name",
     [
         "os:mkdir",
-        "accel_plugins.compiler:os.mkdir",
-        "accel_plugins.compiler:Path",
+        "accel_plugins.loading.compiler:os.mkdir",
+        "accel_plugins.loading.compiler:Path",
         "accel_plugins.__main__:x",
     ],
 )

@@ -86,7 +86,7 @@ assert "MPI" in init("mpi")
 
 
 @pytest.mark.parametrize(
-    "first", ["import eager", "from accel_plugins.registry import registry; registry.plugins()"]
+    "first", ["import eager", "from accel_plugins.loading.registry import registry; registry.plugins()"]
 )
 def test_a_plugin_that_imports_torch_may_be_imported_before_it(tmp_path, first):
     install(tmp_path, "eager", "eagerccl", top="import torch")

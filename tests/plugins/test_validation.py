@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from accel_plugins import Capabilities, Communicator, Plugin, PluginError, Support, validation
+from accel_plugins import Capabilities, Communicator, Plugin, PluginError, Support
 from accel_plugins.engine.transport.declaration import Declaration
+from accel_plugins.loading import validation
 
 
 class Mover(Communicator):

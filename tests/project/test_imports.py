@@ -21,7 +21,7 @@ def test_only_the_bridge_touches_the_private_side_of_c10d():
     private = re.compile(r"_distributed_c10d|distributed_c10d\._|Backend\._plugins")
     users = {path.relative_to(ROOT).parts[1] for path in SDK if private.search(path.read_text())}
     # Inductor's graphs refer to groups by name, and the suite looks into torch's registry of Works.
-    assert users == {"bridge", "torch_internals.py", "cost", "conformance"}
+    assert users == {"bridge", "support", "cost", "conformance"}
 
 
 def test_help_answers_without_importing_torch():

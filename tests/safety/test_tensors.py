@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from accel_plugins import torch_internals
+from accel_plugins.support import torch_internals
 from every_backend import ALL, HOST_DRIVEN, ON_CPU, on, run_on
 from losing_ranks import meet
 from ranks import UNCHECKED, run_ranks

@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from accel_plugins.capabilities import ALGORITHMS
+from accel_plugins.api.capabilities import ALGORITHMS
 from accel_plugins.engine.execution.route import Allocate, Copy, Exchange, FinishCopies, Start, StartCopies
 from accel_plugins.engine.planning import forms, staging
 from accel_plugins.engine.transport.declaration import Declaration
-from accel_plugins.registry import registry
+from accel_plugins.loading.registry import registry
 from route_checker import BadRoute, check_routes, make_call
 from sim_ranks import MINIMAL, in_sim_process, run_on_sim
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.bridge.release import bridge_name
-from accel_plugins.errors import SetupError
 
 
 class Patch(NamedTuple):

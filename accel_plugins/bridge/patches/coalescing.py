@@ -12,8 +12,8 @@ from typing import Any
 
 from torch.distributed import ProcessGroup, distributed_c10d
 
-from accel_plugins import torch_internals
 from accel_plugins.bridge.backend import engine_backend
+from accel_plugins.support import torch_internals
 
 #: Asking a group for its backends is too slow to repeat for each batch.
 _has_engine: weakref.WeakKeyDictionary[ProcessGroup, bool] = weakref.WeakKeyDictionary()

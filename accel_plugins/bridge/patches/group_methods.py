@@ -9,8 +9,8 @@ from typing import Any
 from torch._C._distributed_c10d import Backend
 from torch.distributed import BarrierOptions, GatherOptions, ProcessGroup
 
-from accel_plugins import torch_internals
 from accel_plugins.bridge.backend import engine_backend, unwrap
+from accel_plugins.support import torch_internals
 
 Method = Callable[..., Any]
 

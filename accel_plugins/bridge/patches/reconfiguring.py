@@ -15,8 +15,8 @@ import torch
 from torch._C._distributed_c10d import Backend
 from torch.distributed import ProcessGroup, Work
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.bridge import tables
-from accel_plugins.errors import SetupError
 
 #: They follow a table of virtual functions and the reference counts, and much else follows them.
 _SEARCHED_BYTES = 64

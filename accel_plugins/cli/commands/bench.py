@@ -29,7 +29,7 @@ from accel_plugins.cli import options, outputs
 from accel_plugins.launch import Ranks, values
 from accel_plugins.launch.in_process import become_rank
 from accel_plugins.launch.target import Placement
-from accel_plugins.units import parse_size
+from accel_plugins.support.units import parse_size
 
 #: The options' defaults that depend on the mode, by whether it is ``--nccl-tests``.
 _DEFAULTS = {

@@ -17,11 +17,11 @@ def build(imports: tuple[str, ...]) -> None:
     They go into ACCEL_PLUGINS_CACHE, by default ~/.cache/accel-plugins. Run this again after upgrading torch
     or a plugin.
     """
-    from accel_plugins import compiler
     from accel_plugins.autoload import register_backends
     from accel_plugins.ccl.compiled import SOURCE as TABLE_SOURCE
     from accel_plugins.launch.target import import_modules
-    from accel_plugins.registry import registry
+    from accel_plugins.loading import compiler
+    from accel_plugins.loading.registry import registry
 
     register_backends()
     import_modules(imports)

@@ -13,12 +13,12 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.cli import options, outputs
 from accel_plugins.cost import calibration
 from accel_plugins.cost.model import OPERATIONS
-from accel_plugins.errors import SetupError
 from accel_plugins.launch import Ranks, resolve_target
-from accel_plugins.units import parse_size
+from accel_plugins.support.units import parse_size
 
 _DEFAULT_FILE = Path("cost-model.json")
 

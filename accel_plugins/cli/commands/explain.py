@@ -11,13 +11,13 @@ from typing import Any
 
 import click
 
-from accel_plugins.capabilities import DTYPES, OPERATIONS, RARE_DTYPES, REDUCE_OPS
+from accel_plugins.api.capabilities import DTYPES, OPERATIONS, RARE_DTYPES, REDUCE_OPS
+from accel_plugins.api.errors import SetupError
+from accel_plugins.api.plugin import Plugin
 from accel_plugins.cli import options, outputs
-from accel_plugins.errors import SetupError
 from accel_plugins.launch.target import device_plugin, import_modules
-from accel_plugins.plugin import Plugin
-from accel_plugins.registry import registry
-from accel_plugins.units import parse_size
+from accel_plugins.loading.registry import registry
+from accel_plugins.support.units import parse_size
 
 _SHOWN_STEPS = 24
 _MOST_RANKS = 16384
@@ -67,7 +67,7 @@ def explain(
     device = device or plugin.device_type
     if host := device_plugin(device, plugin):
         os.environ.update(host.rank_environment(1))  # it may be what adds the device to torch
-    from accel_plugins.explain import describe, lines
+    from accel_plugins.doctor.explain import describe, lines
 
     report = describe(plugin, device, **call)
     saved = outputs.save_text(json_file, lambda: json.dumps(report, indent=2) + "\n")

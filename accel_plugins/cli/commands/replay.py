@@ -10,15 +10,15 @@ from typing import Any
 
 import click
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.cli import options, outputs
-from accel_plugins.errors import SetupError
 from accel_plugins.launch import Ranks, resolve_target, values
 from accel_plugins.launch.in_process import become_rank
 from accel_plugins.launch.target import Placement
 from accel_plugins.replay import results
 from accel_plugins.replay.planning import ReplayPlan, assemble, make_plan
 from accel_plugins.replay.reading import read_traces
-from accel_plugins.units import parse_size
+from accel_plugins.support.units import parse_size
 
 #: The most ranks that are started without ``--world-size``.
 MAX_UNASKED_RANKS = 32

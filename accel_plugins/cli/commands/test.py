@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 from rich.console import Console
 
+from accel_plugins.api.errors import SetupError
 from accel_plugins.cli import options, outputs
 from accel_plugins.conformance import selection
 from accel_plugins.conformance.baseline import Baseline
@@ -20,7 +21,6 @@ from accel_plugins.conformance.report import html, markdown, observed, terminal
 from accel_plugins.conformance.results import Run, exit_status, to_json
 from accel_plugins.conformance.runner import INTERRUPTED, Request, run_suite
 from accel_plugins.conformance.session import DEFAULT_TIMEOUT, Session
-from accel_plugins.errors import SetupError
 from accel_plugins.launch import Ranks, Target, resolve_target
 from accel_plugins.launch.in_process import become_rank
 from accel_plugins.launch.resolve import present_backends

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from accel_plugins.api.plugin import Plugin
 from accel_plugins.conformance.faults.scenario import Account, Scenario
 from accel_plugins.conformance.outcome import Outcome, Verdict
 from accel_plugins.launch import Rank
-from accel_plugins.plugin import Plugin
 
 #: How long a backend may take to notice a death, an abort, Ctrl-C or the end of a timeout.
 PROMPT_SECONDS = 2.0

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from accel_plugins.capabilities import DTYPES
+from accel_plugins.api.capabilities import DTYPES
 from accel_plugins.conformance.case import LEVELS
 from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.results import CaseResult, Run

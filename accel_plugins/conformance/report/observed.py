@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from accel_plugins.capabilities import (
+from accel_plugins.api.capabilities import (
     DTYPES,
     FORMS,
     OPERATIONS,

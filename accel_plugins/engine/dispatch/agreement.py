@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accel_plugins.communicator import Message, implements
+from accel_plugins.api.communicator import Message, implements
 from accel_plugins.engine.call import Call
 from accel_plugins.engine.dispatch.headers import HEADER_BYTES, Flag, Header, as_bytes, as_tensor, merged
 from accel_plugins.engine.dispatch.listing import listing, share_of_listing

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.distributed import DistBackendError
 
+from accel_plugins.api.plugin import Plugin
 from accel_plugins.engine import switches
 from accel_plugins.engine.call import Call
 from accel_plugins.engine.dispatch.deferred import ENTRY
@@ -27,7 +28,6 @@ from accel_plugins.engine.supervision.recorder import History, Record, Recorder
 from accel_plugins.engine.threads import Abandoned, call_with_timeout
 from accel_plugins.engine.transport import devices
 from accel_plugins.engine.transport.transport import Transport
-from accel_plugins.plugin import Plugin
 
 #: A channel's plans have at most this many tensors and steps in all, each of which takes up to 1 KiB. A plan
 #: itself counts as several. Sizes that depend on data never repeat.

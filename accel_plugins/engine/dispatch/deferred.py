@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch.distributed import Store
 
+from accel_plugins.api.mailbox import Mailbox
 from accel_plugins.engine.dispatch.headers import HEADER_BYTES, Header, MessageHeader, merged
 from accel_plugins.engine.dispatch.listing import listing, share_of_listing
 from accel_plugins.engine.stores import poll, read_existing
 from accel_plugins.engine.supervision.health import Mismatch
 from accel_plugins.engine.supervision.heartbeat import Participant
 from accel_plugins.engine.supervision.recorder import History
-from accel_plugins.mailbox import Mailbox
 
 #: A header, and a collective's sequence number or a message's tag. ``csrc/work_queue.h`` writes these too.
 ENTRY = struct.Struct(f"={HEADER_BYTES}sq")

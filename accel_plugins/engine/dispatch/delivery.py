@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from accel_plugins.communicator import Handle, Message
+from accel_plugins.api.communicator import Handle, Message
 from accel_plugins.engine.dispatch.envelopes import Envelopes
 from accel_plugins.engine.dispatch.headers import MessageHeader
 from accel_plugins.engine.execution.operation import Operation

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
-from accel_plugins.communicator import Handle, Message
+from accel_plugins.api.communicator import Handle, Message
 from accel_plugins.engine.dispatch.headers import HEADER_BYTES, MessageHeader, as_bytes, as_tensor
 from accel_plugins.engine.transport.fit import Epilogue, run_all
 from accel_plugins.engine.transport.transport import Transport, poll

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from accel_plugins.capabilities import DTYPES, RARE_DTYPES
+from accel_plugins.api.capabilities import DTYPES, RARE_DTYPES
 from accel_plugins.engine.call import Call, dtype_name
 from accel_plugins.engine.execution.route import Route
 

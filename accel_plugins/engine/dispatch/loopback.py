@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.distributed import DistBackendError
 
+from accel_plugins.api.mailbox import Mailbox
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.transport.tensors import DeviceLimits
-from accel_plugins.mailbox import Mailbox
 
 Half = tuple[Operation, Tensor]
 

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import DistBackendError
 
-from accel_plugins.communicator import Message
+from accel_plugins.api.communicator import Message
+from accel_plugins.api.plugin import Plugin
 from accel_plugins.engine.call import Call, Spec
 from accel_plugins.engine.dispatch.channel import Channel, is_plain
 from accel_plugins.engine.dispatch.delivery import Delivery
@@ -29,7 +30,6 @@ from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import first
 from accel_plugins.engine.transport.devices import is_capturing
 from accel_plugins.engine.transport.transport import Transport
-from accel_plugins.plugin import Plugin
 
 _COPIED_BYTES = 16 << 10
 #: The group ranks that a message goes from and to.

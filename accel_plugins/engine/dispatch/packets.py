@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from accel_plugins.communicator import Message
+from accel_plugins.api.communicator import Message
 from accel_plugins.engine.dispatch.headers import HEADER_BYTES
 from accel_plugins.engine.execution.route import Allocate, Copy, Exchange, Native, Route, Start
 from accel_plugins.engine.transport.transport import Transport

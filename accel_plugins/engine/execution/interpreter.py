@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_plugins.communicator import Message
+from accel_plugins.api.communicator import Message
 from accel_plugins.engine.execution import arithmetic
 from accel_plugins.engine.execution.route import (
     Allocate,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accel_plugins.communicator import implements
+from accel_plugins.api.communicator import implements
 from accel_plugins.engine.execution.route import Allocate, Copy, Exchange, Native, Route, Span, Step
 from accel_plugins.engine.transport.fit import roles
 from accel_plugins.engine.transport.transport import Transport

@@ -11,7 +11,7 @@ from typing import Protocol
 from torch import Tensor
 from torch.distributed import DistBackendError
 
-from accel_plugins.communicator import Handle
+from accel_plugins.api.communicator import Handle
 from accel_plugins.engine.execution.pins import Pin, can_abandon, pinned
 from accel_plugins.engine.execution.private_copy import PrivateCopy
 from accel_plugins.engine.execution.streams import DeviceWork

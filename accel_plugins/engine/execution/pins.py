@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
-from accel_plugins import torch_internals
+from accel_plugins.support import torch_internals
 
 _swap = torch_internals.find("UntypedStorage._swap_data_ptr_")
 _resizable_flag = torch_internals.find(torch_internals.RESIZABLE_FLAG)

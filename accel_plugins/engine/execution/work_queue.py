@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
-from accel_plugins import compiler
+from accel_plugins.api.plugin import Plugin
 from accel_plugins.engine.call import Call
 from accel_plugins.engine.execution import callbacks
 from accel_plugins.engine.execution.executor import Executor
@@ -31,7 +31,7 @@ from accel_plugins.engine.supervision.recorder import History, Record
 from accel_plugins.engine.threads import Worker
 from accel_plugins.engine.transport import devices
 from accel_plugins.engine.transport.transport import Transport
-from accel_plugins.plugin import Plugin
+from accel_plugins.loading import compiler
 
 #: Is given the record, the ranks' headers and the tensors. Returns whether the compiled route is to run.
 #: Otherwise it has run another, or it raises.

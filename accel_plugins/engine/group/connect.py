@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 from torch.distributed import DistBackendError, PrefixStore, Store
 
-from accel_plugins.communicator import GroupInfo
+from accel_plugins.api.communicator import GroupInfo
+from accel_plugins.api.errors import SetupError
 from accel_plugins.engine.dispatch.channel import Channel
 from accel_plugins.engine.dispatch.collectives import CollectiveChannel
 from accel_plugins.engine.dispatch.messages import Edge, MessageChannel
@@ -29,7 +30,6 @@ from accel_plugins.engine.threads import Abandoned, call_with_timeout
 from accel_plugins.engine.transport import devices
 from accel_plugins.engine.transport.declaration import Declaration
 from accel_plugins.engine.transport.transport import Transport
-from accel_plugins.errors import SetupError
 
 #: A rank that waits to connect looks after this many of the others. The rest hear of a failure from it.
 _WATCHED_PEERS = 8

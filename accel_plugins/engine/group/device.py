@@ -8,8 +8,8 @@ import weakref
 
 import torch
 
-from accel_plugins.placement import local_rank_in_job
-from accel_plugins.plugin import Plugin, is_guessing
+from accel_plugins.api.plugin import Plugin, is_guessing
+from accel_plugins.support.placement import local_rank_in_job
 
 _lock = threading.RLock()
 #: By type of device. The groups that were given no device share one.

@@ -14,7 +14,9 @@ from dataclasses import replace
 
 from torch.distributed import DistBackendError
 
-from accel_plugins.communicator import Communicator, GroupInfo
+from accel_plugins.api.communicator import Communicator, GroupInfo
+from accel_plugins.api.errors import SetupError
+from accel_plugins.api.plugin import Plugin
 from accel_plugins.engine import switches
 from accel_plugins.engine.dispatch.channel import GRACE_SECONDS, Channel
 from accel_plugins.engine.dispatch.collectives import CollectiveChannel
@@ -37,8 +39,6 @@ from accel_plugins.engine.supervision.watchdog import Watch
 from accel_plugins.engine.threads import Abandoned, call_with_timeout, is_programs_thread
 from accel_plugins.engine.transport.declaration import Declaration
 from accel_plugins.engine.transport.devices import GroupDevices
-from accel_plugins.errors import SetupError
-from accel_plugins.plugin import Plugin
 
 DESTROYED = "the group has been destroyed. Make a new one."
 #: How long a group that ends waits for a thread that aborts.

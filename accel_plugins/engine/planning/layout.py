@@ -14,10 +14,10 @@ from pathlib import Path
 
 import torch
 
+from accel_plugins.api.errors import SetupError
+from accel_plugins.api.plugin import Plugin
 from accel_plugins.engine.transport.declaration import Declaration
-from accel_plugins.errors import SetupError
-from accel_plugins.plugin import Plugin
-from accel_plugins.registry import registry
+from accel_plugins.loading.registry import registry
 
 _WIRE_VARIABLE = "ACCEL_PLUGINS_BETWEEN_ISLANDS"
 

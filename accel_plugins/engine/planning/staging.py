@@ -25,7 +25,7 @@ from accel_plugins.engine.planning.draft import Draft
 from accel_plugins.engine.transport.declaration import Declaration
 from accel_plugins.engine.transport.devices import LEAST_PINNED_BYTES
 from accel_plugins.engine.transport.fit import roles
-from accel_plugins.units import format_size
+from accel_plugins.support.units import format_size
 
 #: The size of a chunk. In a large group it grows, to give each rank's share the second size.
 CHUNK_BYTES, _SHARE_BYTES = 8 << 20, 256 << 10

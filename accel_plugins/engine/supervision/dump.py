@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
-from accel_plugins.compiler import cache_folder
+from accel_plugins.api.errors import SetupError
 from accel_plugins.engine.call import Call, Spec
 from accel_plugins.engine.supervision.recorder import Record, Recorder
 from accel_plugins.engine.threads import Latch, start_daemon
-from accel_plugins.errors import SetupError
+from accel_plugins.loading.compiler import cache_folder
 
 #: An error waits this long for its dump, which is enough for about this many records.
 _PATIENCE_SECONDS, _PROMPT_RECORDS = 0.25, 40_000

@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 
 from torch.distributed import DistBackendError, Store
 
-from accel_plugins.communicator import GroupInfo
+from accel_plugins.api.communicator import GroupInfo
 from accel_plugins.engine import switches
 from accel_plugins.engine.stores import read_existing
 from accel_plugins.engine.supervision import heartbeat

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from accel_plugins import torch_internals
 from accel_plugins.engine.call import Spec, dtype_name
 from accel_plugins.engine.supervision.recorder import Record, Recorder
+from accel_plugins.support import torch_internals
 
 # Never "record_param_comms": torch crashes on a range of that name that was opened from Python.
 _PREFIX = "accel_plugins::"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_plugins.communicator import Communicator, Handle, Message
+from accel_plugins.api.communicator import Communicator, Handle, Message
 from accel_plugins.engine.transport import devices
 
 _SMALLEST_BUFFER_BYTES = 4096

@@ -7,16 +7,16 @@ from numbers import Integral
 
 import torch
 
-from accel_plugins import validation
-from accel_plugins.capabilities import ALGORITHMS, Support, each_support
-from accel_plugins.communicator import implements
+from accel_plugins.api.capabilities import ALGORITHMS, Support, each_support
+from accel_plugins.api.communicator import implements
+from accel_plugins.api.errors import SetupError
+from accel_plugins.api.plugin import Plugin
 from accel_plugins.engine import switches
 from accel_plugins.engine.call import dtype_name
 from accel_plugins.engine.transport.fit import Fit
 from accel_plugins.engine.transport.tensors import DeviceLimits
-from accel_plugins.errors import SetupError
-from accel_plugins.plugin import Plugin
-from accel_plugins.registry import registry
+from accel_plugins.loading import validation
+from accel_plugins.loading.registry import registry
 
 _BYTES_ONLY = Support(dtypes=["uint8"])
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from accel_plugins.engine.threads import EngineThread
-from accel_plugins.registry import registry
+from accel_plugins.loading.registry import registry
 
 #: A smaller copy gains too little from pinned memory.
 LEAST_PINNED_BYTES = 128 << 10

@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 import torch
 from torch import Tensor
 
-from accel_plugins.capabilities import Capabilities
+from accel_plugins.api.capabilities import Capabilities
 from accel_plugins.engine.call import dtype_name
 
 

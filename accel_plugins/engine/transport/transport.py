@@ -12,7 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_plugins.communicator import CallInfo, CompiledCalls, GroupInfo, Handle, Message, speaks_for, wants
+from accel_plugins.api.communicator import (
+    CallInfo,
+    CompiledCalls,
+    GroupInfo,
+    Handle,
+    Message,
+    speaks_for,
+    wants,
+)
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import Abandoned, call_with_timeout, start_daemon

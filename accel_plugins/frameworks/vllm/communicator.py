@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 
-from accel_plugins.errors import SetupError
+from accel_plugins.api.errors import SetupError
 
 __all__ = ["DeviceCommunicator"]
 

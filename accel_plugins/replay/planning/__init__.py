@@ -19,7 +19,7 @@ from accel_plugins.replay.calls import (
 )
 from accel_plugins.replay.planning import agreement, groups, identity, mirror, schedule
 from accel_plugins.replay.planning.steps import Program, to_steps
-from accel_plugins.units import format_size
+from accel_plugins.support.units import format_size
 
 
 @dataclass(kw_only=True)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from accel_plugins.capabilities import REDUCE_OPS
+from accel_plugins.api.capabilities import REDUCE_OPS
 from accel_plugins.replay.calls import (
     EXCHANGES,
     GATHERS,

@@ -16,7 +16,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
 from accel_plugins.replay.calls import MAX_RANKS, TraceError
-from accel_plugins.units import format_size
+from accel_plugins.support.units import format_size
 
 MAX_UNPACKED = 4 << 30
 MAX_EXPANSION = 400

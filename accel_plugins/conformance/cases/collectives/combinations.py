@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
-from accel_plugins.capabilities import DTYPES, REDUCE_OPS
+from accel_plugins.api.capabilities import DTYPES, REDUCE_OPS
 from accel_plugins.conformance.calls import OPS, POINT_TO_POINT, REDUCING, ROOTED, UNEVEN, CallSpec, item_size
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.cases.collectives.forms import FORMS, obstacle
@@ -14,7 +14,7 @@ from accel_plugins.conformance.covering import Row, Space, covering_rows
 from accel_plugins.conformance.dimensions import SIZES
 from accel_plugins.conformance.operations import case_for
 from accel_plugins.conformance.setting import Setting
-from accel_plugins.exact_data import reduce_ops_for
+from accel_plugins.support.exact_data import reduce_ops_for
 
 _LAYOUTS = ("dense", "offset", "strided", "transposed", "channels_last", "mixed")
 #: The forms of each operation in which the input and the output may overlap.

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from accel_plugins.api.plugin import bind_device
 from accel_plugins.conformance.calls import OPS, POINT_TO_POINT, CallSpec
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.cases.collectives.completion import start_with_a_late_rank
@@ -19,7 +20,6 @@ from accel_plugins.conformance.context import Context
 from accel_plugins.conformance.operands import Operands
 from accel_plugins.conformance.operations import perform, special_case, start, wait_for
 from accel_plugins.conformance.setting import Setting
-from accel_plugins.plugin import bind_device
 
 _CALLS = 12
 #: A backend may release finished work from a thread that wakes a few times a second.

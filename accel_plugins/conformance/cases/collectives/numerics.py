@@ -16,7 +16,7 @@ from accel_plugins.conformance.operands import Operands
 from accel_plugins.conformance.operations import case_for, special_case, start, wait_for
 from accel_plugins.conformance.rounding import error_bound
 from accel_plugins.conformance.setting import Setting
-from accel_plugins.exact_data import PERIOD, Pattern, pattern
+from accel_plugins.support.exact_data import PERIOD, Pattern, pattern
 
 _NARROW = ("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from accel_plugins.capabilities import DTYPES
+from accel_plugins.api.capabilities import DTYPES
 from accel_plugins.conformance.calls import OPS, ROOTED, CallSpec
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.cases.collectives.groups import subgroups
@@ -16,7 +16,7 @@ from accel_plugins.conformance.operands import Operands
 from accel_plugins.conformance.operations import case_for, start, wait_for
 from accel_plugins.conformance.selection import select
 from accel_plugins.conformance.setting import Needs, Setting
-from accel_plugins.exact_data import reduce_ops_for
+from accel_plugins.support.exact_data import reduce_ops_for
 
 _PROGRAMS = 12
 _STEPS = 25

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import torch
 
-from accel_plugins.capabilities import DTYPES, RARE_DTYPES
+from accel_plugins.api.capabilities import DTYPES, RARE_DTYPES
 from accel_plugins.conformance.calls import FAMILY, ONE_PART_PER_RANK, OPS, REDUCING, CallSpec
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.operations import case_for
 from accel_plugins.conformance.setting import Setting
-from accel_plugins.exact_data import reduce_ops_for
+from accel_plugins.support.exact_data import reduce_ops_for
 
 MIB = 2**20
 LARGEST_BYTES = 16 * MIB

@@ -13,12 +13,12 @@ from concurrent.futures import Future
 import torch.distributed as dist
 
 from accel_plugins import lost_ranks
+from accel_plugins.api.errors import SetupError
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.faults import calls
 from accel_plugins.conformance.faults.scenario import fault_case
 from accel_plugins.conformance.faults.trial import PROMPT_SECONDS, Trial
 from accel_plugins.conformance.setting import Setting
-from accel_plugins.errors import SetupError
 
 # Large enough to take a transport several steps, so that the kill lands between two of them.
 _STREAMED_COUNT = 2**19

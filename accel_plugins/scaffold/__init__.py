@@ -9,10 +9,10 @@ from pathlib import Path
 
 import jinja2
 
-from accel_plugins.errors import SetupError
-from accel_plugins.plugin import API_VERSION
-from accel_plugins.registry import registry
-from accel_plugins.validation import NAME_PATTERN
+from accel_plugins.api.errors import SetupError
+from accel_plugins.api.plugin import API_VERSION
+from accel_plugins.loading.registry import registry
+from accel_plugins.loading.validation import NAME_PATTERN
 
 
 def write_package(name: str, template: str, device_type: str) -> Path:
@@ -78,5 +78,5 @@ def _render(name: str, package: str, template: str, device_type: str) -> dict[Pa
 
 
 def _templates_folder() -> Path:
-    in_wheel = Path(__file__).with_name("templates")
-    return in_wheel if in_wheel.is_dir() else Path(__file__).parents[1] / "templates"
+    in_wheel = Path(__file__).parents[1] / "templates"
+    return in_wheel if in_wheel.is_dir() else Path(__file__).parents[2] / "templates"

@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from accel_plugins.capabilities import Capabilities
-from accel_plugins.errors import SetupError
+from accel_plugins.api.capabilities import Capabilities
+from accel_plugins.api.errors import SetupError
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     import torch
 
-    from accel_plugins.communicator import Communicator
+    from accel_plugins.api.communicator import Communicator
 
 #: The newest version of the plugin interface that this release implements.
 API_VERSION = 2

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from accel_plugins.api.errors import SetupError
+from accel_plugins.api.plugin import Plugin
 from accel_plugins.engine.call import Call, Reduction, Spec, dtype_name
 from accel_plugins.engine.execution.route import Exchange, Native, Route, Start
 from accel_plugins.engine.planning import arguments, forms
 from accel_plugins.engine.planning.layout import Layout
 from accel_plugins.engine.transport.declaration import Declaration
-from accel_plugins.errors import SetupError
-from accel_plugins.plugin import Plugin
-from accel_plugins.units import format_size
+from accel_plugins.support.units import format_size
 
 #: Planning takes time in proportion to the largest buffer.
 _MAX_BUFFER_BYTES = 64 << 30

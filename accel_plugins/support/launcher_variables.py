@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from accel_plugins.errors import SetupError
+from accel_plugins.api.errors import SetupError
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
-from accel_plugins import launcher_variables
-from accel_plugins.errors import SetupError
-from accel_plugins.launcher_variables import TORCHRUN, number
+from accel_plugins.api.errors import SetupError
+from accel_plugins.support import launcher_variables
+from accel_plugins.support.launcher_variables import TORCHRUN, number
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from accel_plugins.errors import SetupError
-from accel_plugins.plugin import BasePlugin
+from accel_plugins.api.errors import SetupError
+from accel_plugins.api.plugin import BasePlugin
 
 #: The SDK's own sources, and the header for those of plugins.
-SOURCES, INCLUDE = Path(__file__).with_name("csrc"), Path(__file__).with_name("include")
+SOURCES, INCLUDE = Path(__file__).parents[1] / "csrc", Path(__file__).parents[1] / "include"
 VARIABLE = "ACCEL_PLUGINS_COMPILED"
 _CHECKSUM_BYTES = 32
 _loading = threading.Lock()

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from accel_plugins.capabilities import (
+from accel_plugins.api.capabilities import (
     ALGORITHMS,
     DTYPES,
     FORMS,
@@ -24,9 +24,9 @@ from accel_plugins.capabilities import (
     Support,
     each_support,
 )
-from accel_plugins.communicator import Communicator, implements, wants
-from accel_plugins.errors import PluginError
-from accel_plugins.plugin import API_VERSION, BasePlugin, NativePlugin, Plugin
+from accel_plugins.api.communicator import Communicator, implements, wants
+from accel_plugins.api.errors import PluginError
+from accel_plugins.api.plugin import API_VERSION, BasePlugin, NativePlugin, Plugin
 
 NAME_PATTERN = "[a-z][a-z0-9_]*"
 _METHODS = (*OPERATIONS, "__init__", "all_gather_bytes", "check", "abort", "close")

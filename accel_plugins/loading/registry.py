@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from accel_plugins import validation
-from accel_plugins.errors import PluginError, SetupError
-from accel_plugins.plugin import BasePlugin, Plugin, definition_listeners
+from accel_plugins.api.errors import PluginError, SetupError
+from accel_plugins.api.plugin import BasePlugin, Plugin, definition_listeners
+from accel_plugins.loading import validation
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

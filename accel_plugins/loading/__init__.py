@@ -1,0 +1,1 @@
+"""Finds plugins, checks their declarations, and builds their C++."""
