@@ -75,7 +75,10 @@ class Handle(Protocol):
 
 
 class CompiledCalls(Protocol):
-    """A Communicator's calls in C, as ``include/accel_plugins.h`` declares them. They run without the GIL."""
+    """A Communicator's calls in C, as ``include/accel_plugins.h`` declares them. They run without the GIL.
+
+    With ``gathers_in_place = True``, the input of C's ``all_gather`` may be this rank's share of its output.
+    """
 
     #: Where its ``accel_calls`` is, for as long as this object lives.
     address: int

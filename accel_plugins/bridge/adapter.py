@@ -21,14 +21,16 @@ from accel_plugins.bridge.batch import Batch
 from accel_plugins.bridge.estimates import Estimate
 from accel_plugins.bridge.work import EngineWork, LastWork, finished_work, is_registering
 from accel_plugins.engine.call import Reduction, Splits
-from accel_plugins.engine.execution.operation import Operation
+from accel_plugins.engine.dispatch.channel import Compiled
 from accel_plugins.engine.group.group import Group
+from accel_plugins.engine.threads import CountedDict
 from accel_plugins.support import torch_internals
 
 Tensors = list[Tensor]
 _REDUCTIONS = {
     int(getattr(ReduceOp.RedOpType, op.upper())): Reduction(op) for op in REDUCE_OPS if op != "premul_sum"
 }
+_ALWAYS_IN_PYTHON = 0, 1 << 62, None
 _NO_TIMEOUT = timedelta(0)
 #: torch's own defaults, for a caller that goes to the ``Backend`` and not to its ``ProcessGroup``.
 _OPTIONS: Any = SimpleNamespace(
@@ -43,13 +45,13 @@ class Adapter:
         #: torch keeps one custom backend for each group, so those of further devices are added here.
         self.groups = groups
         #: By thread: the batch that it is in, or the estimate that takes its calls.
-        self._open: dict[int, Batch | Estimate] = {}
+        self._open = CountedDict()
         self._finished = finished_work()
         self._finds_batches = self._must_find_batches()
         #: On the compiled path, what sees each call first and keeps those that have a program.
         self.plan_cache: Any = None
         if (compiled := groups[0].compiled) and self._finished:
-            self.plan_cache = compiled.PlanCache(weakref.proxy(self), self._finished, self._open)
+            self.plan_cache = compiled.PlanCache(weakref.proxy(self), self._finished, self._open.size)
 
     def _must_find_batches(self) -> bool:
         # Without coalescing torch doesn't say where a batch ends, and messages that run in order must know.
@@ -65,17 +67,29 @@ class Adapter:
         return next((group for group in self.groups if group.plugin.any_device), self.groups[0])
 
     def find_program(
-        self, name: str, outputs: Tensors, inputs: Tensors, op: int | None, rank: Any, tag: int
-    ) -> Any:
+        self, name: str, outputs: Tensors, inputs: Tensors, op: int | None, rank: Any, tag: int, *splits: Any
+    ) -> Compiled | None:
         """The plan cache asks this. ``rank`` is the root or the peer, if the call has one."""
         group = self.groups[0] if len(self.groups) == 1 else self.group_for(outputs or inputs)
-        make_work = functools.partial(_work_for, group)
-        if name not in ("send", "recv"):
-            if (op is not None and op not in _REDUCTIONS) or (name == "barrier" and len(self.groups) > 1):
-                return False
+        channel: Any = group.collectives
+        if not group.compiled or (self._finds_batches and name in ("send", "recv")):
+            return _ALWAYS_IN_PYTHON
+        if (op is not None and op not in _REDUCTIONS) or (name == "barrier" and len(self.groups) > 1):
+            return _ALWAYS_IN_PYTHON
+        if name in ("send", "recv"):
+            try:
+                channel = group.messages.channel_for(
+                    call := group.messages.describe(name, outputs[0], rank, tag)
+                )
+            except (TypeError, ValueError, dist.DistBackendError):
+                return None  # the call itself raises this, or has its batch do so
+            found = channel.find_program(call)
+        else:
             reduction = None if op is None else _REDUCTIONS[op]
-            return group.collectives.find_program(name, outputs, inputs, reduction, rank, make_work)
-        return not self._finds_batches and group.messages.find_program(name, outputs[0], rank, tag, make_work)
+            found = channel.find_program(name, outputs, inputs, reduction, rank, _splits(*splits))
+        if found and found[2]:
+            found[2].set_make_work(functools.partial(EngineWork, group))
+        return found
 
     def take_over_batch(self) -> None:
         """Go on here with the batch that the plan cache has open on this thread, if it has one."""
@@ -145,7 +159,7 @@ class Adapter:
         input_splits: list[int],
         opts: Any = _OPTIONS,
     ) -> Work:
-        splits = (tuple(output_splits), tuple(input_splits)) if output_splits or input_splits else None
+        splits = _splits(output_splits, input_splits)
         return self._collective("all_to_all_single", [output], [input], opts, None, None, splits)
 
     def barrier(self, opts: Any = _OPTIONS) -> Work:
@@ -287,8 +301,8 @@ class Adapter:
         return _work_of(batch, group)
 
 
-def _work_for(group: Group, operation: Operation) -> Work:
-    return EngineWork(group, [operation])
+def _splits(of_output: Sequence[int], of_input: Sequence[int]) -> Splits | None:
+    return (tuple(of_output), tuple(of_input)) if of_output or of_input else None
 
 
 def _work_of(batch: Batch, group: Group) -> Work:

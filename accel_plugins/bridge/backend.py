@@ -237,6 +237,8 @@ class EngineBackend(Adapter):
     def _forget(self) -> None:
         self._made_in, self._is_suspended, self._abort_hooks = None, False, {}
         _alive.pop(self, None)
+        if self.plan_cache:
+            self.plan_cache.clear()
 
 
 def wrap(target: Any) -> Any:

@@ -19,7 +19,7 @@ from accel_plugins.bridge.device import choose_device, require_usable
 from accel_plugins.bridge.membership import UNCONNECTED
 from accel_plugins.bridge.patches.recorder import note_self_recording
 from accel_plugins.bridge.release import bridge_name
-from accel_plugins.engine.execution.work_queue import compiled_module
+from accel_plugins.engine.execution.compiled_queue import compiled_module
 from accel_plugins.engine.group.group import Group
 from accel_plugins.engine.supervision.heartbeat import Participant
 from accel_plugins.loading.registry import registry

@@ -7,7 +7,6 @@ import ctypes
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,6 @@ from accel_plugins.ccl.table import CclTable
 from accel_plugins.loading.compiler import compiled_library
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 # How long abort() lets a blocking call get from Python into the library, before its handle is freed.
@@ -45,10 +43,11 @@ class CclCommunicator(Communicator):
         self._lifetime = threading.Condition()
         # Keeps abort() out of the library while a call is in it. That can't be done if calls block.
         self._inside: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        self._acquired: list[tuple[Tensor, int]] = []
-        self._in_flight: deque[tuple[torch.Event, list[tuple[Tensor, int]]]] = deque()
-        self._captured: list[tuple[Tensor, int]] = []
-        self._releases = type(self).release is not CclCommunicator.release
+        from accel_plugins.engine.transport.buffers import Holds  # it imports torch
+
+        releases = type(self).release is not CclCommunicator.release
+        self._holds = Holds(self, group.device, self.table.stream_ordered) if releases else None
+        self._call = object()
         self._compiled: CompiledTable | None = None
         self._comm: int | None = None
         self._comm = self.connect()
@@ -166,8 +165,8 @@ class CclCommunicator(Communicator):
 
     def check(self) -> None:
         with _if_free(self._running) as is_idle:
-            if is_idle:
-                self._release_ended()
+            if is_idle and self._holds:
+                self._holds.release_passed()
         compiled = self._compiled
         with _if_free(self._lifetime) as is_free, compiled.if_idle() if compiled else _ALWAYS as is_idle:
             if is_free and is_idle and self._comm is not None and self._library.has("CommGetAsyncError"):
@@ -191,11 +190,9 @@ class CclCommunicator(Communicator):
             self._end("CommDestroy", comm)
         finally:
             with self._running:
-                for event, _ in self._in_flight:
-                    event.synchronize()
-                self._release_ended()
-                captured, self._captured = self._captured, []
-                self._release_all(captured)
+                if self._holds:
+                    self._holds.release_all()
+                self._holds = None
 
     @property
     def _is_nonblocking(self) -> bool:
@@ -232,9 +229,9 @@ class CclCommunicator(Communicator):
                 self._abort_if_in_progress()
                 raise
             finally:
-                buffers, self._acquired = self._acquired, []
-                if self._releases:
-                    self._release_when_done(buffers)
+                call, self._call = self._call, object()
+                if self._holds:
+                    self._holds.note_return(call)
 
     def _abort_if_in_progress(self) -> None:
         """After an exception such as a Ctrl-C, the caller may free the buffers that the library is using."""
@@ -294,9 +291,7 @@ class CclCommunicator(Communicator):
     def _address(self, tensor: Tensor | None) -> int | None:
         if tensor is None:
             return None
-        address = self.acquire(tensor)
-        self._acquired.append((tensor, address))
-        return address
+        return self._holds.acquire(self._call, tensor) if self._holds else self.acquire(tensor)
 
     def _settle(self, name: str, result: int, patience: float = math.inf) -> None:
         """Poll a call until it is no longer in progress, and raise if it has failed."""
@@ -318,30 +313,6 @@ class CclCommunicator(Communicator):
         state = ctypes.c_int()
         result = self._library.call("CommGetAsyncError", comm=self._comm, result_out=ctypes.byref(state))
         return state.value if result == self.table.success else result
-
-    def _release_when_done(self, buffers: list[tuple[Tensor, int]]) -> None:
-        if not self.table.stream_ordered:
-            self._release_all(buffers)
-            return
-        import torch
-
-        from accel_plugins.engine.transport.devices import is_capturing
-
-        if is_capturing(self.group.device):  # its graph may be replayed at any time
-            self._captured += buffers
-            return
-        event = torch.Event(self.group.device)
-        event.record(torch.accelerator.current_stream(self.group.device))
-        self._in_flight.append((event, buffers))
-        self._release_ended()
-
-    def _release_ended(self) -> None:
-        while self._in_flight and self._in_flight[0][0].query():
-            self._release_all(self._in_flight.popleft()[1])
-
-    def _release_all(self, buffers: list[tuple[Tensor, int]]) -> None:
-        for tensor, address in buffers:
-            self.release(tensor, address)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
-// The compiled path: Python plans a call once, and from then on this runs its route without the GIL.
+// The compiled path: Python plans a call once, and from then on this runs its steps.
 
-#include <ATen/ops/from_blob.h>
+#include <torch/csrc/Dtype.h>
 
 #include "with_plan_cache.h"
 
@@ -14,56 +14,121 @@ namespace {
 
 using ReleasingGil = py::call_guard<py::gil_scoped_release>;
 
-Place to_place(py::handle place) {
-  auto [slot, offset] = place.cast<std::pair<int, size_t>>();
-  return {slot, offset};
+// These read the tuples of `lowering.py`.
+
+template <class Type>
+Type get(py::handle object, const char* name) {
+  return object.attr(name).cast<Type>();
 }
 
-// Reads one of the tuples that `lowering.py` makes.
-Step to_step(const py::tuple& step) {
-  auto kind = step[0].cast<std::string>();
-  auto number = [&](int index) { return step[index].cast<uint64_t>(); };
-  if (kind == "allocate") return Allocate{step[1].cast<int>(), number(2)};
-  if (kind.starts_with("copy")) return Copy{to_place(step[1]), to_place(step[2]), number(3), kind != "copy"};
-  if (kind == "compare") {
-    return Compare{number(1), step[2].cast<std::string>(), step[3].cast<std::string>(),
-                   step[4].cast<int64_t>()};
-  }
-  if (kind == "collective") {
-    return Collective{number(1), to_place(step[2]), to_place(step[3]), number(4), step[5].cast<int64_t>()};
-  }
-  Exchange exchange;
-  for (py::handle message : step[1]) {
-    auto [code, place, count, peer, is_receive] =
-        message.cast<std::tuple<uint64_t, py::object, uint64_t, int64_t, bool>>();
-    exchange.push_back({code, to_place(place), count, peer, is_receive});
-  }
+Span to_span(py::handle place) {
+  auto [slot, offset, nbytes, dtype] = place.cast<std::tuple<int, size_t, int64_t, py::handle>>();
+  return {slot, offset, nbytes, reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type};
+}
+
+Message to_message(py::handle message) {
+  auto [code, place, peer, is_receive] = message.cast<std::tuple<uint64_t, py::handle, int64_t, bool>>();
+  return {code, to_span(place), peer, is_receive};
+}
+
+Exchange to_exchange(py::handle transfer, py::handle messages) {
+  Exchange exchange{share(transfer), {}};
+  for (py::handle message : messages) exchange.messages.push_back(to_message(message));
   return exchange;
 }
 
-void bind_jobs(py::module_& module) {
-  py::class_<Program, std::shared_ptr<Program>>(module, "Program")
-      .def(py::init([](std::shared_ptr<WorkQueue> queue, py::object plan, size_t weight, py::list steps,
-                       size_t slots, std::vector<int> writes, std::vector<int> apart, bool copies_input,
-                       std::string logged, py::object make_work) {
-        auto program = std::make_shared<Program>();
-        program->queue = std::move(queue);
-        program->plan = std::make_shared<Target>(plan), program->weight = weight;
-        program->copies_input = copies_input, program->logged = logged;
-        program->make_work.set(make_work);
-        for (py::handle step : steps) program->steps.push_back(to_step(step.cast<py::tuple>()));
-        std::tie(program->slots, program->writes, program->apart) = std::tie(slots, writes, apart);
-        return program;
-      }));
+Step to_step(const py::tuple& step) {
+  auto kind = step[0].cast<std::string>();
+  auto number = [&](int index) { return step[index].cast<uint64_t>(); };
+  auto integer = [&](int index) { return step[index].cast<int64_t>(); };
+  if (kind == "allocate") return Allocate{step[1].cast<int>(), number(2)};
+  if (kind == "copy") return Copy{to_span(step[1]), to_span(step[2]), step[3].cast<bool>()};
+  if (kind == "exchange") return to_exchange(step[1], step[2]);
+  if (kind == "collective")
+    return Collective{number(1), to_span(step[2]), to_span(step[3]), number(4), integer(5)};
+  if (kind == "compare") {
+    return Compare{share(step[1]),
+                   number(2),
+                   integer(3),
+                   integer(4),
+                   number(5),
+                   to_exchange(step[6], step[7]),
+                   to_exchange(py::none(), step[8])};
+  }
+  if (kind == "batch") {
+    auto header = step[3].is_none() ? std::nullopt : std::optional(to_message(step[3]));
+    return Batch{share(step[1]), to_message(step[2]), header, step[4].cast<bool>()};
+  }
+  Compute compute{share(step[1]), {}};
+  for (py::handle place : step[2]) compute.spans.push_back(to_span(place));
+  return compute;
+}
 
-  py::class_<Entry, std::shared_ptr<Entry>>(module, "Entry")
-      .def("read",
-           [](Entry& entry) {
-             return py::make_tuple(entry.plan->object(), entry.tag, entry.seq, entry.timeout, entry.created);
+ProgramPtr to_program(std::shared_ptr<WorkQueue> queue, py::handle owner, py::handle lowered) {
+  auto program = std::make_shared<Program>(Program{std::move(queue), share(owner)});
+  program->plan = share(lowered.attr("plan")), program->judge = share(lowered.attr("judge"));
+  program->calls = reinterpret_cast<accel_calls*>(get<uintptr_t>(lowered, "calls"));
+  for (py::handle step : lowered.attr("steps")) program->steps.push_back(to_step(step.cast<py::tuple>()));
+  auto& form = program->header;
+  std::tie(form.base, form.per_unit, form.per_count) =
+      get<std::tuple<Header, Header, std::vector<uint64_t>>>(lowered, "header");
+  if (!lowered.attr("launches").is_none()) program->launches.emplace(lowered.attr("launches"));
+#define READ(name) program->name = get<decltype(program->name)>(lowered, #name)
+  READ(weight), READ(slots), READ(copied_bytes), READ(reads), READ(writes), READ(apart), READ(own_share);
+  READ(order), READ(is_scaled), READ(is_logged), READ(uses_python), READ(may_block), READ(only_on_caller);
+  READ(is_private), READ(names_streams), READ(has_fixed_streams);
+#undef READ
+  return program;
+}
+
+template <class Value>
+void bind_atomic(py::class_<Record, RecordPtr>& type, const char* name, std::atomic<Value> Record::* member) {
+  type.def_property(
+      name, [member](Record& record) { return (record.*member).load(); },
+      [member](Record& record, Value value) { record.*member = value; });
+}
+
+void bind_history(py::module_& module) {
+  py::class_<Record, RecordPtr> record(module, "Record");
+  record.def_readonly("seq", &Record::seq)
+      .def_readonly("timeout", &Record::timeout)
+      .def_readonly("created", &Record::created)
+      .def_property_readonly("route",
+                             [](Record& record) -> py::object { return record.plan->object()[py::int_(1)]; })
+      .def_property_readonly("call", [](Record& record) -> py::object {
+        py::tuple plan = record.plan->object();
+        if (record.sizes.empty()) return plan[0];
+        py::object call = plan[0].attr("with_sizes")(c10::IntArrayRef(record.sizes).vec(), record.tag);
+        record.plan = share(py::make_tuple(call, plan[1])), record.sizes.clear();
+        return call;
+      });
+  bind_atomic(record, "started", &Record::started);
+  bind_atomic(record, "finished", &Record::finished);
+  bind_atomic(record, "is_awaited", &Record::is_awaited);
+
+  py::class_<History, std::shared_ptr<History>>(module, "History")
+      .def(py::init<size_t, size_t>())
+      .def_readonly("length", &History::length)
+      .def_property_readonly("count", [](History& history) { return history.count.load(); })
+      .def("add",
+           [](History& history, py::object call, py::object route, double timeout) {
+             auto record = std::make_shared<Record>();
+             record->plan = share(py::make_tuple(call, route));
+             record->weight = get<size_t>(call, "weight"), record->timeout = timeout;
+             Records forgotten;
+             history.add(record, forgotten);
+             return record;
            })
-      .def_property_readonly("is_awaited", [](Entry& entry) { return entry.is_awaited.load(); })
-      .def("note_wait", [](Entry& entry) { entry.is_awaited = true; })
-      .def("times", [](Entry& entry) { return std::pair(entry.started.load(), entry.finished.load()); });
+      .def("recent", &History::recent)
+      .def("log", &History::log)
+      .def("take_log", [](History& history) { return py::bytes(history.take_log()); });
+}
+
+void bind_jobs(py::module_& module) {
+  py::class_<Program, ProgramPtr>(module, "Program")
+      .def(py::init(&to_program))
+      .def("set_make_work",
+           [](Program& program, py::handle function) { program.make_work = share(function); });
 
   // To Python it is the event at which the job ends.
   py::class_<DeviceWork, std::shared_ptr<DeviceWork>>(module, "DeviceWork")
@@ -80,66 +145,57 @@ void bind_jobs(py::module_& module) {
       .def_readonly("stamp", &Job::stamp)
       .def_readonly("status", &Job::status)
       .def_readonly("outputs", &Job::outputs)
-      .def_readonly("has_lost_output", &Job::has_lost_output)
-      .def("entries", [](Job& job) { return std::vector(job.entries.begin(), job.entries.end()); })
+      .def("records", [](Job& job) { return std::vector(job.records.begin(), job.records.end()); })
       .def("release", &Job::release)
       .def("forget_outputs", [](Job& job) { std::exchange(job.outputs, {}); })
       .def("is_done", &Job::is_done)
       .def("has_succeeded", [](Job& job) { return bool(job.state & Job::kSucceeded); })
-      .def("headers", [](Job& job) { return py::bytes(job.headers); })
-      .def("set_error", [](Job& job, py::object error) { job.error.set(error); })
-      .def("outcome",
+      .def("dispute",
            [](Job& job) {
-             py::object error = job.error.object() ? job.error.object() : py::none();
-             return py::make_tuple(job.operation.object(), bool(job.state & Job::kSucceeded), error);
+             py::bytes headers((char*)job.gathered.data(), job.gathered.size() * sizeof(Header));
+             return py::make_tuple(job.program->judge->object(), headers, job.tensors());
            })
-      // By address, since the caller's own tensors may have been given other memory.
-      .def("tensors", [](Job& job) {
-        Tensors views;
-        for (auto& each : job.memory) {
-          int64_t count = each.nbytes / each.tensor.itemsize();
-          views.push_back(at::from_blob(each.data, {count}, each.tensor.options()));
-        }
-        return views;
+      .def("set_error", [](Job& job, py::object error) { job.error.set(error); })
+      .def("outcome", [](Job& job) {
+        py::object error = job.error.object() ? job.error.object() : py::none();
+        return py::make_tuple(job.operation.object(), bool(job.state & Job::kSucceeded), job.has_lost_output,
+                              error);
       });
 }
 
 void bind_queue(py::module_& module) {
   py::class_<WorkQueue, std::shared_ptr<WorkQueue>>(module, "WorkQueue")
-      .def(py::init([](py::object owner, uintptr_t calls, py::dict pending, py::dict launches,
-                       py::dict callbacks, py::kwargs given) {
-        auto flag = [&](const char* name) { return given[name].cast<bool>(); };
-        WorkQueue::Settings settings{flag("is_concurrent"),
-                                     flag("may_block"),
-                                     flag("only_on_caller"),
-                                     flag("names_streams"),
-                                     flag("has_fixed_streams"),
-                                     given["history_length"].cast<size_t>(),
-                                     given["history_weight"].cast<size_t>(),
-                                     given["nap_seconds"].cast<double>()};
-        return std::make_shared<WorkQueue>(owner, (accel_calls*)calls, pending, launches, callbacks,
-                                           settings);
+      .def(py::init([](std::shared_ptr<History> history, py::buffer callbacks, bool is_concurrent, double nap,
+                       size_t most_jobs) {
+        return std::make_shared<WorkQueue>(std::move(history), Count(callbacks), is_concurrent, nap,
+                                           most_jobs);
       }))
+      .def("add",
+           [](std::shared_ptr<WorkQueue> queue, py::handle owner, py::object operation, RecordPtr record,
+              bool here, bool may_block) {
+             Program program{.queue = queue, .owner = share(owner), .steps = {Start{}}};
+             auto job = std::make_shared<Job>(std::make_shared<Program>(std::move(program)));
+             job->operation.set(operation), job->records.push_back(record), job->state = Job::kAdopted;
+             job->is_in_python = job->uses_python = true, job->may_block = may_block;
+             operation.attr("native") = job;
+             queue->add(job, here ? WorkQueue::kOnCaller : WorkQueue::kQueued);
+           })
       .def("use_streams", &WorkQueue::use_streams)
       .def("sweep", &WorkQueue::sweep)
       .def("last_on_device", [](WorkQueue& queue) { return queue.streams().last(); })
       .def("note_call_in_python", [](WorkQueue& queue) { queue.streams().note_call_in_python(); })
       .def("on_device", [](WorkQueue& queue) { return queue.streams().unfinished(); })
       .def("count_ended", [](WorkQueue& queue) { return queue.streams().count_ended.load(); })
-      .def("log", &WorkQueue::log)
-      .def("take_log", [](WorkQueue& queue) { return py::bytes(queue.take_log()); })
       .def("set_timeout", [](WorkQueue& queue, double seconds) { queue.timeout = seconds; })
-      .def("add_to_count", [](WorkQueue& queue, uint64_t number) { return queue.sequence() += number; })
       .def("adopt", &WorkQueue::adopt)
       .def("backlog", &WorkQueue::backlog)
       .def("clear", &WorkQueue::clear)
+      .def("current", &WorkQueue::current)
       .def("fail_pending", &WorkQueue::fail_pending)
-      .def("history", &WorkQueue::history)
       .def("running", &WorkQueue::running)
       .def("stop", &WorkQueue::stop)
+      .def("thread_inside", &WorkQueue::thread_inside)
       .def("unfinished", &WorkQueue::unfinished)
-      .def("let_go", &WorkQueue::let_go)
-      .def("hold", &WorkQueue::hold)
       .def("help", &WorkQueue::help, ReleasingGil())
       .def("serve", &WorkQueue::serve, ReleasingGil())
       .def("wait_until_quiet", &WorkQueue::wait_until_quiet, ReleasingGil());
@@ -150,7 +206,10 @@ void bind_queue(py::module_& module) {
 
 void bind_plan_cache(py::module_& module) {
   py::class_<PlanCache, std::shared_ptr<PlanCache>>(module, "PlanCache")
-      .def(py::init<py::object, WorkPtr, py::dict>())
+      .def(py::init([](py::object adapter, WorkPtr finished, py::buffer open) {
+        return std::make_shared<PlanCache>(adapter, finished, Count(open));
+      }))
+      .def("clear", &PlanCache::clear)
       .def("take_batch", &PlanCache::take_batch);
 
   py::class_<CompiledWork, Work, c10::intrusive_ptr<CompiledWork>> work(module, "CompiledWork");
@@ -160,7 +219,7 @@ void bind_plan_cache(py::module_& module) {
   };
   work.def("wait", wait, py::arg("timeout") = py::none());
   // torch's own bindings of these warn, or turn an exception or a future into a plainer object.
-  work.def("get_future", [](CompiledWork& work) { return work.in_python().attr("get_ordered_future")(); });
+  work.def("get_future", [](CompiledWork& work) { return work.for_future().attr("get_ordered_future")(); });
   for (const char* name : {"exception", "is_success", "result", "source_rank", "synchronize"}) {
     work.def(name, [name](CompiledWork& work) { return work.in_python().attr(name)(); });
   }
@@ -189,6 +248,7 @@ void bind_plan_cache(py::module_& module) {
 
 PYBIND11_MODULE(compiled_path, module) {
   pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  bind_history(module);
   bind_jobs(module);
   bind_queue(module);
   bind_plan_cache(module);

@@ -1,7 +1,8 @@
-// The memory of a caller's tensor, held while a job uses it.
+// The memory that a job's steps use: a caller's tensor, which it holds meanwhile, or scratch.
 
 #pragma once
 
+#include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
 #include <pthread.h>
 
@@ -89,70 +90,118 @@ class Pins {
 
 class Memory {
  public:
-  // Says whether the tensor's memory holds exactly its values. Python stages or refuses any other.
-  static bool is_plain(const Tensor& tensor) {
-    if (tensor.layout() != at::kStrided || !tensor.has_storage()) return false;
-    if (tensor.is_nested() || tensor.is_conj() || tensor.is_neg() || !tensor.is_contiguous()) return false;
-    const auto& storage = tensor.storage();
+  struct Range {
+    const char *start, *end;
+    bool is_written;
+  };
+
+  // Python stages or refuses any other tensor.
+  static bool can_hold(const Tensor& tensor) {
+    if (!tensor.defined() || tensor.layout() != at::kStrided || !tensor.has_storage()) return false;
+    if (tensor.is_nested() || tensor.is_conj() || tensor.is_neg()) return false;
     if (!tensor.numel()) return true;
-    return end_of(tensor) <= storage.nbytes() && storage.data() &&
-           (!tensor.is_cpu() || Pins::can_pin(storage) || !storage.resizable());
+    auto strides = tensor.strides();
+    if (!tensor.is_contiguous() && (!tensor.is_cpu() || std::count(strides.begin(), strides.end(), 0)))
+      return false;
+    const auto& storage = tensor.storage();
+    return tensor.storage_offset() * tensor.itemsize() + extent_of(tensor) <= storage.nbytes() &&
+           storage.data() && (!tensor.is_cpu() || Pins::can_pin(storage) || !storage.resizable());
   }
+
+  // Says whether one of these is written, and shares memory with another.
+  static bool overlap(c10::SmallVectorImpl<Range>& ranges) {
+    std::sort(ranges.begin(), ranges.end(), [](auto& a, auto& b) { return a.start < b.start; });
+    const char *end = nullptr, *end_of_written = nullptr;
+    for (auto& each : ranges) {
+      if (each.start == each.end) continue;
+      if (each.start < (each.is_written ? end : end_of_written)) return true;
+      end = std::max(end, each.end);
+      if (each.is_written) end_of_written = std::max(end_of_written, each.end);
+    }
+    return false;
+  }
+
+  // Scratch.
+  explicit Memory(size_t nbytes) : nbytes(nbytes) { stage(); }
 
   explicit Memory(const Tensor& tensor)
-      : tensor(tensor), nbytes(tensor.nbytes()), storage_(tensor.storage()) {
-    if (!nbytes || !tensor.is_cpu() || (!Pins::can_pin(storage_) && !storage_.resizable())) {
-      data = static_cast<char*>(tensor.mutable_data_ptr());
+      : tensor(tensor), nbytes(tensor.nbytes()), extent_(extent_of(tensor)), hold_(std::make_shared<Hold>()) {
+    const auto& storage = hold_->storage = tensor.storage();
+    if (!tensor.is_contiguous()) sizes_ = tensor.sizes(), strides_ = tensor.strides();
+    if (!nbytes || !tensor.is_cpu() || (!Pins::can_pin(storage) && !storage.resizable())) {
+      data = origin_ = static_cast<char*>(tensor.mutable_data_ptr());
       return;
     }
-    needs_pin_ = true;
-    pinned_.reset(Pins::pin(storage_, storage_nbytes_));
-    data = static_cast<char*>(pinned_.get()) + tensor.storage_offset() * tensor.itemsize();
+    // Another thread may have resized the storage since `can_hold`.
+    size_t offset = tensor.storage_offset() * tensor.itemsize();
+    hold_->pinned.reset(Pins::pin(storage, storage_nbytes_));
+    if (hold_->pinned && offset + extent_ <= storage_nbytes_) data = origin_ = pinned() + offset;
   }
 
-  // Another thread may have resized the storage since it was found plain.
-  bool is_held() const {
-    return !nbytes || (needs_pin_ ? pinned_ && end_of(tensor) <= storage_nbytes_ : !!data);
+  bool is_held() const { return !nbytes || data; }
+  bool is_strided() const { return strides_.size(); }
+  Range range(bool is_written) const { return {origin_, origin_ + extent_, is_written}; }
+
+  // From now on the steps use dense memory of their own.
+  void stage() {
+    if (own_) return;
+    own_ = std::make_shared<c10::DataPtr>(c10::GetCPUAllocator()->allocate(nbytes));
+    data = static_cast<char*>(own_->get());
+  }
+  void fill() { copy(false); }
+  void write_back() { copy(true); }
+
+  // From now on the caller may change the tensor.
+  void take_copy() { stage(), fill(), hold_.reset(); }
+
+  // Returns a tensor for Python, which keeps the memory for as long as that keeps the tensor.
+  Tensor view(size_t offset, size_t length, at::ScalarType dtype) const {
+    std::shared_ptr<void> owner = own_ ? std::shared_ptr<void>(own_) : hold_;
+    int64_t count = length / c10::elementSize(dtype);
+    return at::from_blob(data + offset, {count}, [owner](void*) {}, at::TensorOptions(dtype));
   }
 
-  // From now on the job reads a copy, so the caller may change the tensor.
-  void take_copy() {
-    copy_.reset(new char[nbytes]);
-    data = static_cast<char*>(std::memcpy(copy_.get(), data, nbytes));
-    pinned_.reset();
+  // Returns part of a tensor on a device.
+  Tensor part(size_t offset, size_t length) const {
+    int64_t count = length / tensor.itemsize(), start = offset / tensor.itemsize();
+    return tensor.as_strided({count}, {1}, tensor.storage_offset() + start);
   }
 
   // Returns whether what was written is in the tensor. torch moves even a storage that is resized to its own
   // size.
   bool deliver(bool is_async) const {
-    if (!pinned_) return true;
+    if (!hold_->pinned) return true;
+    const auto& storage = hold_->storage;
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    bool may_be_moving = is_async && is_known_to_python(*storage_.unsafeGetStorageImpl());
-    if (!may_be_moving && storage_.data() == pinned_.get()) return true;
+    bool may_be_moving = is_async && is_known_to_python(*storage.unsafeGetStorageImpl());
+    if (!may_be_moving && storage.data() == pinned()) return true;
     // Python's `resize_` may be copying the old values right now. It holds the GIL until it has moved the
     // storage.
     py::gil_scoped_acquire gil;
-    if (storage_.data() == pinned_.get()) return true;
-    if (storage_.nbytes() != storage_nbytes_ || storage_.data() != Pins::successor(pinned_.get()))
+    if (storage.data() == pinned()) return true;
+    if (is_strided() || storage.nbytes() != storage_nbytes_ || storage.data() != Pins::successor(pinned()))
       return false;
-    std::memcpy(static_cast<char*>(storage_.mutable_data()) + (data - static_cast<char*>(pinned_.get())),
-                data, nbytes);
+    std::memcpy(static_cast<char*>(storage.mutable_data()) + (origin_ - pinned()), origin_, nbytes);
     return true;
   }
 
-  void release() {
-    pinned_.reset(), copy_.reset();
-    storage_ = {};
-    tensor.reset();
-  }
+  void release() { hold_.reset(), own_.reset(), tensor.reset(); }
 
   Tensor tensor;
-  char* data;
+  char* data = nullptr;
   size_t nbytes;
 
  private:
-  static size_t end_of(const Tensor& tensor) {
-    return tensor.storage_offset() * tensor.itemsize() + tensor.nbytes();
+  struct Hold {
+    c10::Storage storage;  // the tensor may be given another, as by `set_`
+    std::unique_ptr<void, void (*)(void*)> pinned{nullptr, &Pins::unpin};
+  };
+
+  static size_t extent_of(const Tensor& tensor) {
+    if (tensor.is_contiguous()) return tensor.nbytes();
+    size_t last = 0;
+    for (int64_t dim = 0; dim < tensor.dim(); ++dim) last += (tensor.size(dim) - 1) * tensor.stride(dim);
+    return (last + 1) * tensor.itemsize();
   }
 
   static bool is_known_to_python(const auto& storage) {
@@ -163,11 +212,24 @@ class Memory {
     }
   }
 
-  std::unique_ptr<char[]> copy_;
-  c10::Storage storage_;  // the tensor may be given another, as by `set_`
-  bool needs_pin_ = false;
-  size_t storage_nbytes_ = 0;
-  std::unique_ptr<void, void (*)(void*)> pinned_{nullptr, &Pins::unpin};
+  char* pinned() const { return static_cast<char*>(hold_->pinned.get()); }
+
+  // Between the caller's memory and the staged one. It never takes the GIL.
+  void copy(bool is_back) {
+    if (!own_ || !hold_ || !nbytes) return;
+    if (!is_strided()) return void(std::memcpy(is_back ? origin_ : data, is_back ? data : origin_, nbytes));
+    c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
+    auto options = at::TensorOptions(tensor.scalar_type());
+    Tensor theirs = at::from_blob(origin_, sizes_, strides_, options),
+           ours = at::from_blob(data, sizes_, options);
+    is_back ? theirs.copy_(ours) : ours.copy_(theirs);
+  }
+
+  char* origin_ = nullptr;
+  size_t extent_ = 0, storage_nbytes_ = 0;
+  c10::SmallVector<int64_t, 2> sizes_, strides_;  // only if it is not contiguous
+  std::shared_ptr<Hold> hold_;
+  std::shared_ptr<c10::DataPtr> own_;
 };
 
 }  // namespace

@@ -7,13 +7,11 @@
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <deque>
-
 #include "job.h"
 
 namespace {
 
-// A job's passage through the device.
+// The streams of a job, and the event at which it ends.
 struct DeviceWork {
   DeviceWork(c10::Stream origin, c10::Stream stream)
       : origin(origin), stream(stream), end(stream.device_type()) {}
@@ -27,7 +25,7 @@ struct DeviceWork {
   c10::Event end;
 };
 
-// No event and no entry is dropped under `mutex_`, since that may take the GIL.
+// No event and no record is dropped under `mutex_`, since that may take the GIL.
 class Streams {
  public:
   // If the Communicator is not stream-ordered, a job only waits for what its caller has queued.
@@ -61,7 +59,7 @@ class Streams {
     std::shared_ptr<DeviceWork> earlier;
     std::lock_guard lock(mutex_);
     earlier = std::exchange(last_, job.device_work);
-    unfinished_.push_back({job.device_work, job.entries});
+    unfinished_.push_back({job.device_work, job.records});
   }
 
   // Returns the channel's last work on the device, or null if Python has made a call since.
@@ -76,27 +74,27 @@ class Streams {
     earlier.swap(last_);
   }
 
-  // Forgets the jobs that have ended, and returns the first entry of the first that has not.
+  // Forgets the jobs that have ended, and returns the first record of the first that has not.
   template <class Condition>
-  std::shared_ptr<Entry> sweep(Condition has_failed) {
+  RecordPtr sweep(Condition has_failed) {
     for (;;) {
       std::unique_lock lock(mutex_);
       if (unfinished_.empty()) return nullptr;
-      if (!unfinished_.front().device_work->end.query()) return unfinished_.front().entries[0];
+      if (!unfinished_.front().device_work->end.query()) return unfinished_.front().records[0];
       Queued ended = std::move(unfinished_.front());
       unfinished_.pop_front();
       ++count_ended;
       // An aborted kernel leaves its stream just as a successful one does.
-      for (auto& entry : ended.entries) entry->finished = has_failed() ? 0 : now();
+      for (auto& record : ended.records) record->finished = has_failed() ? 0 : now();
       lock.unlock();  // before `ended` is dropped
     }
   }
 
-  std::vector<std::shared_ptr<Entry>> unfinished() {
-    std::vector<std::shared_ptr<Entry>> entries;
+  std::vector<RecordPtr> unfinished() {
+    std::vector<RecordPtr> records;
     std::lock_guard lock(mutex_);
-    for (auto& each : unfinished_) entries.insert(entries.end(), each.entries.begin(), each.entries.end());
-    return entries;
+    for (auto& each : unfinished_) records.insert(records.end(), each.records.begin(), each.records.end());
+    return records;
   }
 
   const bool takes_async;
@@ -105,7 +103,7 @@ class Streams {
  private:
   struct Queued {
     std::shared_ptr<DeviceWork> device_work;
-    decltype(Job::entries) entries;
+    Records records;
   };
 
   // Before 2.12 only Python can tell.

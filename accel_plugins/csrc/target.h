@@ -49,4 +49,22 @@ class Target {
   py::object object_;
 };
 
+using Shared = std::shared_ptr<Target>;
+
+// With the GIL. `None` gives null.
+[[maybe_unused]] Shared share(py::handle object) {
+  return object.is_none() ? nullptr : std::make_shared<Target>(py::reinterpret_borrow<py::object>(object));
+}
+
+// Says whether a `CountedDict` of `engine/threads.py` holds anything.
+class Count {
+ public:
+  explicit Count(py::buffer size) : owner_(share(size)), size_(static_cast<long*>(size.request().ptr)) {}
+  explicit operator bool() const { return __atomic_load_n(size_, __ATOMIC_RELAXED); }
+
+ private:
+  Shared owner_;
+  const long* size_;
+};
+
 }  // namespace

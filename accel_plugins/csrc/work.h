@@ -11,14 +11,15 @@ namespace {
 // Answers a plain wait itself. For all else it makes the Work that the call would have had in Python.
 class CompiledWork : public Work {
  public:
-  explicit CompiledWork(std::shared_ptr<Target> adapter) : adapter_(std::move(adapter)) {}
+  explicit CompiledWork(Shared adapter) : adapter_(std::move(adapter)) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
     // The base's `synchronize` takes this Work out of torch's registry.
     auto unregister = c10::make_scope_exit([&] {
-      if (job && job->is_done() && allow_inflight_collective_as_graph_input()) Work::synchronize();
+      if (allow_inflight_collective_as_graph_input() && all([](auto& job) { return job->is_done(); }))
+        Work::synchronize();
     });
-    if (is_in_python_ || !job || timeout != kNoTimeout || !job->program().queue->wait(job))
+    if (is_in_python_ || timeout != kNoTimeout || !all([](auto& job) { return job->queue->wait(job); }))
       call<void>("wait", timeout);
     return true;
   }
@@ -32,18 +33,25 @@ class CompiledWork : public Work {
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
     py::gil_scoped_acquire gil;
-    return in_python().cast<WorkPtr>()->getFuture();
+    return for_future().cast<WorkPtr>()->getFuture();
+  }
+
+  // With the GIL. A small call ends in less time than it takes to wake the threads that complete a future.
+  py::object for_future() const {
+    if (!is_in_python_) {
+      py::gil_scoped_release release;
+      all([](auto& job) { return job->queue->help(job, kBriefSeconds); });
+    }
+    return in_python();
   }
 
   // With the GIL.
   py::object in_python() const {
-    if (!is_in_python_) {
-      if (job) {
-        py::object operation = job->program().queue->adopt(job);
-        move_to_python(job->program().make_work.object()(operation));
-      } else {
-        adapter_->call<void>("take_over_batch");
-      }
+    if (!is_in_python_ && jobs.empty()) adapter_->call<void>("take_over_batch");
+    if (!is_in_python_ && jobs.size()) {
+      py::list operations;
+      for (auto& job : jobs) operations.append(job->queue->adopt(job));
+      move_to_python(jobs[0]->make_work->object()(operations));
     }
     TORCH_CHECK(is_in_python_, "this call was made inside a batch that has not ended, on another thread");
     return work_.object();
@@ -53,12 +61,19 @@ class CompiledWork : public Work {
     if (!is_in_python_.exchange(true)) work_.set(std::move(work));
   }
 
-  // A batch has none until it has ended.
-  JobPtr job;
+  // One for each queue, in the order in which to wait. A batch has none until it has ended.
+  c10::SmallVector<JobPtr, 2> jobs;
 
  private:
+  static constexpr double kBriefSeconds = 50e-6;
+
+  template <class Condition>
+  bool all(Condition condition) const {
+    return jobs.size() && std::all_of(jobs.begin(), jobs.end(), condition);
+  }
+
   bool has_succeeded() const {
-    return !is_in_python_ && job && job->state & Job::kSucceeded && !job->device_work;
+    return !is_in_python_ && all([](auto& job) { return job->state & Job::kSucceeded && !job->device_work; });
   }
 
   template <class Result, class... Arguments>
@@ -67,7 +82,7 @@ class CompiledWork : public Work {
     return in_python().attr(method)(arguments...).template cast<Result>();
   }
 
-  std::shared_ptr<Target> adapter_;
+  Shared adapter_;
   mutable Target work_;
   mutable std::atomic<bool> is_in_python_ = false;
 };

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -44,6 +46,21 @@ class Reduction(NamedTuple):
 Splits = tuple[tuple[int, ...], tuple[int, ...]]
 
 
+class Sizes(NamedTuple):
+    """A call's arguments to a route that serves a class of sizes.
+
+    :param unit: What the route's lengths and offsets are multiplied by.
+    :param counts: The elements that an all-to-all expects from each rank, and then those that it sends.
+    """
+
+    unit: int = 1
+    counts: tuple[int, ...] = ()
+
+
+#: For a route that was planned for the call's own sizes.
+EXACT = Sizes()
+
+
 @dataclass(frozen=True, slots=True)
 class Call:
     """One call, named as in ``torch.distributed``. A tensor that is used in place counts as an output.
@@ -70,6 +87,22 @@ class Call:
     @property
     def is_p2p(self) -> bool:
         return self.peer is not None
+
+    def with_shapes(self, shapes: Sequence[torch.Size], splits: Splits | None, tag: int = 0) -> Call:
+        """Return a call like this one."""
+        pairs, outputs = zip(shapes, (*self.outputs, *self.inputs), strict=True), len(self.outputs)
+        specs = tuple(spec if shape == spec.shape else Spec(shape, *spec[1:]) for shape, spec in pairs)
+        call = Call(
+            self.name, specs[:outputs], specs[outputs:], self.reduction, self.root, splits, self.peer, tag
+        )
+        return self if call == self else call
+
+    def with_sizes(self, numbers: Sequence[int], tag: int) -> Call:
+        """As ``with_shapes``, from the list that ``csrc/history.h`` keeps."""
+        reader, tensors = iter(numbers), len(self.outputs) + len(self.inputs)
+        lists = [tuple(islice(reader, length)) for length in reader]
+        splits = (lists[-2], lists[-1]) if any(lists[tensors:]) else None
+        return self.with_shapes([*map(torch.Size, lists[:tensors])], splits, tag)
 
     def __str__(self) -> str:
         if self.outputs and self.inputs:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import time
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 
 from torch.distributed import DistError, PrefixStore, Store
 
@@ -23,6 +25,42 @@ def poll(condition: Callable[[], bool], pollers: int, gives_up: Callable[[], boo
         time.sleep(pause)
         pause = min(pause * 1.3, longest)
     return True
+
+
+class AllGather:
+    """The one way to wait for all ranks, each of which brings a note. It takes each rank a few requests.
+
+    :param store: Shared by these ranks, and used for nothing else.
+    """
+
+    def __init__(self, store: Store, ranks: Sequence[int]) -> None:
+        self._store, self._keys = store, {rank: f"note/{rank}" for rank in ranks}
+
+    def arrive(self, rank: int, note: str = "") -> None:
+        store, keys = self._store, [*self._keys.values()]
+        store.set(self._keys[rank], note)
+        if store.add("arrived", 1) >= len(keys) and store.check(keys):
+            # The last joins the notes for all, and many are alike.
+            notes = [each.decode() for each in store.multi_get(keys)]
+            store.set("notes", zlib.compress(json.dumps(notes).encode()))  # type: ignore[arg-type]
+
+    def has_arrived(self, rank: int) -> bool:
+        return self._store.check([self._keys[rank]])
+
+    def count(self) -> int:
+        return self._store.add("arrived", 0)
+
+    def is_complete(self) -> bool:
+        return self._store.check(["notes"])
+
+    def wait(self, gives_up: Callable[[], bool]) -> list[str] | None:
+        """Return all ranks' notes, unless it gives up first."""
+        is_complete = poll(self.is_complete, len(self._keys), gives_up)
+        return json.loads(zlib.decompress(self._store.get("notes"))) if is_complete else None
+
+    def absent(self) -> list[int]:
+        missing = missing_keys(self._store, [*self._keys.values()])
+        return [rank for rank, key in self._keys.items() if key in missing]
 
 
 def missing_keys(store: Store, keys: list[str]) -> set[str]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import queue
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from accel_plugins.engine import finalizers
 
@@ -51,6 +53,29 @@ class Latch:
         """Sleep until the latch is open, or for this long."""
         if not self.done and self._gate.acquire(timeout=max(seconds, 0)):
             self.open()
+
+
+class CountedDict(OrderedDict[Any, Any]):
+    """Keeps its length in ``size``, which C++ reads without the GIL. Change it only by these methods."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.size, self._lock = ctypes.c_long(), threading.RLock()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        with self._lock:
+            super().__setitem__(key, value)
+            self.size.value = len(self)
+
+    def pop(self, key: Any, default: Any = None) -> Any:
+        with self._lock:
+            value = super().pop(key, default)
+            self.size.value = len(self)
+            return value
+
+    def forget_parent(self) -> None:
+        self.clear()
+        self.size.value, self._lock = 0, threading.RLock()
 
 
 class Worker:

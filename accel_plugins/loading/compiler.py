@@ -26,7 +26,7 @@ from pathlib import Path
 from types import ModuleType
 
 from accel_plugins.api.errors import SetupError
-from accel_plugins.api.plugin import BasePlugin
+from accel_plugins.api.plugin import BasePlugin, Plugin
 
 #: The SDK's own sources, and the header for those of plugins.
 SOURCES, INCLUDE = Path(__file__).parents[1] / "csrc", Path(__file__).parents[1] / "include"
@@ -196,9 +196,10 @@ COMPILED_PATH = Build(SOURCES / "compiled_path.cpp", python_module=True)
 
 def builds_for(plugin: BasePlugin) -> list[Build]:
     """Return all that a plugin's compiled path needs, which is nothing if it has none."""
-    if (sources := getattr(plugin, "compiled_sources", None)) is None:
+    # On a device, C++ has no tensors to give a step in Python.
+    if not isinstance(plugin, Plugin) or (plugin.compiled_sources is None and plugin.device_type != "cpu"):
         return []
-    return [*(Build(Path(source), is_tuned=True) for source in sources), COMPILED_PATH]
+    return [*(Build(Path(source), is_tuned=True) for source in plugin.compiled_sources or ()), COMPILED_PATH]
 
 
 def load_module(library: Path) -> ModuleType:

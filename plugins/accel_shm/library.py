@@ -99,6 +99,7 @@ class Calls:
     """The engine's ``CompiledCalls``, and the methods by which Python makes the same calls."""
 
     may_block = has_fixed_streams = False
+    gathers_in_place = True
     stream: Callable[[], int | None] | None = None
     code = staticmethod(code)
 

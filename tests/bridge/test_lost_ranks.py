@@ -145,7 +145,7 @@ def test_each_stall_is_logged_once_with_the_ranks_that_it_waits_for():
 def test_idle_groups_share_one_reader_of_the_store_which_ends_with_them():
     def main(rank, size):
         def readers():
-            return sum(thread.name.endswith("heartbeat") for thread in threading.enumerate())
+            return sum(thread.name.endswith("store") for thread in threading.enumerate())
 
         server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         groups = [create_group("shm", store=server, rank=0, size=1) for _ in range(5)]
@@ -169,7 +169,7 @@ def test_a_store_that_has_died_is_silent_until_it_is_needed_and_then_is_named(tm
         meet("made", rank, range(2))
         if rank == 0:
             die()
-        while any(thread.name.endswith("heartbeat") for thread in threading.enumerate()):
+        while any(thread.name.endswith("store") for thread in threading.enumerate()):
             time.sleep(0.01)
         printed = (tmp_path / "stderr1").read_text()
         for call in (lost_ranks, lambda: dist.shrink_group([0]))[: 1 + hasattr(dist, "shrink_group")]:

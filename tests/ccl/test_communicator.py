@@ -93,17 +93,17 @@ def test_every_collective_is_right_whatever_the_library_lacks(library, fields):
         (NONBLOCKING, {}),
         ({"lacks": ("AlltoAll",)}, {}),
         ({"lacks": ("CommAbort",)}, {}),
-        (NONBLOCKING, {"stream": lambda self: 1}),
+        ({**NONBLOCKING, "ordered_launches": False}, {"stream": lambda self: None}),
         ({}, {"acquire": lambda self, tensor: tensor.data_ptr()}),
     ],
     ids=["blocking", "like nccl", "a derived call", "no abort", "a stream", "a hook"],
 )
-def test_planned_calls_run_in_cpp_unless_a_hook_is_overridden_or_nothing_aborts_them(library, fields, hooks):
+def test_planned_calls_run_in_cpp_unless_a_hook_is_overridden(library, fields, hooks):
     def job(rank, size):
         everyday_calls(rank, size), everyday_calls(rank, size)
         with engine_frames() as frames:
             everyday_calls(rank, size)
-        assert ("call" in frames) == ("acquire" in hooks or "CommAbort" in fields.get("lacks", ())), frames
+        assert ("call" in frames) == ("acquire" in hooks), frames
 
     run_ranks(job, 3, "tabled", plugins=[make_plugin(library, hooks, **fields)], env=COMPILED | UNCHECKED)
 

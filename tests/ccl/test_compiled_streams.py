@@ -69,7 +69,7 @@ def each_kind_of_call(rank):
     assert results == [[4] * 4, [2 * rank] * 4, [0, 0, 1, 1], [6] * 4, [1 - rank] * 4]
 
 
-@pytest.mark.parametrize(("is_fixed", "expected"), [(True, set()), (False, {"prepare", "<lambda>"})])
+@pytest.mark.parametrize(("is_fixed", "expected"), [(True, set()), (False, {"stream", "_calls", "<lambda>"})])
 def test_a_planned_call_runs_no_python_but_for_a_stream_that_is_not_fixed(run, is_fixed, expected):
     def main(rank):
         with engine_frames() as frames:

@@ -30,7 +30,11 @@ def race_on_the_last_rank(rank, size):
     release, is_last = threading.Event(), rank == size - 1
     rank == 0 and store().wait([f"attached {other}" for other in range(1, size)])
     first = dist.all_reduce(torch.ones(1), async_op=True).get_future()
-    attached = first.then(lambda _: dist.all_reduce(torch.ones(1)) if is_last else release.wait())
+
+    def hold_back(_):  # on rank 0 the call may have ended already, and then this runs at once
+        return threading.current_thread() is threading.main_thread() or release.wait()
+
+    attached = first.then((lambda _: dist.all_reduce(torch.ones(1))) if is_last else hold_back)
     store().set(f"attached {rank}", "")
     with pytest.raises(RuntimeError, match="order depends on timing") as caught:
         attached.wait() if is_last else dist.all_reduce(torch.ones(1))

@@ -55,7 +55,6 @@ def test_each_meeting_in_one_store_is_fresh_and_knows_who_is_absent(monkeypatch)
         tokens.add(token)
         for meeting in outcomes:
             assert meeting.notes == [f"é {rank}" for rank in range(size)]
-            assert meeting.store.multi_get([f"here/{rank}" for rank in range(size)]) == [b"0"] * size
 
 
 def test_a_meeting_leaves_no_ticket_and_one_that_was_drawn_before_its_end_still_serves():

@@ -6,9 +6,7 @@ import contextlib
 import threading
 import time
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterable
-from types import ModuleType
 from typing import Any, Literal
 
 import torch
@@ -18,19 +16,21 @@ from torch.distributed import DistBackendError
 from accel_plugins.api.plugin import Plugin
 from accel_plugins.engine import switches
 from accel_plugins.engine.call import Call
-from accel_plugins.engine.dispatch.deferred import ENTRY
-from accel_plugins.engine.execution.callbacks import Callbacks
-from accel_plugins.engine.execution.executor import Executor
+from accel_plugins.engine.execution.compiled_queue import CompiledQueue
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.execution.streams import Streams
-from accel_plugins.engine.execution.work_queue import Judge, WorkQueue
-from accel_plugins.engine.supervision.recorder import History, Record, Recorder
+from accel_plugins.engine.execution.work_queue import WorkQueue
+from accel_plugins.engine.supervision.recorder import Record, Recorder
 from accel_plugins.engine.threads import Abandoned, call_with_timeout
 from accel_plugins.engine.transport import devices
 from accel_plugins.engine.transport.transport import Transport
 
+#: The smallest and the largest unit that a compiled program serves, and it, or ``None`` if only Python can.
+Compiled = tuple[int, int, Any]
+#: The most that the compiled path copies for a Communicator that can't abort.
+PRIVATE_BYTES = 256 << 10
 #: A channel's plans have at most this many tensors and steps in all, each of which takes up to 1 KiB. A plan
-#: itself counts as several. Sizes that depend on data never repeat.
+#: itself counts as several.
 _MOST_WEIGHT, _WEIGHT_OF_PLAN = 16384, 8
 #: How long an aborted call gets to return. One that nothing can abort gets the second.
 GRACE_SECONDS, _HOPELESS_SECONDS = 5.0, 0.2
@@ -51,27 +51,22 @@ class Channel:
     #: a channel that starts without its transports, returns once they are attached.
     settle_device: Callable[[torch.device | None], None]
     connect: Callable[[], None]
-    #: The engine's C++, if the group is to take the compiled path.
-    compiled: ModuleType | None = None
-    queue: WorkQueue | None = None
 
-    def __init__(self, executor: Executor, recorder: Recorder, callbacks: Callbacks, timeout: float) -> None:
-        self.executor, self.health, self.declaration = executor, executor.health, executor.declaration
-        self.recorder, self.callbacks, self.timeout = recorder, callbacks, timeout
+    def __init__(self, queue: WorkQueue, recorder: Recorder, timeout: float) -> None:
+        self.queue, self.health, self.declaration = queue, queue.health, queue.declaration
+        self.recorder, self.timeout = recorder, timeout
         self.transports: list[Transport] = []
         self._capabilities = self.declaration.capabilities
-        self._plans: dict[tuple[Any, ...], Any] = {}
+        self._plans: dict[Any, Any] = {}
         self._weight = 0
         self.connecting = threading.Lock()
         self._streams: dict[tuple[torch.device, bool], Streams | None] = {}
-        #: Its calls, for the ranks to compare afterwards. A queue keeps the log in place of this.
-        self._log: deque[bytes] = deque()
-        executor.quieten = self._quieten
+        queue.wait_for_abort = self._wait_for_abort
 
     def attach(self, transports: list[Transport]) -> None:
-        executor = self.executor
+        queue = self.queue
         for transport in transports:
-            transport.current = lambda: executor.current
+            transport.current = lambda: queue.current
         self.transports = transports
 
     def connect_now(self) -> None:
@@ -87,29 +82,24 @@ class Channel:
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds
-        if queue := self.executor.queue:
-            queue.set_timeout(seconds)
-
-    def unfinished(self) -> list[Operation]:
-        return [*(queue.unfinished() if (queue := self.queue) else ()), *list(self.executor.pending)]
+        if isinstance(self.queue, CompiledQueue):
+            self.queue.native.set_timeout(seconds)
 
     def running(self) -> list[Record]:
         """Return the operations whose time is running."""
-        return [
-            *filter(None, (streams.oldest() for streams in self._all_streams())),
-            *(queue.running() if (queue := self.queue) else ()),
-            *self.executor.running(),
-        ]
+        return [*filter(None, (streams.oldest() for streams in self._all_streams())), *self.queue.running()]
 
     def is_blocked(self) -> bool:
         """Say whether a call has not returned, or a stream waits for one."""
-        return self.executor.is_blocked() or any(streams.oldest() for streams in self._all_streams())
+        return self.queue.is_blocked() or any(streams.oldest() for streams in self._all_streams())
 
     def owes_results(self) -> bool:
         """Say whether a stream-ordered library has yet to finish a call that the program takes for made."""
-        pending = [record for each in self.unfinished() for record in each.records]
+        if not self._capabilities.stream_ordered:
+            return False
+        pending = [record for each in self.queue.unfinished() for record in each.records]
         queued = [record for streams in self.ordered_streams() for record in streams.unfinished()]
-        return self._capabilities.stream_ordered and any(record.is_owed for record in (*pending, *queued))
+        return any(record.is_owed for record in (*pending, *queued))
 
     def ordered_streams(self) -> list[Streams]:
         """Return those on which the library's calls are queued."""
@@ -129,15 +119,11 @@ class Channel:
             for streams, count in ended:
                 streams.confirmed, streams.confirmed_at = count, now
 
-    def take_log(self) -> bytes:
-        own = b"".join([self._log.popleft() for _ in range(len(self._log))])
-        return own + (queue.take_log() if (queue := self.executor.queue) else b"")
-
     def fail_pending(self) -> None:
         try:
-            self.executor.devices.make_current()  # the operations' events may be dropped here
+            self.queue.devices.make_current()  # the operations' events may be dropped here
         finally:
-            self.executor.fail_pending()
+            self.queue.fail_pending()
 
     def wait_for(self, operations: Iterable[Operation], patience: float) -> None:
         """Block the host until these operations and all that is on the device have ended, or have failed."""
@@ -153,20 +139,19 @@ class Channel:
         """End the threads of a group that has stopped. Return the transports that no call is still using."""
         patience = GRACE_SECONDS if self._capabilities.abort else _HOPELESS_SECONDS
         timeout = patience if self.is_blocked() else GRACE_SECONDS
-        is_free = self.executor.stop(timeout)
-        is_free &= self._close_queue(timeout)
+        is_free = self.queue.close(timeout)
         # Until an aborted call has left its stream it may use its tensors, and its Communicator.
         _wait_for_device([streams.retire for streams in self._all_streams()], patience)
         is_free &= all(streams.end_within(patience) for streams in self._all_streams())
         transports, self.transports, self._plans = self.transports, [], {}
-        self.executor.quieten = self.connect = lambda: None
+        self.connect = lambda: None
         return transports if is_free else []
 
     def streams(self, device: torch.device, to_self: bool = False) -> Streams | None:
         """Messages to self have a stream of their own, where no peer can hold them up."""
         if (key := (device, to_self)) not in self._streams:
-            if device != self.declaration.device and device not in self.executor.devices.others:
-                self.executor.devices.others.append(device)
+            if device != self.declaration.device and device not in self.queue.devices.others:
+                self.queue.devices.others.append(device)
             is_ordered = to_self or (self._capabilities.stream_ordered and device == self.declaration.device)
             self._streams[key] = (
                 Streams(device, is_ordered, self.health, self._stream_priority)
@@ -175,41 +160,14 @@ class Channel:
             )
         return self._streams[key]
 
-    def _open_queue(self, history: History, judge: Judge | None = None) -> WorkQueue | None:
-        """Return the queue, if the channel can have one. A caller opens it, since it takes over the count."""
-        with self.health.lock:
-            if self.queue or self.compiled is None or self.health.failure is not None:
-                return self.queue
-            transport, executor = self.transports[0], self.executor
-            if (calls := transport.compiled_calls) is None:
-                return None
-            # A queue starts concurrent calls on the caller's thread.
-            is_plain_host = transport.is_on_host and calls.stream is None
-            if not executor.is_concurrent or (is_plain_host and not calls.may_block):
-                self.queue = WorkQueue(self.compiled, executor, transport, history, judge)
-                executor.queue = self.queue.native
-                self.set_timeout(self.timeout)
-            return self.queue
-
-    def _close_queue(self, timeout: float) -> bool:
-        """Return whether none of its calls is still running."""
-        queue, self.queue, self.executor.queue = self.queue, None, None
-        return queue is None or queue.stop(timeout)
-
-    def _note_for_later(self, header: bytes, number: int) -> None:
-        (queue.log if (queue := self.executor.queue) else self._log.append)(ENTRY.pack(header, number))
-
-    def _quieten(self) -> None:
-        self.health.wait_for_stop()
+    def _wait_for_abort(self) -> None:
         for transport in self.transports:
             transport.wait_for_abort(GRACE_SECONDS)
-        if self._capabilities.abort:
-            self.executor.wait_until_quiet()
 
     def _all_streams(self) -> list[Streams]:
         return [streams for streams in list(self._streams.values()) if streams is not None]
 
-    def _remember(self, key: tuple[Any, ...], plan: Any, weight: int = 0) -> None:
+    def _remember(self, key: Any, plan: Any, weight: int = 0) -> None:
         self._weight += _WEIGHT_OF_PLAN + weight
         if self._weight > _MOST_WEIGHT:
             self._plans.clear()

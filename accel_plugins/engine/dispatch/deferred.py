@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import struct
 import threading
 import time
 from collections import deque
@@ -12,22 +11,17 @@ from collections.abc import Callable, Iterable, Sequence
 from torch.distributed import Store
 
 from accel_plugins.api.mailbox import Mailbox
-from accel_plugins.engine.dispatch.headers import HEADER_BYTES, Header, MessageHeader, merged
+from accel_plugins.engine.dispatch.headers import Header, MessageHeader, merged
 from accel_plugins.engine.dispatch.listing import listing, share_of_listing
 from accel_plugins.engine.stores import poll, read_existing
 from accel_plugins.engine.supervision.health import Mismatch
 from accel_plugins.engine.supervision.heartbeat import Participant
-from accel_plugins.engine.supervision.recorder import History
+from accel_plugins.engine.supervision.recorder import LOG_ENTRY, History, Recorder
 
-#: A header, and a collective's sequence number or a message's tag. ``csrc/work_queue.h`` writes these too.
-ENTRY = struct.Struct(f"={HEADER_BYTES}sq")
 _CHILDREN = 16
 #: How long a rank that has found a mismatch waits for the others' calls, to show them.
 _LISTING_SECONDS = 0.3
 _VERDICT, _AGREED, _DIFFERS = "verdict", b"agreed", b"differs"
-
-#: Returns the entries of a channel's calls since it was last asked, joined.
-Log = Callable[[], bytes]
 
 
 class _Feed:
@@ -40,13 +34,13 @@ class _Feed:
 
     def write(self) -> None:
         if self.entries:
-            self._store.set(self._key(), b"".join(ENTRY.pack(*each) for each in self.entries))  # type: ignore[arg-type]
+            self._store.set(self._key(), b"".join(LOG_ENTRY.pack(*each) for each in self.entries))  # type: ignore[arg-type]
             self._number += 1
             self.entries.clear()
 
     def read(self) -> None:
         while self._store.check([key := self._key()]):
-            self.entries += ENTRY.iter_unpack(self._store.get(key))
+            self.entries += LOG_ENTRY.iter_unpack(self._store.get(key))
             self._number += 1
             self._store.delete_key(key)
 
@@ -165,24 +159,18 @@ class _Messages:
 
 
 class DeferredCheck:
-    """One group's. It asks nothing of the store while all calls are known to agree.
+    """One group's. It asks nothing of the store while all calls are known to agree."""
 
-    :param logs: Those of its collectives, and of its messages.
-    """
-
-    def __init__(
-        self,
-        participant: Participant,
-        token: str,
-        rank: int,
-        global_ranks: Sequence[int],
-        history: History,
-        logs: Sequence[Log],
-    ) -> None:
-        store = participant.part_of_store(f"{token}/calls")
-        self._participant, self._logs, self._next_look = participant, logs, 0.0
+    def __init__(self, participant: Participant, token: str, recorder: Recorder) -> None:
+        store, rank, global_ranks = (
+            participant.part_of_store(f"{token}/calls"),
+            recorder.rank,
+            recorder.global_ranks,
+        )
+        self._participant, self._next_look = participant, 0.0
+        self._logs = recorder.collectives.take_log, recorder.messages.take_log
         self._parts: Sequence[_Collectives | _Messages] = (
-            _Collectives(store, rank, global_ranks, history),
+            _Collectives(store, rank, global_ranks, recorder.collectives),
             _Messages(store, rank, global_ranks),
         )
         self._lock = threading.Lock()
@@ -203,9 +191,9 @@ class DeferredCheck:
     def _step(self) -> bool:
         """Return whether nothing is left to compare."""
         with self._lock:
-            is_possible = not self._participant.is_store_gone()
+            is_possible = not self._participant.client.is_gone()
             for part, log in zip(self._parts, self._logs, strict=True):
-                entries = ENTRY.iter_unpack(log())
+                entries = LOG_ENTRY.iter_unpack(log())
                 if is_possible:
                     part.add(entries)
                 if is_possible and not part.is_settled():

@@ -40,7 +40,7 @@ class Delivery:
     ) -> None:
         self._operation, self._sends, self._recvs = operation, sends, recvs
         self._transport, self._limits, self._envelopes, self._members = transport, limits, envelopes, members
-        #: Makes the operation's stream current, where its executor leaves that to this object.
+        #: Makes the operation's stream current, where its queue leaves that to this object.
         self.on_stream: Callable[[bool], AbstractContextManager[None]] | None = None
         self._needs_inference_mode = False
         self._handle: Handle | None = None

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import enum
 import hashlib
+import operator
 import re
 import struct
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from accel_plugins.api.capabilities import DTYPES, RARE_DTYPES
-from accel_plugins.engine.call import Call, dtype_name
+from accel_plugins.engine.call import Call, Sizes, dtype_name
 from accel_plugins.engine.execution.route import Route
 
 HEADER_BYTES = 16
-_COLLECTIVE, _MESSAGE = struct.Struct("<6s5s3sH"), struct.Struct("<qhi??")
-_BALANCE_MODULUS = 1 << 40
+_COLLECTIVE, _MESSAGE = struct.Struct("<H6s3s5s"), struct.Struct("<qhi??")
+_WORDS, _MODULUS = struct.Struct("<QQ"), 1 << 64
+#: The bits at which a digest and a balance start, in their words.
+_DIGEST, _BALANCE = 16, 24
 #: What tells two ways of writing one collective apart.
 _FORM = re.compile("_into_tensor|_tensor|_single|_coalesced")
 _DTYPE_NAMES = (*DTYPES, *RARE_DTYPES, "another dtype")
@@ -43,28 +46,14 @@ class Header(NamedTuple):
     :param origin: The key of the call's ``Origin``.
     """
 
-    digest: bytes
-    balance: bytes
-    origin: bytes
     flags: int
-
-    @classmethod
-    def of(cls, call: Call, route: Route | None, rank: int) -> Header:
-        """:param route: ``None`` for a sparse call."""
-        op = call.reduction and call.reduction.op
-        shared = (_FORM.sub("", call.name), op, call.root, route.shared if route else str(call))
-        expected, sent = (route and route.counts) or ((), ())
-        outgoing = sum(_edge(rank, peer, count) for peer, count in enumerate(sent))
-        incoming = sum(_edge(peer, rank, count) for peer, count in enumerate(expected))
-        is_uneven = bool(route and route.counts and not route.assumes_even)
-        return cls(digest(repr(shared), 6), _balance(outgoing - incoming), b"", Flag.UNEVEN * is_uneven)
+    digest: bytes
+    origin: bytes
+    balance: bytes
 
     @classmethod
     def read(cls, data: bytes) -> Header:
         return cls(*_COLLECTIVE.unpack(data))
-
-    def __bytes__(self) -> bytes:
-        return _COLLECTIVE.pack(*self)
 
     @property
     def is_mismatch(self) -> bool:
@@ -72,14 +61,54 @@ class Header(NamedTuple):
         return bool(self.flags & Flag.CALLS_DIFFER or any(self.balance))
 
 
+class HeaderForm(NamedTuple):
+    """A plan's headers: two words, each linear in a call's sizes. ``csrc/program.h`` fills it too."""
+
+    base: tuple[int, int]
+    per_unit: tuple[int, int]
+    per_count: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, call: Call, route: Route | None, rank: int, takes_counts: bool) -> HeaderForm:
+        """:param route: ``None`` for a sparse call."""
+        shared = [*_leaves(route.shared if route else str(call))]
+        pattern = [None if isinstance(each, int) else each for each in shared]
+        kind = digest(
+            repr((_FORM.sub("", call.name), call.reduction and call.reduction.op, call.root, pattern))
+        )
+        lengths = sum(digest(f"{place}") * each for place, each in enumerate(shared) if isinstance(each, int))
+        expected, sent = (route and route.counts) or ((), ())
+        weights = [-digest(f"{peer} {rank}") << _BALANCE for peer in range(len(expected))]
+        weights += [digest(f"{rank} {peer}") << _BALANCE for peer in range(len(sent))]
+        balance = 0 if takes_counts else sum(map(operator.mul, weights, (*expected, *sent)))
+        flags = Flag.UNEVEN * bool(route and route.counts and not route.assumes_even)
+        return cls(
+            ((kind << _DIGEST | flags) % _MODULUS, 0),
+            ((lengths << _DIGEST) % _MODULUS, balance % _MODULUS),
+            [each % _MODULUS for each in weights] if takes_counts else (),
+        )
+
+    @classmethod
+    def of_message(cls, call: Call) -> HeaderForm:
+        return cls(_WORDS.unpack(bytes(MessageHeader.of(call)._replace(numel=0))), (1, 0))
+
+    def with_flags(self, flags: int) -> HeaderForm:
+        return self._replace(base=(self.base[0] | flags, self.base[1]))
+
+    def fill(self, sizes: Sizes, flags: int = 0, origin: int = 0) -> bytes:
+        (base, _), (per_unit, balance), unit = self.base, self.per_unit, sizes.unit
+        balance = sum(map(operator.mul, self.per_count, sizes.counts)) if sizes.counts else balance * unit
+        return _WORDS.pack((base + per_unit * unit) % _MODULUS | flags, balance % _MODULUS | origin)
+
+
 def merged(headers: Sequence[bytes]) -> bytes:
     """Return a header that stands for the ranks of all these."""
-    digests, balances, origins, each_flags = zip(*map(_COLLECTIVE.unpack, headers), strict=True)
+    each_flags, digests, origins, balances = zip(*map(_COLLECTIVE.unpack, headers), strict=True)
     flags = Flag.CALLS_DIFFER * (len(set(digests)) > 1) | Flag.ORIGINS_DIFFER * (len(set(origins)) > 1)
     for each in each_flags:
         flags |= each
-    balance = _balance(sum(int.from_bytes(each, "little") for each in balances))
-    return _COLLECTIVE.pack(digests[0], balance, origins[0], flags)
+    balance = sum(int.from_bytes(each, "little") for each in balances) % (_MODULUS >> _BALANCE)
+    return _COLLECTIVE.pack(flags, digests[0], origins[0], balance.to_bytes(5, "little"))
 
 
 class MessageHeader(NamedTuple):
@@ -119,8 +148,13 @@ class MessageHeader(NamedTuple):
             )
 
 
-def digest(text: str, nbytes: int) -> bytes:
-    return hashlib.blake2b(text.encode(), digest_size=nbytes).digest()
+def digest(text: str, nbytes: int = 8) -> int:
+    """It is odd, so that no two of its multiples are equal."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=nbytes).digest(), "little") | 1
+
+
+def split(joined: bytes, length: int = HEADER_BYTES) -> list[bytes]:
+    return [joined[start : start + length] for start in range(0, len(joined), length)]
 
 
 def as_tensor(data: bytes, device: torch.device) -> torch.Tensor:
@@ -132,9 +166,9 @@ def as_bytes(tensor: torch.Tensor) -> bytes:
     return tensor.cpu().numpy().tobytes()
 
 
-def _balance(total: int) -> bytes:
-    return (total % _BALANCE_MODULUS).to_bytes(5, "little")
-
-
-def _edge(source: int, target: int, count: int) -> int:
-    return int.from_bytes(digest(f"{source} {target} {count}", 5), "little")
+def _leaves(value: Any) -> Iterator[object]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value

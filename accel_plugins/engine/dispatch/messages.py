@@ -12,17 +12,17 @@ from torch.distributed import DistBackendError
 from accel_plugins.api.communicator import Message
 from accel_plugins.api.plugin import Plugin
 from accel_plugins.engine.call import Call, Spec
-from accel_plugins.engine.dispatch.channel import Channel, is_plain
+from accel_plugins.engine.dispatch.channel import PRIVATE_BYTES, Channel, Compiled, is_plain
 from accel_plugins.engine.dispatch.delivery import Delivery
 from accel_plugins.engine.dispatch.envelopes import Envelopes
-from accel_plugins.engine.dispatch.headers import MessageHeader
+from accel_plugins.engine.dispatch.headers import HeaderForm, MessageHeader, split
 from accel_plugins.engine.dispatch.loopback import Loopback
-from accel_plugins.engine.execution.executor import MAX_BACKLOG
-from accel_plugins.engine.execution.lowering import lower_message
+from accel_plugins.engine.execution.compiled_queue import CompiledQueue
+from accel_plugins.engine.execution.lowering import NOWHERE, Lowering, NeedsPython, Program
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.execution.pins import pinned
 from accel_plugins.engine.execution.streams import DeviceWork
-from accel_plugins.engine.execution.work_queue import Planned
+from accel_plugins.engine.execution.work_queue import MAX_BACKLOG
 from accel_plugins.engine.planning import arguments
 from accel_plugins.engine.planning.layout import Layout
 from accel_plugins.engine.supervision import tracing
@@ -67,7 +67,7 @@ class MessageChannel(Channel):
             carrier.compares_first or carrier.compares_later
         )
         self.compares_later, self.has_envelopes = is_compared and can_wait, is_compared and not can_wait
-        self.runs_in_order = not self.executor.is_concurrent
+        self.runs_in_order = not self.queue.is_concurrent
         self._only_queues = (
             carrier.capabilities.stream_ordered and self.runs_in_order and not self.has_envelopes
         )
@@ -76,31 +76,20 @@ class MessageChannel(Channel):
         self._envelopes = Envelopes(transports[0]) if self.has_envelopes else None
         super().attach(transports)
 
-    def find_program(
-        self, name: str, tensor: Tensor, peer: int, tag: int, make_work: Callable[[Operation], object]
-    ) -> Any:
-        """Plan a call, and return its compiled program: False if it needs Python, or ``None`` for not now."""
+    def find_program(self, call: Call) -> Compiled | None:
+        """Plan messages like this one for the compiled queue, unless that can't be done yet."""
         if self.health.failure is not None or not (transports := self.transports):
             return None
-        queue = None if self.has_envelopes else self._open_queue(self.recorder.messages)
-        if (
-            queue is None
-            or peer in (self._own.rank, -1)
-            or peer not in self._places
-            or (tag and self._capabilities.max_tag)
-        ):
-            return False
+        (spec,) = call.outputs or call.inputs
+        most = 1 << 62 if self._capabilities.abort else PRIVATE_BYTES // spec.dtype.itemsize
+        if not 0 < spec.numel <= most:
+            return (most + 1, 1 << 62, None) if spec.numel else (0, 0, None)
         try:
-            call = self._planned(name, tensor, peer, tag)
-        except (TypeError, ValueError, DistBackendError):
-            return None  # the call itself raises this, or has its batch do so
-        place, receives = self._places[peer], name == "recv"
-        lowered = lower_message(transports[0], tensor.dtype, tensor.numel(), place, receives)
-        if lowered is None or tensor.device != transports[0].device:
-            return False
-        logged = bytes(MessageHeader.of(call)) if self.compares_later else b""
-        lowered = lowered._replace(copies_input=self._is_copied(call, tensor), logged=logged)
-        return queue.program(Planned(call, self._route), lowered, self.streams(tensor.device), make_work)
+            program = self._lower(call, spec)
+        except NeedsPython:
+            return 1, most, None
+        assert isinstance(self.queue, CompiledQueue)
+        return 1, most, self.queue.compile(program, transports[0], self.streams(spec.device))
 
     def running(self) -> list[Record]:
         oldest = first(self._loopback.pending)
@@ -116,7 +105,9 @@ class MessageChannel(Channel):
         self._loopback.fail_pending()
 
     def pending_sends(self) -> list[Operation]:
-        return [each for each in self.unfinished() if any(record.call.inputs for record in each.records)]
+        return [
+            each for each in self.queue.unfinished() if any(record.call.inputs for record in each.records)
+        ]
 
     def stop(self) -> list[Any]:
         self._envelopes = self.make_edge = None
@@ -124,9 +115,12 @@ class MessageChannel(Channel):
 
     def describe(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Call:
         """Check a ``send`` or a ``recv``. A ``peer`` of ``None`` is any source."""
-        call = self._planned(name, tensor, peer, tag)
-        if tag:
-            call = Call(name, call.outputs, call.inputs, peer=call.peer, tag=tag)
+        # A program may give every message its own tag, and a backend that takes one takes them all.
+        any_tag = 0 if self._capabilities.tags and not self._capabilities.max_tag else tag
+        key = (name, peer, any_tag, tensor.dtype, tensor.device, tensor.layout)
+        call: Call = self._plans.get(key) or self._plan(key, tensor)
+        if call.tag != tag or (call.outputs or call.inputs)[0].shape != tensor.shape:
+            self._plans[key] = call = call.with_shapes([tensor.shape], None, tag)
         if not is_plain(tensor):
             self._check_memory(name, tensor, is_written=name == "recv")
         return call
@@ -150,34 +144,28 @@ class MessageChannel(Channel):
                     alone = tracing.UNBATCHED if self._capabilities.supports_coalescing else None
                     tracing.note(self.recorder, record, batch or alone)
                 if is_to_self:
-                    operations.append(Operation(self.executor, [record], [tensor.data]))
+                    operations.append(Operation(self.queue, [record], [tensor.data]))
                     self._post_to_self(operations[-1], tensor)
                 else:
                     if self.compares_later:
-                        self._note_for_later(bytes(MessageHeader.of(call)), call.tag)
+                        self.recorder.messages.log(bytes(MessageHeader.of(call)), call.tag)
                     records.append(record)
                     tensors.append(tensor)
             if records:
                 received = [
                     tensor for record, tensor in zip(records, tensors, strict=True) if record.call.outputs
                 ]
-                operations.append(Operation(self.executor, records, received))
+                operations.append(Operation(self.queue, records, received))
                 self._submit(operations[-1], tensors)
         except BaseException:  # after a signal's exception, no message may go behind its caller's back
             self.health.interrupt(operations[-1].records[0] if operations else None)
             for operation in operations:
                 operation.finish(self.health.error(operation.records[0]))
-            self._quieten()
+            self.queue.quieten()
             raise
         if self.health.failure is not None:
             self.fail_pending()
         return operations
-
-    def _planned(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Call:
-        # A program may give every message its own tag, and a backend that takes one takes them all.
-        any_tag = 0 if self._capabilities.tags and not self._capabilities.max_tag else tag
-        key = (name, peer, any_tag, tensor.shape, tensor.dtype, tensor.device, tensor.layout)
-        return self._plans.get(key) or self._plan(key)
 
     def _is_copied(self, call: Call, tensor: Tensor) -> bool:
         """A send that starts at once may as well start from a copy, which takes less time than a pin."""
@@ -188,8 +176,7 @@ class MessageChannel(Channel):
     def _check_start(self, calls: Sequence[tuple[Call, Tensor]]) -> None:
         if self.health.failure is not None:
             raise self.health.error()
-        if self.executor.thread_inside is not None:
-            self.executor.refuse_reentry(calls[0][0])
+        self.queue.refuse_reentry(calls[0][0])
         if not (self._only_queues or calls[0][1].is_cpu) and self.streams(calls[0][1].device):
             self._refuse_capture(calls[0][0], calls[0][1].device)
         if (
@@ -199,7 +186,7 @@ class MessageChannel(Channel):
             and is_capturing(device)
         ):
             self.connect_now()
-        if self.executor.backlog() + len(self._loopback.pending) >= MAX_BACKLOG:
+        if self.queue.backlog() + len(self._loopback.pending) >= MAX_BACKLOG:
             raise DistBackendError(
                 f"{self.health.label}: {calls[0][0]} was not started, since {MAX_BACKLOG:,} sends, "
                 "receives and batches are pending, which is the limit. Wait for some of them first."
@@ -232,14 +219,14 @@ class MessageChannel(Channel):
                 plain.exchange if self.runs_in_order else plain.transfer, sends, recvs
             )
             operation.source = self._members[recvs[-1].peer] if recvs else None
-            self.executor.submit(operation, not self.runs_in_order)
+            self.queue.submit(operation, not self.runs_in_order and self.queue.can_run_here())
             return
         streams = None if tensors[0].is_cpu else self.streams(device)
         if streams is not None:
             operation.device_work = DeviceWork(streams, operation.records, operation.release)
         if not self.runs_in_order:
             operation.job = self._delivery(operation, sends, recvs).start
-            self.executor.submit(operation, may_start_here=streams is None)
+            self.queue.submit(operation, streams is None and self.queue.can_run_here())
             return
 
         def run() -> None:
@@ -255,10 +242,10 @@ class MessageChannel(Channel):
             and transport
             and self._only_queues
             and self._capabilities.abort
-            and not self.executor.pending
+            and not self.queue.backlog()
         ):
             operation.is_queued_at_once = all(self._own.limits.computes(tensor.dtype) for tensor in tensors)
-        self.executor.submit(operation, may_start_here=operation.is_queued_at_once)
+        self.queue.submit(operation, operation.is_queued_at_once and self.queue.can_run_here())
 
     def _delivery(self, operation: Operation, sends: list[Message], recvs: list[Message]) -> Delivery:
         delivery = Delivery(
@@ -268,9 +255,51 @@ class MessageChannel(Channel):
             delivery.on_stream = functools.partial(device_work.streams.on_side_stream, device_work)
         return delivery
 
-    def _plan(self, key: tuple[Any, ...]) -> Call:
-        name, peer, tag, *fields = key
-        declaration, specs = self._own, (Spec(*fields),)
+    def _lower(self, call: Call, spec: Spec) -> Program:
+        transport, capabilities, receives = self.transports[0], self._capabilities, bool(call.outputs)
+        if (
+            call.peer in (self._own.rank, -1)
+            or spec.device != transport.device
+            or (call.tag and capabilities.max_tag)
+        ):
+            raise NeedsPython
+        # A receive from any source would hold up those that follow it, until its header has come.
+        if self.has_envelopes and (capabilities.any_source or not transport.is_on_host):
+            raise NeedsPython
+        lowering, peer = Lowering(transport, None, not self.runs_in_order), self._places[call.peer or 0]
+        edges = [((0, 0, -1, spec.dtype), peer, receives), *[(NOWHERE, peer, receives)] * self.has_envelopes]
+        transfer, (data, *header) = lowering.messages(edges)
+        if header and receives and self.runs_in_order:  # the library then never sees a wrong receive
+            lowering.steps += [
+                ("batch", transfer, data, header[0], False),
+                ("batch", transfer, data, None, True),
+            ]
+        else:
+            lowering.steps.append(("batch", transfer, data, next(iter(header), None), True))
+        if not (self.runs_in_order or transport.is_on_host):
+            raise NeedsPython
+        source, target = self.edge or (0, 0)
+        return lowering.program(
+            call,
+            self._route,
+            None,
+            header=HeaderForm.of_message(call),
+            is_logged=self.compares_later,
+            judge=self._judge,
+            copied_bytes=_COPIED_BYTES * (not (receives or self.runs_in_order)),
+            order=source * self._own.size + target,
+        )
+
+    def _judge(self, records: Sequence[Record], headers: bytes, tensors: Sequence[Tensor]) -> bool:
+        """One of the headers that have come doesn't fit its receive."""
+        for record, header in zip(records, map(MessageHeader.read, split(headers)), strict=True):
+            if record.call.outputs and header.is_whole:
+                MessageHeader.of(record.call).compare(header, self._own.global_ranks[record.call.peer or 0])
+        raise ValueError("a receive has ended without its header")
+
+    def _plan(self, key: tuple[Any, ...], tensor: Tensor) -> Call:
+        name, peer, tag, *_ = key
+        declaration, specs = self._own, (Spec.of(tensor),)
         outputs, inputs = (specs, ()) if name == "recv" else ((), specs)
         call, size = Call(name, outputs, inputs, peer=-1 if peer is None else peer, tag=tag), declaration.size
         self.settle_device(specs[0].device)

@@ -21,23 +21,25 @@ class Packets:
     """
 
     def __init__(self, carrier: Transport, capacity: int) -> None:
-        self._carrier, self._capacity, self._rank = carrier, capacity, carrier.declaration.rank
-        self._peers = [peer for peer in range(carrier.declaration.size) if peer != self._rank]
+        self._carrier, self.capacity, self._rank = carrier, capacity, carrier.declaration.rank
+        self.peers = [peer for peer in range(carrier.declaration.size) if peer != self._rank]
         self._outgoing, self._incoming = (
-            {peer: _Packet(HEADER_BYTES + capacity) for peer in self._peers} for _ in range(2)
+            {peer: _Packet(HEADER_BYTES + capacity) for peer in self.peers} for _ in range(2)
         )
 
-    def can_carry(self, route: Route, on_fallback: bool) -> bool:
+    def can_carry(self, route: Route, scale: int, on_fallback: bool) -> bool:
         """Say whether a route has at most one exchange, which fits, and before which it changes no tensor."""
         moves = [each for each in enumerate(route.steps) if isinstance(each[1], Exchange | Start | Native)]
         if not moves:
-            return self._capacity > 0
+            return self.capacity > 0
         (place, step), *later = moves
         if later or not isinstance(step, Exchange) or step.on_fallback != on_fallback:
             return False
         return all(
             len({peer for _, peer in side}) == len(side)
-            and all(span.nbytes <= self._capacity and span.buffer.device.type == "cpu" for span, _ in side)
+            and all(
+                span.nbytes * scale <= self.capacity and span.buffer.device.type == "cpu" for span, _ in side
+            )
             for side in (step.sends, step.recvs)
         ) and all(
             isinstance(each, Allocate)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
@@ -34,31 +33,7 @@ class MessageSwitch:
         is_near = peer in self._near_peers or (tag and not self._near.declaration.capabilities.tags)
         return (self._near if is_near else self._far).describe(name, tensor, peer, tag)
 
-    def find_program(
-        self, name: str, tensor: Tensor, peer: int, tag: int, make_work: Callable[[Operation], object]
-    ) -> Any:
-        is_single = self._near is self._far and self._near.make_edge is None
-        return is_single and self._near.find_program(name, tensor, peer, tag, make_work)
-
-    def start(self, calls: Sequence[tuple[Call, Tensor]], is_batch: bool) -> list[Operation]:
-        """Start calls together."""
-        near = self._near
-        batch = near.recorder.messages.count + 1 if is_batch else None
-        if len(calls) == 1:
-            return self._channel(calls[0][0]).start(calls, batch)
-        if len({tensor.device for _, tensor in calls}) > 1:
-            raise near.refusal("batch_isend_irecv", ValueError("its tensors must all be on one device"))
-        by_channel: dict[MessageChannel, list[tuple[Call, Tensor]]] = {}
-        for call, tensor in _with_sends_kept_apart(calls):
-            by_channel.setdefault(self._channel(call), []).append((call, tensor))
-        # A start may wait for the peer, so all ranks take the edges in one order, after the islands' wire.
-        ordered = sorted(by_channel, key=lambda channel: (channel.edge or (), channel is near))
-        return [operation for channel in ordered for operation in channel.start(by_channel[channel], batch)]
-
-    def running(self) -> list[Record]:
-        return [record for channel in list(self.channels) for record in channel.running()]
-
-    def _channel(self, call: Call) -> MessageChannel:
+    def channel_for(self, call: Call) -> MessageChannel:
         peer, rank = call.peer, self._rank
         carrier = self._near if peer in self._near_peers else self._far
         if carrier.make_edge is None or peer is None or peer == rank:
@@ -71,6 +46,24 @@ class MessageSwitch:
                     self.channels.append(channel := carrier.make_edge(edge))
                     self._edges[edge] = channel
         return self._edges[edge]
+
+    def start(self, calls: Sequence[tuple[Call, Tensor]], is_batch: bool) -> list[Operation]:
+        """Start calls together."""
+        near = self._near
+        batch = near.recorder.messages.count + 1 if is_batch else None
+        if len(calls) == 1:
+            return self.channel_for(calls[0][0]).start(calls, batch)
+        if len({tensor.device for _, tensor in calls}) > 1:
+            raise near.refusal("batch_isend_irecv", ValueError("its tensors must all be on one device"))
+        by_channel: dict[MessageChannel, list[tuple[Call, Tensor]]] = {}
+        for call, tensor in _with_sends_kept_apart(calls):
+            by_channel.setdefault(self.channel_for(call), []).append((call, tensor))
+        # A start may wait for the peer, so all ranks take the edges in one order, after the islands' wire.
+        ordered = sorted(by_channel, key=lambda channel: (channel.edge or (), channel is near))
+        return [operation for channel in ordered for operation in channel.start(by_channel[channel], batch)]
+
+    def running(self) -> list[Record]:
+        return [record for channel in list(self.channels) for record in channel.running()]
 
 
 def _with_sends_kept_apart(calls: Sequence[tuple[Call, Tensor]]) -> Sequence[tuple[Call, Tensor]]:

@@ -58,6 +58,14 @@ def needs_host(limits: DeviceLimits, dtype: torch.dtype, op: str) -> bool:
     return not (limits.computes(dtype) and limits.computes(widest))
 
 
+def reducer(dtype: torch.dtype, parts: int, op: str, limits: DeviceLimits) -> Callable[..., object]:
+    """Return ``reduce_on_device`` as a function of an output and so many parts."""
+    if parts == 2 and dtype in _ORDINARY and op != "avg" and not needs_host(limits, dtype, op):
+        kernel = _KERNELS[op]
+        return lambda output, first, second: kernel(first, second, out=output)
+    return lambda output, *parts: reduce_on_device(output, parts, op, limits)
+
+
 def reduce_on_device(output: Tensor, parts: Sequence[Tensor], op: str, limits: DeviceLimits) -> None:
     """Like ``reduce_into``, on the host where the device lacks a kernel."""
     if output.is_cpu or len(parts) == 1 or not needs_host(limits, output.dtype, op):

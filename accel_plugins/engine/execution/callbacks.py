@@ -6,14 +6,13 @@ import heapq
 import os
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 from accel_plugins.engine.execution.operation import Operation, Stamps
 from accel_plugins.engine.finalizers import CALLBACKS
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.supervision.recorder import Recorder
-from accel_plugins.engine.threads import Latch, Worker, first, start_daemon
+from accel_plugins.engine.threads import CountedDict, Latch, Worker, first, start_daemon
 
 
 class Callback(Latch):
@@ -56,7 +55,7 @@ class _ThisThread(threading.local):
 
 this_thread = _ThisThread()
 #: The callbacks of all groups that have not ended, in the order in which they were attached.
-unfinished: OrderedDict[Callback, None] = OrderedDict()
+unfinished = CountedDict()
 #: For each thread that is inside one callback and waits for another, that other.
 _awaited: dict[int, Callback] = {}
 _lock = threading.RLock()
@@ -227,7 +226,7 @@ def has_earlier_unfinished(callback: Callback | None) -> bool:
 def _forget_the_parents() -> None:
     global _lock
     _lock = threading.RLock()
-    unfinished.clear()
+    unfinished.forget_parent()
 
 
 os.register_at_fork(after_in_child=_forget_the_parents)

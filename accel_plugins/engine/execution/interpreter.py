@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from accel_plugins.api.communicator import Message
+from accel_plugins.engine.call import EXACT, Sizes
 from accel_plugins.engine.execution import arithmetic
 from accel_plugins.engine.execution.route import (
     Allocate,
@@ -29,13 +30,14 @@ from accel_plugins.engine.execution.route import (
     Step,
 )
 from accel_plugins.engine.transport import devices
-from accel_plugins.engine.transport.tensors import flat_view, overlap, sharing_memory
+from accel_plugins.engine.transport.tensors import flat_view, is_share, overlap, sharing_memory
 from accel_plugins.engine.transport.transport import Transport
 
-#: Carries out a call on its outputs and then its inputs, which may have any layout.
-Program = Callable[[Sequence[Tensor]], None]
-#: The tensor in each slot. Last come two queues: the events of started copies, and what finishes exchanges.
+#: Carries out a call on its outputs and then its inputs, which may have any layout, given its ``Sizes``.
+Runner = Callable[..., Any]
+#: The tensor in each slot. Then come the unit, the events of started copies, and what finishes exchanges.
 Buffers = list[Any]
+_UNIT, _COPIES, _EXCHANGES = -3, -2, -1
 
 
 def interpret(
@@ -43,7 +45,7 @@ def interpret(
     transport: Transport,
     fallback: Transport | None,
     exchange: Callable[..., None] | None = None,
-) -> Program:
+) -> Runner:
     """:param exchange: Takes the place of the transports' own."""
     actions = [
         _with_messages(step, exchange)
@@ -52,35 +54,39 @@ def interpret(
         for step in route.steps
     ]
     scratch = [None] * len({step.buffer.slot for step in route.steps if isinstance(step, Allocate)})
-    limits = transport.declaration.limits
+    limits, has_apart = transport.declaration.limits, len(route.apart) > 1
+    own_share = None if any(isinstance(step, Native) for step in route.steps) else route.own_share
+    overlaps = any(isinstance(step, Start | StartCopies) for step in route.steps)
 
-    def run(tensors: Sequence[Tensor]) -> None:
-        buffers: Buffers = [*map(flat_view, tensors), *scratch, deque(), deque()]
-        staged = []
-        if len(route.apart) > 1:
-            dense = {slot: buffers[slot] for slot in route.apart if buffers[slot] is not None}
-            for sharing in sharing_memory(dense, route.writes):
+    def run(tensors: Sequence[Tensor], sizes: Sizes = EXACT) -> None:
+        dense: list[Any] = [*map(flat_view, tensors)]
+        if has_apart and not (own_share is not None and is_share(dense[0], dense[1], own_share)):
+            apart = {slot: dense[slot] for slot in route.apart if dense[slot] is not None}
+            for sharing in sharing_memory(apart, route.writes):
                 # The largest stays, as the output of an in-place all_gather does.
-                for slot in sorted(sharing, key=lambda slot: -dense[slot].nbytes)[1:]:
-                    buffers[slot] = None
-        for slot, tensor in enumerate(tensors):
-            if buffers[slot] is None:
-                buffers[slot] = (
-                    limits.copy(tensor) if slot in route.reads else tensor.new_empty(tensor.numel())
-                )
-                staged.append(slot)
+                for slot in sorted(sharing, key=lambda slot: -apart[slot].nbytes)[1:]:
+                    dense[slot] = None
+        staged = [slot for slot, each in enumerate(dense) if each is None]
+        for slot in staged:
+            tensor = tensors[slot]
+            dense[slot] = limits.copy(tensor) if slot in route.reads else tensor.new_empty(tensor.numel())
+        parts = dense
+        if (counts := sizes.counts) and len(counts) > len(dense):
+            ranks = len(counts) // 2
+            parts = [*dense[0].split_with_sizes(counts[:ranks]), *dense[1].split_with_sizes(counts[ranks:])]
+        buffers: Buffers = [*parts, *scratch, sizes.unit, overlaps and deque(), overlaps and deque()]
         for action in actions:
             action(buffers)
         for slot in staged:
             if slot in route.writes:
-                limits.write(tensors[slot], buffers[slot])
+                limits.write(tensors[slot], dense[slot])
 
     match route.steps:  # the commonest calls go straight to the vendor, and mostly need none of the above
         case [Native(op, [Span(view=None), *options], fit, factor)] if route.reads == range(1):
             collective = transport.collective(op, fit, factor)
 
-            def run_in_place(tensors: Sequence[Tensor]) -> None:
-                run(tensors) if (view := flat_view(tensors[0])) is None else collective(view, *options)
+            def run_in_place(tensors: Sequence[Tensor], sizes: Sizes = EXACT) -> None:
+                run(tensors, sizes) if (view := flat_view(tensors[0])) is None else collective(view, *options)
 
             return run_in_place
         case [Native(op, [Span(view=None), Span(view=None), *options], fit, None)] if route.reads == range(
@@ -88,10 +94,10 @@ def interpret(
         ):
             collective = transport.collective(op, fit)
 
-            def run_out_of_place(tensors: Sequence[Tensor]) -> None:
+            def run_out_of_place(tensors: Sequence[Tensor], sizes: Sizes = EXACT) -> None:
                 output, input = flat_view(tensors[0]), flat_view(tensors[1])
                 if output is None or input is None or overlap(output, input):
-                    run(tensors)
+                    run(tensors, sizes)
                 else:
                     collective(output, input, *options)
 
@@ -99,48 +105,51 @@ def interpret(
     return run
 
 
-def _action(step: Step, transport: Transport, fallback: Transport | None) -> Callable[[Buffers], object]:
+def as_function(step: Step, transport: Transport) -> tuple[Callable[..., object], Sequence[Span | None]]:
+    """Return a function that makes a step, and the spans whose tensors it takes."""
     limits = transport.declaration.limits
+    match step:
+        case Copy(target, source):
+            return Tensor.copy_, (target, source)
+        case Reduce(target, parts, op, True):
+            kernel = transport.collective("reduce_into", None)
+            return lambda target, *parts: kernel(target, [*parts], op), (target, *parts)
+        case Reduce(target, parts, op):
+            return arithmetic.reducer(target.buffer.dtype, len(parts), op, limits), (target, *parts)
+        case Scale(target, source, factor):
+            return lambda *tensors: arithmetic.scale_into(*tensors, factor, limits), (target, source)  # type: ignore[call-arg]
+        case Divide(target, divisor):
+            return lambda tensor: arithmetic.divide(tensor, divisor, limits), (target,)
+        case Native(op, arguments, fit, premultiplier):
+            collective = transport.collective(op, fit, premultiplier)
+            spans = [each for each in arguments if each is None or isinstance(each, Span)]
+            options = arguments[len(spans) :]
+            return lambda *tensors: collective(*tensors, *options), spans
+    raise AssertionError(f"{step} is no function of its spans")
+
+
+def _action(step: Step, transport: Transport, fallback: Transport | None) -> Callable[[Buffers], object]:
     match step:
         case Allocate((slot, _, length, dtype, device), pinned_for):
             pin = pinned_for is not None and devices.can_pin(pinned_for)
             return lambda buffers: buffers.__setitem__(
-                slot, torch.empty(length, dtype=dtype, device=device, pin_memory=pin)
+                slot, torch.empty(length * buffers[_UNIT], dtype=dtype, device=device, pin_memory=pin)
             )
         case StartCopies():
             return _start_copies(step)
         case FinishCopies():
-            return lambda buffers: (event := buffers[-2].popleft()) and event.synchronize()
-        case Copy():
-            target, source = _getter(step.target), _getter(step.source)
-            return lambda buffers: target(buffers).copy_(source(buffers))
-        case Reduce(op=op):
-            target, parts = _getter(step.target), [_getter(part) for part in step.parts]
-            if step.is_native:
-                kernel = transport.collective("reduce_into", None)
-                return lambda buffers: kernel(target(buffers), [part(buffers) for part in parts], op)
-            return lambda buffers: arithmetic.reduce_on_device(
-                target(buffers), [part(buffers) for part in parts], op, limits
-            )
-        case Scale(factor=factor):
-            target, source = _getter(step.target), _getter(step.source)
-            return lambda buffers: arithmetic.scale_into(target(buffers), source(buffers), factor, limits)
-        case Divide(divisor=divisor):
-            target = _getter(step.target)
-            return lambda buffers: arithmetic.divide(target(buffers), divisor, limits)
+            return lambda buffers: (event := buffers[_COPIES].popleft()) and event.synchronize()
         case Exchange():
             return _with_messages(step, (fallback if step.on_fallback and fallback else transport).exchange)
         case Start(exchange):
             carrier = fallback if exchange.on_fallback and fallback else transport
             start = _with_messages(exchange, carrier.overlapped_exchange)
-            return lambda buffers: buffers[-1].append(start(buffers))
+            return lambda buffers: buffers[_EXCHANGES].append(start(buffers))
         case Finish():
-            return lambda buffers: buffers[-1].popleft()()
-        case Native(op, arguments, fit, premultiplier):
-            collective = transport.collective(op, fit, premultiplier)
-            getters = [_getter(each) for each in arguments]
-            return lambda buffers: collective(*[get(buffers) for get in getters])
-    raise AssertionError(f"{step} is no step")
+            return lambda buffers: buffers[_EXCHANGES].popleft()()
+    function, spans = as_function(step, transport)
+    getters = [*map(_getter, spans)]
+    return lambda buffers: function(*[get(buffers) for get in getters])
 
 
 def _start_copies(step: StartCopies) -> Callable[[Buffers], None]:
@@ -151,7 +160,7 @@ def _start_copies(step: StartCopies) -> Callable[[Buffers], None]:
         for target, source in pairs:
             target(buffers).copy_(source(buffers), non_blocking=overlaps)
         is_queued = overlaps and pairs
-        buffers[-2].append(
+        buffers[_COPIES].append(
             torch.accelerator.current_stream(step.device).record_event() if is_queued else None
         )
 
@@ -159,20 +168,22 @@ def _start_copies(step: StartCopies) -> Callable[[Buffers], None]:
 
 
 def _with_messages(step: Exchange, function: Callable[..., Any]) -> Callable[[Buffers], Any]:
+    """A part of an all-to-all may be empty in one call and not in the next."""
     sends, recvs = ([(_getter(span), peer) for span, peer in side] for side in step[:2])
     return lambda buffers: function(
-        [Message(tensor(buffers), peer) for tensor, peer in sends],
-        [Message(tensor(buffers), peer) for tensor, peer in recvs],
+        [Message(tensor, peer) for get, peer in sends if (tensor := get(buffers)).numel()],
+        [Message(tensor, peer) for get, peer in recvs if (tensor := get(buffers)).numel()],
     )
 
 
-def _getter(argument: Any) -> Callable[[Buffers], Any]:
-    """Return a function that finds a span's tensor. Any other argument stands for itself."""
-    if not isinstance(argument, Span):
-        return lambda buffers: argument
-    slot, part = argument.buffer.slot, slice(argument.start, argument.start + argument.length)
-    if argument.view is not None:
-        return lambda buffers: buffers[slot][part].view(argument.view)
-    if argument.length == argument.buffer.length:
+def _getter(span: Span | None) -> Callable[[Buffers], Any]:
+    """Return a function that finds a span's tensor."""
+    if span is None:
+        return lambda buffers: None
+    if span.view is not None:
+        get = _getter(span._replace(view=None))
+        return lambda buffers: get(buffers).view(span.view)
+    slot, start, stop = span.buffer.slot, span.start, span.start + span.length
+    if span.length == span.buffer.length:
         return operator.itemgetter(slot)
-    return lambda buffers: buffers[slot][part]
+    return lambda buffers: buffers[slot][start * buffers[_UNIT] : stop * buffers[_UNIT]]

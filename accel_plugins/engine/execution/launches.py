@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections import OrderedDict
 
-from accel_plugins.engine.execution.executor import Executor
-from accel_plugins.engine.execution.operation import Operation
+from accel_plugins.engine.execution.operation import Operation, Owner
 from accel_plugins.engine.supervision.recorder import Record
-from accel_plugins.engine.threads import first
+from accel_plugins.engine.threads import CountedDict, first
 from accel_plugins.engine.transport.declaration import Declaration
 
 _PAUSE_SECONDS = 0.05
@@ -19,13 +17,13 @@ class LaunchOrder:
 
     def __init__(self) -> None:
         #: The operations that were left to a worker and are not done, oldest first.
-        self.queued: OrderedDict[Operation, None] = OrderedDict()
+        self.queued = CountedDict()
 
     def add(self, operation: Operation) -> None:
         self.queued[operation] = None
         operation.when_done(lambda: self.queued.pop(operation, None))
 
-    def wait_for_turn(self, record: Record, owner: Executor) -> None:
+    def wait_for_turn(self, record: Record, owner: Owner) -> None:
         """Return when no other channel has an earlier operation left, or when this group has failed."""
         while (oldest := first(self.queued)) and owner.health.failure is None:
             if oldest.owner is owner or oldest.records[0].created > record.created:

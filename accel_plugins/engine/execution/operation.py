@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 from torch.distributed import DistBackendError
@@ -32,7 +33,7 @@ class Stamps:
 
 
 class Owner(Protocol):
-    """What an operation needs of its executor."""
+    """What an operation needs of its queue."""
 
     health: Health
     declaration: Declaration
@@ -44,34 +45,49 @@ class Owner(Protocol):
     def help(self, operation: Operation) -> None: ...
 
 
+class Status(enum.Enum):
+    """An operation only ever moves down this list."""
+
+    QUEUED = enum.auto()
+    RUNNING = enum.auto()
+    ON_STREAM = enum.auto()
+    DONE = enum.auto()
+    FAILED = enum.auto()
+
+
+_QUEUED, _RUNNING, _ON_STREAM, _DONE, _FAILED = Status
+
+
 class Operation(Latch):
-    """It is ``done`` when the host's part is over. On a device with streams it may then still be running."""
+    """The latch opens when the host's part is over: in one of the last three statuses."""
 
     __slots__ = (
         "_listeners",
         "_outcomes",
         "device_work",
-        "handle",
         "has_lost_output",
-        "is_abandoned",
         "is_queued_at_once",
         "job",
+        "native",
         "outputs",
         "owner",
         "pins",
         "records",
         "source",
         "stamp",
+        "status",
     )
 
     def __init__(self, owner: Owner, records: Sequence[Record], outputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.owner, self.records, self.outputs, self.stamp = owner, records, outputs, Stamps.take()
         self.job: Job | None = None
-        self.handle: Handle | None = None
+        #: Its job in the compiled queue, until it is done.
+        self.native: Any = None
+        self.status = _QUEUED
         self.device_work: DeviceWork | None = None
         self.pins: list[Pin | PrivateCopy] = []
-        self.has_lost_output = self.is_abandoned = False
+        self.has_lost_output = False
         #: A stream-ordered library only queues it, so its callbacks need not wait for the data.
         self.is_queued_at_once = False
         #: For a receive, the rank that it came from.
@@ -90,6 +106,7 @@ class Operation(Latch):
 
     def start(self) -> Handle | None:
         """Run the job, unless the operation has been given up."""
+        self.status = _RUNNING if self.status is _QUEUED else self.status
         for pin in self.pins:
             if isinstance(pin, PrivateCopy):
                 pin.fill(self)
@@ -102,10 +119,9 @@ class Operation(Latch):
         """
         owner, outcomes = self.owner, self._outcomes
         outcomes.append(None if error is None else unraised(error))
-        if outcomes[0] is not None and owner.health.failure is not None:
-            self.is_abandoned = not owner.declaration.can_be_stopped
         is_on_stream = self.device_work is not None and self.device_work.end is not None
-        in_use = self.job, self.handle, self.pins, self.outputs
+        self.status = _FAILED if outcomes[0] is not None else _ON_STREAM if is_on_stream else _DONE
+        in_use = self.job, self.native, self.pins, self.outputs
         if not is_on_stream:
             self.release()
         elif self.device_work.is_captured:  # type: ignore[union-attr]
@@ -116,22 +132,33 @@ class Operation(Latch):
                 "storage was resized while it ran. Wait for an operation before you resize its output."
             )
         if outcomes[0] is not None:
-            self.outputs = ()
+            self.status, self.outputs = _FAILED, ()
         elif not is_on_stream:
             for record in self.records:
-                record.finished = time.monotonic()
-        self.done = True
+                if not record.is_awaited:  # otherwise it is on its caller's stream, and ends there
+                    record.finished = time.monotonic()
+        self.done, self.native = True, None
         del in_use  # only now, since a tensor's finalizer may wait for this operation
         self.open()
         if self._listeners:
             self._tell_listeners()
 
     def has_failed(self) -> bool:
-        return bool(self._outcomes) and self._outcomes[0] is not None
+        return self.status is _FAILED
+
+    @property
+    def is_abandoned(self) -> bool:
+        """It has failed, and its Communicator may go on using its memory."""
+        owner = self.owner
+        return self.status is _FAILED and bool(owner.health.failure) and not owner.declaration.can_be_stopped
+
+    def raise_error(self) -> None:
+        if self.status is _FAILED:
+            raise unraised(self._outcomes[0])  # type: ignore[arg-type]
 
     def release(self) -> None:
         """Let go of the inputs, and of every storage."""
-        self.job = self.handle = None
+        self.job = None
         if self.pins:
             self._unpin()
         if self.device_work is not None:
@@ -148,9 +175,9 @@ class Operation(Latch):
             self._tell_listeners()
 
     def is_completed(self) -> bool:
-        return self.done and (
-            self._outcomes[0] is not None or self.device_work is None or self.device_work.has_ended()
-        )
+        if self.status is _ON_STREAM and self.device_work and self.device_work.has_ended():
+            return self.done
+        return self.done and self.status is not _ON_STREAM
 
     def join(self, deadline: float | None = None) -> None:
         """Block until the operation is done, however it ends, or until the deadline."""
@@ -185,9 +212,8 @@ class Operation(Latch):
             self.join(deadline)
         if not self.done:
             raise self._expired(timeout)
-        if self._outcomes[0] is not None:
-            raise unraised(self._outcomes[0])
-        if (device_work := self.device_work) is not None and device_work.end is not None:
+        self.raise_error()
+        if self.status is _ON_STREAM and (device_work := self.device_work):
             if deadline is not None and not device_work.has_ended():
                 with contextlib.suppress(Abandoned):
                     call_with_timeout("wait", device_work.synchronize, max(deadline - time.monotonic(), 0))
@@ -218,8 +244,9 @@ class Operation(Latch):
             try:
                 pin.release(self)
             except RuntimeError as error:  # the device has failed, or there is no memory for a copy
-                self._outcomes[0] = DistBackendError(
-                    f"{self.owner.health.label}: {self.records[0]} failed with {error!r}"
+                self.status, self._outcomes[0] = (
+                    _FAILED,
+                    DistBackendError(f"{self.owner.health.label}: {self.records[0]} failed with {error!r}"),
                 )
         self.pins = []
 

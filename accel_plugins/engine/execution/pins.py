@@ -28,9 +28,9 @@ class User(Protocol):
 
     pins: list[Any]
     has_lost_output: bool
-    #: It has failed, and its Communicator may go on using the memory.
-    is_abandoned: bool
 
+    @property
+    def is_abandoned(self) -> bool: ...
     def wait(self) -> None: ...
 
 

@@ -203,6 +203,8 @@ class Route:
     :param shared: The dtypes and sizes that are the same on every rank that makes this call.
     :param counts: For an all-to-all, the elements that this rank expects from and sends to each rank.
     :param assumes_even: It is right only if every rank's parts are equal, which a check must find out.
+    :param own_share: For an all_gather into a tensor: the input may be this share of the output.
+    :param is_for_one_size: The vendor has had a say that may differ for any other size.
     :param derived: Names what the vendor can't do itself, if there is such a part.
     :param uses_fallback: Another backend carries the data through host memory.
     :param blocks_host: The steps wait for the device, even on a stream-ordered library.
@@ -217,6 +219,8 @@ class Route:
     shared: object
     counts: tuple[Sequence[int], Sequence[int]] | None
     assumes_even: bool
+    own_share: int | None
+    is_for_one_size: bool
     derived: str | None
     uses_fallback: bool
     blocks_host: bool

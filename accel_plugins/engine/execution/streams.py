@@ -19,17 +19,17 @@ from accel_plugins.engine.transport import devices
 class CompiledStreams(Protocol):
     """The calls that the compiled path has queued on a channel's streams."""
 
-    def last(self) -> torch.Event | None:
+    def last_on_device(self) -> torch.Event | None:
         """Return what stands for the last one's event, unless Python has queued a call since."""
 
     def note_call_in_python(self) -> None: ...
-    def oldest(self) -> Record | None: ...
-    def unfinished(self) -> list[Record]: ...
+    def sweep(self) -> Record | None: ...
+    def on_device(self) -> list[Record]: ...
     def count_ended(self) -> int: ...
 
 
 class DeviceWork:
-    """An operation's passage through the device: the event that it follows, and the one that ends it.
+    """The event that an operation follows on the device, and the one that ends it.
 
     :param release: Lets go of its tensors.
     """
@@ -91,7 +91,7 @@ class Streams:
 
     @property
     def _last(self) -> torch.Event | None:
-        return (self.compiled and self.compiled.last()) or self._last_in_python
+        return (self.compiled and self.compiled.last_on_device()) or self._last_in_python
 
     def follow_last(self) -> None:
         """Make the current stream wait for the channel's earlier calls."""
@@ -158,7 +158,7 @@ class Streams:
     def oldest(self) -> Record | None:
         """Forget the operations that have ended, and return the first that has not."""
         devices.make_current(self.device)
-        compiled = self.compiled.oldest() if self.compiled else None
+        compiled = self.compiled.sweep() if self.compiled else None
         with self._sweeping:
             while self._kept and self._kept[0][0].query():
                 self._kept.popleft()
@@ -176,7 +176,7 @@ class Streams:
     def unfinished(self) -> list[Record]:
         self.oldest()
         own = [record for device_work in self._device_works.copy() for record in device_work.records]
-        return own + (self.compiled.unfinished() if self.compiled else [])
+        return own + (self.compiled.on_device() if self.compiled else [])
 
     def note_ended(self, records: Sequence[Record]) -> None:
         self._ended += any(record.is_owed for record in records)

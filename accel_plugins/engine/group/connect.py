@@ -23,7 +23,7 @@ from accel_plugins.engine.group import construction
 from accel_plugins.engine.group.device import DeviceChoice
 from accel_plugins.engine.group.interruptible import InterruptibleStore
 from accel_plugins.engine.planning.layout import Layout
-from accel_plugins.engine.stores import missing_keys, poll, read_existing
+from accel_plugins.engine.stores import AllGather, read_existing
 from accel_plugins.engine.supervision import heartbeat
 from accel_plugins.engine.supervision.health import Health
 from accel_plugins.engine.threads import Abandoned, call_with_timeout
@@ -113,7 +113,11 @@ class Connector:
             self.settle_device(None)
         else:
             barriers = itertools.count(1)
-            collectives.early_barrier = lambda: self._meet_first(next(barriers), "a barrier", math.inf)
+
+            def barrier() -> None:
+                self._meet_first(next(barriers), "a barrier", math.inf)
+
+            collectives.early_barrier = barrier
             collectives.connect = functools.partial(self._connect_collectives, collectives)
 
         def connect_all() -> None:
@@ -139,12 +143,15 @@ class Connector:
         self.choice.settle(wanted)
         self._layout.move_to(self.choice.device)
 
+    def is_waiting(self) -> bool:
+        return bool(self._awaited)
+
     def look(self) -> None:
         """Raise if a rank that a connection is waiting for has failed, ended or left the group."""
         if (
             not self._awaited
             or (now := time.monotonic()) < self._next_look
-            or self._participant.is_store_gone()
+            or self._participant.client.is_gone()
         ):
             return
         self._next_look = now + self._participant.period
@@ -171,7 +178,8 @@ class Connector:
     def release(self) -> None:
         """Tell the others not to wait for this rank, and let a later group's device be chosen afresh."""
         if self.is_lazy:
-            self._participant.publish(self._left_key(self._info.rank))
+            client, key = self._participant.client, self._left_key(self._info.rank)
+            client.post(lambda: client.is_gone() or client.store.set(key, ""))  # type: ignore[func-returns-value]
         self.choice = DeviceChoice(self.choice.device)
 
     def _left_key(self, rank: int) -> str:
@@ -195,8 +203,7 @@ class Connector:
     def _turn_to_construct(self, store: Store, edge: Edge, timeout: float) -> Iterator[None]:
         """Take the two ranks' locks, and only once both have come."""
         lock = construction.lock
-        self._meet(store, edge, timeout, lock.name)
-        first, second = sorted(store.get(str(rank)).decode() for rank in edge)
+        first, second = sorted(self._meet(store, edge, timeout, lock.name))
         with contextlib.ExitStack() as locks:
             for name in (first, second) if first != second else ():  # the ranks may be threads
                 if name == lock.name:
@@ -216,7 +223,7 @@ class Connector:
         return store
 
     def _part_of_store(self, name: str) -> Store:
-        if self._participant.is_store_gone():
+        if self._participant.client.is_gone():
             raise ConnectionError(
                 "the store is gone, and connecting needs it. With ACCEL_PLUGINS_EAGER=1 a group makes all "
                 "its connections at its start"
@@ -236,21 +243,15 @@ class Connector:
         finally:
             del self._awaited[wait]
 
-    def _meet(self, store: Store, ranks: Sequence[int], timeout: float, note: str = "") -> None:
+    def _meet(self, store: Store, ranks: Sequence[int], timeout: float, note: str = "") -> list[str]:
         """The ranks meet first, since nothing interrupts a constructor that waits for an absent one."""
         deadline = time.monotonic() + timeout
-        store.set(str(self._info.rank), note)
-        if store.add("arrived", 1) == len(ranks):
-            store.set("all here", "")
-        if poll(
-            lambda: store.check(["all here"]),
-            len(ranks),
-            lambda: self._has_stopped() or time.monotonic() > deadline,
-        ):
-            return
+        everyone = AllGather(store, ranks)
+        everyone.arrive(self._info.rank, note)
+        if notes := everyone.wait(lambda: self._has_stopped() or time.monotonic() > deadline):
+            return notes
         if self._health.failure is None:
-            missing = missing_keys(store, [*map(str, ranks)])
-            absent = [self._info.global_ranks[rank] for rank in ranks if str(rank) in missing]
+            absent = [self._info.global_ranks[rank] for rank in everyone.absent()]
             what = f"connecting timed out after {timeout:g} s. Ranks that never arrived: {absent}"
             self._health.fail(what, None, "TIMEOUT")
         raise self._health.error()

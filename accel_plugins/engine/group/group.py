@@ -24,9 +24,9 @@ from accel_plugins.engine.dispatch.deferred import DeferredCheck
 from accel_plugins.engine.dispatch.messages import Edge, MessageChannel
 from accel_plugins.engine.dispatch.switch import MessageSwitch
 from accel_plugins.engine.execution.callbacks import Callbacks
-from accel_plugins.engine.execution.concurrent import ConcurrentExecutor
-from accel_plugins.engine.execution.sequential import SequentialExecutor
-from accel_plugins.engine.execution.work_queue import compiled_module
+from accel_plugins.engine.execution.compiled_queue import CompiledQueue, compiled_module
+from accel_plugins.engine.execution.python_queue import PythonQueue
+from accel_plugins.engine.execution.work_queue import WorkQueue
 from accel_plugins.engine.group import ending, lifetime, rendezvous
 from accel_plugins.engine.group.connect import Connector, Note, goes_by_edges
 from accel_plugins.engine.group.device import DeviceChoice
@@ -34,7 +34,7 @@ from accel_plugins.engine.planning.layout import Layout, among, island_name
 from accel_plugins.engine.supervision import dump
 from accel_plugins.engine.supervision.health import Health, log
 from accel_plugins.engine.supervision.heartbeat import Participant
-from accel_plugins.engine.supervision.recorder import Record, Recorder
+from accel_plugins.engine.supervision.recorder import History, Record, Recorder
 from accel_plugins.engine.supervision.watchdog import Watch
 from accel_plugins.engine.threads import Abandoned, call_with_timeout, is_programs_thread
 from accel_plugins.engine.transport.declaration import Declaration
@@ -97,8 +97,13 @@ class Group:
         self._info = info = replace(info, name=info.name or meeting.token[:8])
         choice.begin(plugin, info.global_ranks[info.rank], world_size, any(each.has_chosen for each in notes))
         self._layout = layout = Layout(own, [each.island for each in notes])
-        self.health = Health(_label(plugin, info), meeting.store, info.rank, info.global_ranks)
-        self.health.timeout_store = self.participant.part_of_store(self.token)
+        self.health = Health(
+            _label(plugin, info),
+            self.participant.client,
+            self.participant.part_of_store(self.token),
+            info.rank,
+            info.global_ranks,
+        )
         self._connector = Connector(
             layout, info, self.health, choice, self.participant, self.token, notes, is_called_off
         )
@@ -132,7 +137,7 @@ class Group:
     def wait_for_collectives(self, patience: float = float("inf")) -> None:
         """Block the host until every collective that was started has ended, or has failed."""
         if self._watches:
-            self.collectives.wait_for(self.collectives.unfinished(), patience)
+            self.collectives.wait_for(self.collectives.queue.unfinished(), patience)
 
     def shutdown(self, patience: float = float("inf"), because: str = DESTROYED) -> DistBackendError | None:
         """Let started work end, and release everything. Return a failure that the program has yet to see.
@@ -177,13 +182,15 @@ class Group:
     def _build(self, notes: Sequence[Note]) -> None:
         """Make the layers, with no Communicator yet."""
         plugin, info, layout, health = self.plugin, self._info, self._layout, self.health
-        self.recorder = Recorder(plugin.name, info.name, info.rank, info.global_ranks)
+        if len(layout.islands) > 1:
+            self.compiled = None
+        history = self.compiled.History if self.compiled else History
+        self.recorder = Recorder(plugin.name, info.name, info.rank, info.global_ranks, history)
         self._devices = GroupDevices(lambda: layout.own.device)
         self.callbacks = Callbacks(self._devices.make_current, health, self.recorder)
-        executor = SequentialExecutor("collectives", layout.island, health, self._devices)
-        self.collectives = CollectiveChannel(
-            layout, executor, self.recorder, self.callbacks, info.timeout.total_seconds()
-        )
+        timeout = info.timeout.total_seconds()
+        queue = self._queue("collectives", self.recorder.collectives, timeout, layout.island, False)
+        self.collectives = CollectiveChannel(layout, queue, self.recorder, timeout)
         carriers = []
         for carrier in layout.carriers():
             by_edges = goes_by_edges(carrier, notes)
@@ -192,10 +199,8 @@ class Group:
             )
             carriers[-1].make_edge = functools.partial(self._edge_channel, carrier) if by_edges else None
         self.messages = MessageSwitch(carriers, info.rank, layout.neighbours)
-        if len(layout.islands) > 1:
-            self.compiled = None
         for channel in self._channels:
-            channel.compiled, channel.settle_device = self.compiled, self._connector.settle_device
+            channel.settle_device = self._connector.settle_device
 
         health.owner = self
         dump.live.append(self.recorder)
@@ -204,25 +209,30 @@ class Group:
             (f"checks of {each.name}", functools.partial(self._check, each)) for each in self._plugins
         ]
         if any(channel.compares_later for channel in self._channels):
-            logs = self.collectives.take_log, lambda: b"".join(each.take_log() for each in self._channels[1:])
-            self._deferred = DeferredCheck(
-                self.participant, self.token, info.rank, info.global_ranks, self.recorder.collectives, logs
-            )
+            self._deferred = DeferredCheck(self.participant, self.token, self.recorder)
         may_be_lazy = any(each.make_edge for each in carriers) or not any(each.has_chosen for each in notes)
-        if self._deferred or may_be_lazy:
-            checks.append(("peers", self._ask_peers))
+        ask_peers = self._ask_peers if self._deferred or may_be_lazy else None
         asks_store = len(layout.islands) > 1 or any(each.has_envelopes for each in carriers)
-        self._watches = [Watch(health, self._running, checks, asks_store, self._pending_messages)]
+        self._watches = [
+            Watch(
+                health, self._running, checks, ask_peers, asks_store, self._pending_messages, self._activity
+            )
+        ]
         lifetime.add(self)
 
     def _message_channel(
         self, carrier: Declaration, is_concurrent: bool, edge: Edge | None = None
     ) -> MessageChannel:
-        executor = (ConcurrentExecutor if is_concurrent else SequentialExecutor)(
-            "p2p", carrier, self.health, self._devices
-        )
-        return MessageChannel(
-            self._layout, edge, executor, self.recorder, self.callbacks, self.collectives.timeout
+        timeout = self.collectives.timeout
+        queue = self._queue("p2p", self.recorder.messages, timeout, carrier, is_concurrent)
+        return MessageChannel(self._layout, edge, queue, self.recorder, timeout)
+
+    def _queue(
+        self, name: str, history: History, timeout: float, declaration: Declaration, is_concurrent: bool
+    ) -> WorkQueue:
+        parts = name, declaration, self.health, self._devices, is_concurrent
+        return (
+            CompiledQueue(self.compiled, history, timeout, *parts) if self.compiled else PythonQueue(*parts)
         )
 
     def _edge_channel(self, carrier: Declaration, edge: Edge) -> MessageChannel:
@@ -232,7 +242,11 @@ class Group:
         return channel
 
     def _pending_messages(self) -> list[Record]:
-        return [each.records[0] for channel in self._channels[1:] for each in channel.unfinished()]
+        return [each.records[0] for channel in self._channels[1:] for each in channel.queue.unfinished()]
+
+    def _activity(self) -> float:
+        count = self.recorder.collectives.count + self.recorder.messages.count
+        return time.monotonic() if self._connector.is_waiting() else count
 
     def _ask_peers(self) -> None:
         self._connector.look()
@@ -295,8 +309,8 @@ class Group:
         self._is_in_doubt &= health.kind != "SUCCESS"
         if self._is_in_doubt and not (health.is_reported or is_programs_thread()):
             self._warn_of_undefined_results()
-        for queue in filter(None, (channel.executor.queue for channel in self._channels)):
-            queue.stop()
+        for channel in self._channels:
+            channel.queue.stop()
         # At an orderly end, idle Communicators are left to `close`, so that peers see a goodbye and no death.
         channels = [
             each for each in reversed(self._channels) if health.kind != "SUCCESS" or each.is_blocked()
@@ -317,7 +331,7 @@ class Group:
 
     def _warn_of_undefined_results(self) -> None:
         health, main = self.health, threading.main_thread().ident
-        will_raise = self._is_closing or any(each.executor.thread_inside == main for each in self._channels)
+        will_raise = self._is_closing or any(each.queue.thread_inside == main for each in self._channels)
         if not (will_raise or self._raises_on_stream() or health.is_handled or switches.handles_failures()):
             ending.end_process(health.error())
         log.error("%s The results of unfinished operations are undefined.", health.error())

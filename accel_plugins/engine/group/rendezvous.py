@@ -11,14 +11,12 @@ import contextlib
 import json
 import time
 import uuid
-import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch.distributed import DistBackendError, PrefixStore, Store
 
-from accel_plugins.engine.stores import missing_keys, poll
-from accel_plugins.engine.supervision.health import presence_key
+from accel_plugins.engine.stores import AllGather, missing_keys, poll
 
 #: A guest that has waited this long says so, for the error of a rank that times out.
 _QUIET_SECONDS = 1.0
@@ -81,25 +79,23 @@ def meet(
 
 def _host(store: Store, size: int, note: str, gives_up: Callable[[], bool]) -> Meeting | list[int]:
     """Return the meeting, or else the absent ranks."""
-    token, guests, answered = uuid.uuid4().hex, range(1, size), 0
-    fresh = PrefixStore(token, store)
+    token, answered = uuid.uuid4().hex, 0
+    everyone = AllGather(fresh := PrefixStore(token, store), range(size))
 
     def invite() -> bool:
         nonlocal answered
         if (drawn := store.add("tickets", 0)) != answered:
             store.set("invitation", json.dumps(_Invitation(answered := drawn, size, token)))
-        return fresh.add("guests", 0) >= len(guests) and not _without_key(fresh, presence_key, guests)
+        return everyone.count() >= size - 1 and everyone.absent() == [0]
 
-    if guests and not poll(invite, 1, gives_up) and (absent := _without_key(fresh, presence_key, guests)):
+    if size > 1 and not poll(invite, 1, gives_up) and (absent := everyone.absent()[1:]):
         return absent
-    notes = [note, *map(json.loads, fresh.multi_get([f"note/{rank}" for rank in guests]) if guests else ())]
-    fresh.set(presence_key(0), "0")
     with contextlib.suppress(RuntimeError):  # not every store can delete
-        for key in ("invitation", "tickets") if guests else ():  # in this order, or a new ticket could match
+        for key in ("invitation", "tickets") * (size > 1):  # in this order, or a new ticket could match
             store.delete_key(key)
-    # Last, so that it also says that everyone is here. Every rank reads it, and many notes are alike.
-    fresh.set("notes", zlib.compress(json.dumps(notes).encode()))  # type: ignore[arg-type]
-    return Meeting(fresh, token, notes)
+    everyone.arrive(0, note)
+    notes = everyone.wait(gives_up)
+    return Meeting(fresh, token, notes) if notes else [0]
 
 
 def _attend(
@@ -115,7 +111,7 @@ def _attend(
         if invitation.last_ticket < ticket or invitation.size != size:
             return False
         # Rank 0 may still be hosting a meeting that this rank has given up.
-        return not PrefixStore(invitation.token, store).check([presence_key(rank)])
+        return not AllGather(PrefixStore(invitation.token, store), [rank]).has_arrived(rank)
 
     def is_invited_at_last() -> bool:
         nonlocal ticket
@@ -129,13 +125,11 @@ def _attend(
         if not poll(is_invited_at_last, size, gives_up):
             return _not_waiting(store, rank, size, min(invitation.last_ticket, ticket - 1))
         store.set(_ticket_key(rank), "0")
-    fresh = PrefixStore(invitation.token, store)
-    fresh.set(f"note/{rank}", json.dumps(note))
-    fresh.set(presence_key(rank), "0")
-    fresh.add("guests", 1)
-    if not poll(lambda: fresh.check(["notes"]), size, gives_up):
-        return _without_key(fresh, presence_key, range(1, size)) or [0]
-    return Meeting(fresh, invitation.token, json.loads(zlib.decompress(fresh.get("notes"))))
+    everyone = AllGather(fresh := PrefixStore(invitation.token, store), range(size))
+    everyone.arrive(rank, note)
+    if notes := everyone.wait(gives_up):
+        return Meeting(fresh, invitation.token, notes)
+    return everyone.absent()[1:] or [0]
 
 
 def _ticket_key(rank: int) -> str:
@@ -144,12 +138,8 @@ def _ticket_key(rank: int) -> str:
 
 def _not_waiting(store: Store, rank: int, size: int, last_answered: int) -> list[int]:
     """Return the ranks that hold no open ticket. Rank 0 never does."""
-    holders = sorted(set(range(1, size)).difference(_without_key(store, _ticket_key, range(1, size))))
+    missing = missing_keys(store, [*map(_ticket_key, range(1, size))])
+    holders = [other for other in range(1, size) if _ticket_key(other) not in missing]
     tickets = store.multi_get([_ticket_key(holder) for holder in holders])
     waiting = {holder for holder, ticket in zip(holders, tickets, strict=True) if int(ticket) > last_answered}
     return [other for other in range(size) if other not in waiting and other != rank]
-
-
-def _without_key(store: Store, key: Callable[[int], str], ranks: range) -> list[int]:
-    missing = missing_keys(store, [key(rank) for rank in ranks])
-    return [rank for rank in ranks if key(rank) in missing]

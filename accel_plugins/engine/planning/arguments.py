@@ -53,7 +53,25 @@ def expect_numel(name: str, spec: Spec, numel: int, because: str) -> None:
         raise ValueError(f"{name} has the size {spec.numel}, but must have {numel} elements: {because}")
 
 
-def split_counts(side: str, spec: Spec, splits: Sequence[int], size: int) -> list[int]:
+def all_to_all_counts(call: Call, rank: int, size: int) -> tuple[list[int], list[int]]:
+    """Return the elements that this rank expects from each rank, and those that it sends to each."""
+    if call.name == "all_to_all":
+        expect_length("output_tensor_list", call.outputs, size)
+        expect_length("input_tensor_list", call.inputs, size)
+        expected, sent = ([spec.numel for spec in side] for side in (call.outputs, call.inputs))
+    else:
+        output_splits, input_splits = call.splits or ((), ())
+        sent = _split_counts("input", call.inputs[0], input_splits, size)
+        expected = _split_counts("output", call.outputs[0], output_splits, size)
+    if expected[rank] != sent[rank]:
+        raise ValueError(
+            f"the input has {sent[rank]} element(s) for this rank itself, but the output "
+            f"has room for {expected[rank]}. Make the sizes or splits agree"
+        )
+    return expected, sent
+
+
+def _split_counts(side: str, spec: Spec, splits: Sequence[int], size: int) -> list[int]:
     """Return the number of elements for each rank. Splits count rows, and none means equal parts."""
     rows = spec.shape[0] if spec.shape else 1
     if not splits:

@@ -25,8 +25,9 @@ class Draft:
         self.passed_over: dict[str, str] = {}
         self.apart: set[int] = set()
         self.counts: tuple[Sequence[int], Sequence[int]] | None = None
+        self.own_share: int | None = None
         self.derived: str | None = None
-        self.uses_fallback = self.blocks_host = self.assumes_even = False
+        self.uses_fallback = self.blocks_host = self.assumes_even = self.is_for_one_size = False
 
     def choose(self, algorithm: str, reason: str) -> None:
         self.chosen.setdefault(algorithm, reason)

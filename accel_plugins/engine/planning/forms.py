@@ -10,12 +10,15 @@ import torch
 
 from accel_plugins.engine.call import Call, Spec
 from accel_plugins.engine.execution.route import Route, Span
-from accel_plugins.engine.planning.arguments import expect_length, expect_numel, one_dtype, split_counts
-from accel_plugins.engine.planning.derived import Derived
+from accel_plugins.engine.planning.arguments import all_to_all_counts, expect_length, expect_numel, one_dtype
+from accel_plugins.engine.planning.derived import SCRATCH_BYTES, Derived
 from accel_plugins.engine.planning.draft import Draft
 from accel_plugins.engine.planning.islands import IslandRouter
 from accel_plugins.engine.planning.router import Router
 from accel_plugins.engine.transport.declaration import Declaration
+
+#: The entries of a coalesced call are joined if they have up to this size on average.
+_FUSED_BYTES = 16 << 10
 
 
 def plan(
@@ -38,6 +41,9 @@ def plan(
         else Router(draft, declaration, fallback)
     )
     draft.assumes_even = not is_uneven and compares_parts(declaration, fallback)
+    draft.is_for_one_size = len(islands) > 1
+    if call.name == "all_gather_into_tensor" and len(islands) < 2:
+        draft.own_share = declaration.rank
     form = _Form(call, draft.outputs, draft.inputs, draft, router, declaration)
     return draft.route(shared=getattr(form, call.name)())
 
@@ -132,38 +138,75 @@ class _Form:
         return self._dtype(), [span.length for span in self._inputs]
 
     def all_to_all_single(self) -> object:
-        (output,), (input,) = self._call.outputs, self._call.inputs
-        output_splits, input_splits = self._call.splits or ((), ())
-        input_counts = split_counts("input", input, input_splits, self._size)
-        counts = self._note_counts(split_counts("output", output, output_splits, self._size), input_counts)
+        self._draft.counts = counts = all_to_all_counts(self._call, self._rank, self._size)
         self._draft.assumes_even &= len({*counts[0], *counts[1]}) == 1
         if self._draft.assumes_even:
-            self._out_of_place("all_to_all", input)
+            self._out_of_place("all_to_all", self._call.inputs[0])
         else:
             self._draft.keep_apart(self._outputs, self._inputs)
             self._add("all_to_all_v", *self._outputs, *self._inputs, *counts)
         return self._dtype()
 
     def all_to_all(self) -> object:
-        expect_length("output_tensor_list", self._call.outputs, self._size)
-        expect_length("input_tensor_list", self._call.inputs, self._size)
-        self._note_counts(*([span.length for span in side] for side in (self._outputs, self._inputs)))
+        self._draft.counts = all_to_all_counts(self._call, self._rank, self._size)
         self._draft.keep_apart(self._outputs, self._inputs)
         self._draft.assumes_even = False
         self._add("all_to_all_list", self._outputs, self._inputs)
         return self._dtype()
 
     def all_reduce_coalesced(self) -> object:
-        return self._one_by_one("all_reduce", len(self._outputs), 1)
+        if not self._can_fuse(self._outputs, len(self._outputs)):
+            return self._one_by_one("all_reduce", len(self._outputs), 1)
+        self._add("all_reduce", joined := self._draft.joined(self._outputs), *self._options)
+        self._draft.spread(self._outputs, joined)
+        return self._shared_by(self._outputs)
 
     def all_gather_coalesced(self) -> object:
         return self._one_by_one("all_gather", len(self._inputs), self._size)
 
     def all_gather_into_tensor_coalesced(self) -> object:
-        return self._one_by_one("all_gather_into_tensor", len(self._inputs), 1)
+        if not self._can_fuse(self._inputs, len(self._inputs), wholes=self._outputs):
+            return self._one_by_one("all_gather_into_tensor", len(self._inputs), 1)
+        mine = self._draft.joined(self._inputs)
+        self._add("all_gather", joined := self._draft.like(mine, mine.length * self._size), mine)
+        self._draft.spread(self._by_rank(self._outputs), joined)
+        return self._shared_by(self._inputs)
 
     def reduce_scatter_tensor_coalesced(self) -> object:
-        return self._one_by_one("reduce_scatter_tensor", len(self._inputs), 1)
+        if not self._can_fuse(self._outputs, len(self._inputs), wholes=self._inputs):
+            return self._one_by_one("reduce_scatter_tensor", len(self._inputs), 1)
+        joined = self._draft.joined(self._by_rank(self._inputs))
+        mine = self._draft.like(joined, joined.length // self._size)
+        self._add("reduce_scatter", mine, joined, *self._options)
+        self._draft.spread(self._outputs, mine)
+        return self._shared_by(self._outputs)
+
+    def _can_fuse(self, parts: Sequence[Span], number: int, wholes: Sequence[Span] | None = None) -> bool:
+        """Say whether the entries of a coalesced call are to be joined, and so become one collective."""
+        lengths, spans = [part.length for part in parts], (*self._outputs, *self._inputs)
+        can_fuse = (
+            len(parts) == number > 1
+            and (
+                wholes is None or [each.length for each in wholes] == [each * self._size for each in lengths]
+            )
+            and len({span.buffer.dtype for span in spans}) == 1
+            and self._declaration.device.type == "cpu"  # on a device each copy is a launch
+            and 0
+            < sum(part.nbytes for part in parts)
+            <= min(_FUSED_BYTES * number, SCRATCH_BYTES // self._size)
+        )
+        if can_fuse:
+            self._draft.keep_apart(self._outputs, self._inputs)
+            self._draft.choose("joined", "Its entries are so small that copying them costs less than a call.")
+        return can_fuse
+
+    def _by_rank(self, wholes: Sequence[Span]) -> list[Span]:
+        """Return rank 0's share of each, then rank 1's, and so on."""
+        shares = [whole.equal_parts(self._size) for whole in wholes]
+        return [each[rank] for rank in range(self._size) for each in shares]
+
+    def _shared_by(self, parts: Sequence[Span]) -> object:
+        return [(part.buffer.dtype, part.length) for part in parts]
 
     def _one_by_one(self, name: str, number: int, outputs_each: int) -> object:
         """Plan ``number`` calls. Call i has input i, and every ``number``-th output from output i on."""
@@ -220,15 +263,6 @@ class _Form:
         expect_length(name, parts, self._size if self._call.root == self._rank else 0)
         for index, part in enumerate(parts):
             expect_numel(f"{name}[{index}]", part, own.numel, "all ranks' parts are equal")
-
-    def _note_counts(self, expected: list[int], sent: list[int]) -> tuple[list[int], list[int]]:
-        if expected[self._rank] != sent[self._rank]:
-            raise ValueError(
-                f"the input has {sent[self._rank]} element(s) for this rank itself, but the output "
-                f"has room for {expected[self._rank]}. Make the sizes or splits agree"
-            )
-        self._draft.counts = expected, sent
-        return expected, sent
 
 
 def plan_own_all_gather(nbytes: int, declaration: Declaration, on_fallback: bool) -> Route:

@@ -67,6 +67,7 @@ class Router:
         what = op.removesuffix("_list") + (f" with {reduce_op.upper()}" if reduce_op else "")
         what += "" if op == "barrier" else f" on {dtype_name(dtype)}"
         draft.blocks_host |= not self._limits.stores(dtype)
+        draft.is_for_one_size |= declaration.decides_by_size(op)
         if algorithm := self._native(op, dtype, reduce_op, nbytes, factor):
             draft.choose("native", f"The plugin declares {what}, or an exact equivalent.")
             return algorithm

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import threading
 import time
 import traceback
@@ -13,9 +12,11 @@ from typing import Literal, Protocol, TypeVar
 from torch.distributed import DistBackendError, Store
 
 from accel_plugins.engine import switches
+from accel_plugins.engine.stores import read_existing
 from accel_plugins.engine.supervision.dump import dump
 from accel_plugins.engine.supervision.recorder import Record
-from accel_plugins.engine.threads import call_with_timeout, is_programs_thread, start_daemon
+from accel_plugins.engine.supervision.store_client import StoreClient, log
+from accel_plugins.engine.threads import is_programs_thread
 
 Result = TypeVar("Result")
 #: The names of torch's ``ErrorType``.
@@ -26,16 +27,9 @@ _START_AFRESH = "Destroy this group and make a new one."
 #: The key that holds the sequence number of a collective that has timed out, or 0 for a message.
 TIMED_OUT_IN = "timed out in"
 
-log = logging.getLogger("accel_plugins")
-
 
 class Mismatch(Exception):
     """The ranks' calls differ. If that is found before they run, the group is still in step."""
-
-
-def presence_key(rank: int) -> str:
-    """Return the key that holds the last collective that a rank is known to have reached."""
-    return f"here/{rank}"
 
 
 class Owner(Protocol):
@@ -54,7 +48,9 @@ class Health:
     Whoever finds a failure tells this object, which has its ``owner`` stop. Nothing else stops a group.
     """
 
-    def __init__(self, label: str, store: Store, rank: int, global_ranks: tuple[int, ...]) -> None:
+    def __init__(
+        self, label: str, client: StoreClient, store: Store, rank: int, global_ranks: tuple[int, ...]
+    ) -> None:
         self.label = label
         self.failure: str | None = None
         self.kind: Kind = "SUCCESS"
@@ -68,17 +64,15 @@ class Health:
         self.is_handled = False
         #: Calls that have ended were found to differ between the ranks.
         self.has_wrong_results = False
-        #: Where the group's detector looks for a timeout.
-        self.timeout_store: Store | None = None
         self.owner: Owner | None = None
         #: The user's functions to call before a timeout or an error stops the group.
         self.abort_hooks: dict[int, Callable[[], None]] = {}
         self._cause: BaseException | None = None
-        self._store: Store | None = store
+        #: The group's part of the store, and the client whose connection that is on.
+        self._store: tuple[Store, StoreClient] | None = store, client
         self._rank, self._global_ranks = rank, global_ranks
         #: Held while the group is being stopped.
         self.lock = threading.RLock()
-        self._asking = threading.Lock()
         self._announced = 0
         self._stall_seconds = switches.stall_seconds()
         switches.lost_seconds()  # a wrong value is refused now, and not when a rank has died
@@ -103,9 +97,9 @@ class Health:
                 return
             text = f"{record} {what}" if record else what
             self.has_seen_failure |= record is not None
-            if kind == "TIMEOUT" and record and (timeout_store := self.timeout_store):
+            if kind == "TIMEOUT" and record:
                 seq = 0 if record.call.is_p2p else record.seq
-                self._ask_store(lambda _: timeout_store.compare_set(TIMED_OUT_IN, "", str(seq)))
+                self._ask_store(lambda store: store.compare_set(TIMED_OUT_IN, "", str(seq)))
             details = "" if isinstance(cause, ValueError) else self.absentees(record)
             details += self._share(text) + _where_to_look(" ")
             self.kind = kind
@@ -161,7 +155,7 @@ class Health:
         """Let go of the store, since a file store is removed only with its last user."""
         if self._cause is not None:
             _without_frames(self._cause)  # a Communicator may have raised it again since
-        self._store = self.timeout_store = self.owner = None
+        self._store = self.owner = None
         self.abort_hooks = {}
 
     def mismatch_error(self, record: Record, mismatch: Mismatch) -> DistBackendError:
@@ -174,8 +168,13 @@ class Health:
         """Tell the store, once, that this rank has long been inside a collective."""
         if record.seq != self._announced and self._has_waited(record, 1):
             self._announced = record.seq
-            key, seq = presence_key(self._rank), str(record.seq)
-            start_daemon("report", lambda: self._ask_store(lambda store: store.set(key, seq)))
+            self.post(
+                lambda: self._ask_store(lambda store: store.set(f"reached/{self._rank}", str(record.seq)))
+            )
+
+    def post(self, request: Callable[[], object]) -> bool:
+        """Have the store's thread call a function soon. Return False if it can't."""
+        return bool((store := self._store) and store[1].post(request))
 
     def has_stalled(self, record: Record) -> bool:
         is_late = bool(record.started) and time.monotonic() - record.started > self._stall_seconds
@@ -192,7 +191,12 @@ class Health:
             text = f"{self.label}: {first} has not ended after {time.monotonic() - first.started:.0f} s"
             text += f", nor have {len(numbers) - 1} later ones." if len(numbers) > 1 else "."
             limit = f" It times out after {first.timeout:g} s."
-            start_daemon("stall", lambda: log.warning("%s%s%s", text, self.absentees(first), limit))
+
+            def warn() -> None:
+                log.warning("%s%s%s", text, self.absentees(first), limit)
+
+            if not self.post(warn):
+                warn()
 
     def absentees(self, record: Record | None) -> str:
         """Return a sentence on the ranks that an operation has been waiting for, if they can be told."""
@@ -200,10 +204,14 @@ class Health:
             return f" It was waiting for rank {self._global_ranks[peer]}."
         if record is None or not self._has_waited(record, 2):
             return ""
-        keys = [presence_key(rank) for rank in range(len(self._global_ranks))]
-        if (reached := self._ask_store(lambda store: store.multi_get(keys))) is None:
+        keys = [f"reached/{rank}" for rank in range(len(self._global_ranks))]
+        if (reached := self._ask_store(lambda store: read_existing(store, keys))) is None:
             return " The store is gone or too slow, so the missing ranks are unknown."
-        late = [rank for rank, seq in enumerate(reached) if int(seq) < record.seq and rank != self._rank]
+        late = [
+            rank
+            for rank, key in enumerate(keys)
+            if int(reached.get(key, 0)) < record.seq and rank != self._rank
+        ]
         absent = [self._global_ranks[rank] for rank in late]
         return f" Ranks that never arrived: {absent}." if absent else " Every rank had arrived."
 
@@ -245,19 +253,10 @@ class Health:
         return f" The first to fail was {first}." if first and first != mine and first not in text else ""
 
     def _ask_store(self, question: Callable[[Store], Result]) -> Result | None:
-        """One question at a time, so that a store that never answers holds only one thread."""
-
-        def ask() -> Result | None:
-            if store is None or not self._asking.acquire(timeout=_STORE_PATIENCE):
-                return None
-            try:
-                return question(store)
-            finally:
-                self._asking.release()
-
-        if (store := self._store) is not None:
-            with contextlib.suppress(Exception):
-                return call_with_timeout("store", ask, _STORE_PATIENCE)
+        if self._store is not None:
+            store, client = self._store
+            with contextlib.suppress(RuntimeError):
+                return client.ask(lambda: question(store), _STORE_PATIENCE)
         return None
 
 

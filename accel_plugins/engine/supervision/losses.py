@@ -17,7 +17,6 @@ from accel_plugins.engine import switches
 from accel_plugins.engine.stores import read_existing
 from accel_plugins.engine.supervision import heartbeat
 from accel_plugins.engine.supervision.health import TIMED_OUT_IN
-from accel_plugins.engine.threads import Abandoned, call_with_timeout
 
 Result = TypeVar("Result")
 _STORE_SECONDS = 10.0
@@ -68,7 +67,7 @@ class FailureDetector:
         self._given = 0
 
     def lost(self) -> list[int]:
-        """Return the first verdict that this rank hasn't been given, or else call the roll for a new one."""
+        """Return the first verdict that this rank hasn't been given, or else probe for a new one."""
 
         def has_news() -> bool:
             self.known_lost()
@@ -158,11 +157,10 @@ class FailureDetector:
     def ask(self, question: Callable[..., Result], *arguments: object) -> Result:
         """Put a question to the store, which would never answer if its host has dropped off the network."""
         try:
-            return call_with_timeout("store", lambda: question(*arguments), _STORE_SECONDS)
-        except (Abandoned, RuntimeError, OSError) as error:
-            why = f"no answer in {_STORE_SECONDS:g} s" if isinstance(error, Abandoned) else str(error)
+            return self.participant.client.ask(lambda: question(*arguments), _STORE_SECONDS)
+        except RuntimeError as error:
             raise StoreLost(
-                f"{self.label}: the store is gone ({why.partition(chr(10))[0]}), and without it the "
+                f"{self.label}: the store is gone ({str(error).partition(chr(10))[0]}), and without it the "
                 "survivors can't find each other. It may have died with its host, which by default is "
                 "rank 0. Restart the job, with the store in a process that is no rank."
             ) from None

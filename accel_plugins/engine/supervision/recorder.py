@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 import os
+import struct
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from accel_plugins.engine.call import Call
+
+LOG_ENTRY = struct.Struct("=16sq")
 
 
 class Record:
@@ -39,53 +41,48 @@ class Record:
 
 
 class History:
-    """Numbers one kind of a group's operations from 1, and keeps the last ones."""
+    """Numbers one kind of a group's operations from 1, and keeps the last ones. C++ has one like it.
 
-    def __init__(self) -> None:
-        length = os.environ.get("TORCH_FR_BUFFER_SIZE", "")
-        self.length = int(length) if length.isdecimal() else 2000
-        #: Calls on long lists of tensors take the room of several.
-        self.most_weight = 64 * self.length
+    :param most_weight: Calls on long lists of tensors take the room of several.
+    """
+
+    def __init__(self, length: int, most_weight: int) -> None:
+        self.length, self._most_weight = length, most_weight
         self._records: deque[Record] = deque()
-        self._count = self._weight = 0
-        self._add_to_count: Callable[[int], int] | None = None
-        self._other_records: Callable[[], list[Record]] = list
-
-    @property
-    def count(self) -> int:
-        return add(0) if (add := self._add_to_count) else self._count
+        self._log: deque[bytes] = deque()
+        self.count = self._weight = 0
 
     def add(self, call: Call, route: str, timeout: float) -> Record:
-        self._count = seq = add(1) if (add := self._add_to_count) else self._count + 1
-        self._keep(record := Record(call, route, seq, timeout))
+        self.count, records = self.count + 1, self._records
+        records.append(record := Record(call, route, self.count, timeout))
+        self._weight += call.weight
+        while len(records) > (self.length if self._weight <= self._most_weight else 1):
+            self._weight -= records.popleft().call.weight
         return record
 
     def recent(self) -> list[Record]:
-        records = sorted([*self._records.copy(), *self._other_records()], key=operator.attrgetter("seq"))
-        return records[max(len(records) - self.length, 0) :]
+        return [*self._records.copy()]
 
-    def share(self, add_to_count: Callable[[int], int], records: Callable[[], list[Record]]) -> None:
-        """Take numbers from the counter of the compiled path, which keeps its own records."""
-        add_to_count(self._count)
-        self._add_to_count, self._other_records = add_to_count, records
+    def log(self, header: bytes, number: int) -> None:
+        """Keep a call's header, with its sequence number or its tag, for the ranks to compare afterwards."""
+        self._log.append(LOG_ENTRY.pack(header, number))
 
-    def stop_sharing(self) -> None:
-        self._count, recent = self.count, self.recent()
-        self._add_to_count, self._other_records, self._records, self._weight = None, list, deque(), 0
-        for record in recent:
-            self._keep(record)
-
-    def _keep(self, record: Record) -> None:
-        records = self._records
-        records.append(record)
-        self._weight += record.call.weight
-        while len(records) > (self.length if self._weight <= self.most_weight else 1):
-            self._weight -= records.popleft().call.weight
+    def take_log(self) -> bytes:
+        return b"".join([self._log.popleft() for _ in range(len(self._log))])
 
 
 class Recorder:
     """One group's histories, of collectives and of messages."""
 
-    def __init__(self, backend: str, name: str, rank: int, global_ranks: Sequence[int]) -> None:
+    def __init__(
+        self,
+        backend: str,
+        name: str,
+        rank: int,
+        global_ranks: Sequence[int],
+        history: type[History] = History,
+    ) -> None:
         self.backend, self.name, self.rank, self.global_ranks = backend, name, rank, global_ranks
-        self.collectives, self.messages = History(), History()
+        text = os.environ.get("TORCH_FR_BUFFER_SIZE", "")
+        length = min(int(text), 1 << 32) if text.isdecimal() else 2000
+        self.collectives, self.messages = (history(length, 64 * length) for _ in range(2))

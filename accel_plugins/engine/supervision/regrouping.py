@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
-from torch.distributed import DistBackendError, Store
+from torch.distributed import DistBackendError, PrefixStore, Store
 
-from accel_plugins.engine.stores import read_existing
+from accel_plugins.engine.stores import AllGather
 from accel_plugins.engine.supervision.losses import FailureDetector, StoreLost
 from accel_plugins.engine.threads import start_daemon
 
 Made = TypeVar("Made")
-_OUTCOME, _ALL_HERE, _DONE = "outcome", "all here", "done"
-#: How long a rank waits for the others before it calls the roll, and between two calls.
+_OUTCOME, _DONE = "outcome", "done"
+#: How long a rank waits for the others before it probes them, and between two probes.
 QUIET_SECONDS = 0.5
 
 
@@ -32,14 +32,17 @@ class Regrouping:
         #: The attempt has come to nothing, so ``connect`` should give up.
         self.has_failed = False
         self._what, self._store, self._detector, self._members = what, store, detector, members
+        self._here, self._connected = (
+            AllGather(PrefixStore(each, store), members) for each in ("here", "connected")
+        )
 
     def run(self, connect: Callable[[], Made], discard: Callable[[Made], None], timeout: float) -> Made:
         """Call ``connect`` once all members are here, on a thread that can be abandoned if one dies."""
         ask, deadline = self._detector.ask, time.monotonic() + timeout
         made: Future[Made] = Future()
         try:
-            ask(self._arrive)
-            self._wait(lambda: self._has(_ALL_HERE) or self._has(_OUTCOME), deadline, timeout)
+            ask(self._here.arrive, self._detector.rank)
+            self._wait(lambda: ask(self._here.is_complete) or self._has(_OUTCOME), deadline, timeout)
             if not self._has(_OUTCOME):
                 start_daemon("regroup", lambda: self._connect(connect, made))
                 self._wait(lambda: self._has(_OUTCOME), deadline, timeout)
@@ -66,15 +69,11 @@ class Regrouping:
     def _has(self, key: str) -> bool:
         return self._detector.ask(self._store.check, [key])
 
-    def _arrive(self) -> None:
-        self._store.set(f"here/{self._detector.rank}", "")
-        if self._store.add("arrivals", 1) == len(self._members):
-            self._store.set(_ALL_HERE, "")
-
     def _connect(self, connect: Callable[[], Made], made: Future[Made]) -> None:
         try:
             made.set_result(connect())
-            if self._store.add("connected", 1) == len(self._members):
+            self._connected.arrive(self._detector.rank)
+            if self._connected.is_complete():
                 self._store.compare_set(_OUTCOME, "", _DONE)
         except Exception as error:
             self.call_off(f"rank {self._detector.rank} could not connect: {error}")
@@ -94,6 +93,5 @@ class Regrouping:
             pause = min(pause * 1.3, detector.participant.period / 4)
 
     def _absentees(self) -> str:
-        here = self._detector.ask(read_existing, self._store, [f"here/{rank}" for rank in self._members])
-        absent = [rank for rank in self._members if f"here/{rank}" not in here]
+        absent = self._detector.ask(self._here.absent)
         return f" Ranks that never arrived: {absent}. All must make the same call." if absent else ""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
+import itertools
 import os
 import re
 import select
@@ -21,6 +23,8 @@ from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import start_daemon
 
 _TICK_SECONDS = 0.05
+#: A group is looked at at every tick for this long after its last use. Of the others, a few take turns.
+_BUSY_SECONDS, _IDLE_PER_TICK = 1.0, 2
 _DUMP_SIGNAL = signal.SIGUSR2
 _DEADLINES = "deadlines"
 
@@ -33,35 +37,44 @@ class Watch:
     :param running: Returns the operations whose time runs out first. It must run no vendor's code.
     :param checks: Functions that raise if the group has failed, each with the name of its thread. Every
         backend has a thread of its own, so one that blocks hides nothing from another.
+    :param ask_peers: As a check, for the store's thread.
     :param asks_store: A peer may fail in a way that only the store tells.
     :param messages: Returns every message that is pending.
+    :param activity: Returns a number that changes when the group is used.
     """
 
     def __init__(
         self,
         health: Health,
         running: Callable[[], list[Record]],
-        checks: Sequence[tuple[str, Callable[[], None]]],
+        checks: Sequence[tuple[str, Look]],
+        ask_peers: Look | None,
         asks_store: bool,
         messages: Callable[[], list[Record]],
+        activity: Callable[[], float],
     ) -> None:
         self._health, self._find_running = health, running
         self._messages, self._next_survey = messages, 0.0
         self._is_investigating = self._was_running = False
         self._next_inquiry = 0.0 if asks_store else float("inf")
-        self._looks = [(thread, self._reporting(check)) for thread, check in checks]
-        self._looks.append((_DEADLINES, self._reporting(self._check_deadlines)))
-        for thread, look in self._looks:
-            _watchdog.add(thread, look)
-        _watchdog.watches.add(self)
+        self._activity, self._last_activity, self._busy_until = activity, -1.0, 0.0
+        self._ask_peers = ask_peers and self._reporting(ask_peers)
+        self.looks = {
+            thread: self._reporting(look) for thread, look in (*checks, (_DEADLINES, self._check_deadlines))
+        }
+        _watchdog.add(self)
+
+    def is_busy(self, now: float) -> bool:
+        if (activity := self._activity()) != self._last_activity or self._was_running:
+            self._last_activity, self._busy_until = activity, now + _BUSY_SECONDS
+        return now < self._busy_until
 
     def is_held_up(self) -> bool:
         return self._was_running or self._health.has_seen_failure
 
     def stop(self) -> None:
-        _watchdog.watches.discard(self)
-        while self._looks:
-            _watchdog.remove(*self._looks.pop())
+        _watchdog.remove(self)
+        self.looks, self._ask_peers = {}, None
 
     def _reporting(self, look: Look) -> Look:
         def report() -> None:
@@ -78,6 +91,8 @@ class Watch:
         return report
 
     def _check_deadlines(self) -> None:
+        if ask_peers := self._ask_peers:
+            self._health.post(ask_peers)
         running, now = self._running(), time.monotonic()
         if not running:
             self._was_running = False
@@ -92,7 +107,7 @@ class Watch:
         self._log_stalls(running, now)
         if now > max(self._next_inquiry, running[0].started + 1):
             self._next_inquiry = now + 1
-            start_daemon("inquiry", lambda: self._fail_if_a_peer_has(running[0]))
+            self._health.post(lambda: self._fail_if_a_peer_has(running[0]))
 
     def _log_stalls(self, running: list[Record], now: float) -> None:
         self._health.log_stalls([record for record in running if not record.call.is_p2p])
@@ -119,40 +134,53 @@ class Watch:
 
 
 class _Watchdog:
-    """Has threads by name, each of which calls its functions at every tick for as long as it has any."""
+    """Has threads by name, each of which serves the watches that have a look for it, while there are any."""
 
     def __init__(self, owns_signal: bool = False) -> None:
         self.owns_signal = owns_signal
-        self.watches: set[Watch] = set()
+        self.watches: dict[Watch, None] = {}
         self.threads: dict[str, threading.Thread] = {}
-        self._looks: dict[str, list[Look]] = {}
+        #: What the thread for deadlines last found busy.
+        self._busy: list[Watch] = []
+        self._watches_of: dict[str, dict[Watch, None]] = {}
         self._lock = threading.RLock()
         self._signals: int | None = None
 
-    def add(self, thread: str, look: Look) -> None:
+    def add(self, watch: Watch) -> None:
         with self._lock:
             if self._signals is None:
                 self._listen_for_signal()
-            self._looks.setdefault(thread, []).append(look)
-            if thread not in self.threads:
-                self.threads[thread] = start_daemon(thread, lambda: self._run(thread))
+            self.watches[watch] = None
+            for thread in watch.looks:
+                self._watches_of.setdefault(thread, {})[watch] = None
+                if thread not in self.threads:
+                    self.threads[thread] = start_daemon(thread, functools.partial(self._run, thread))
 
-    def remove(self, thread: str, look: Look) -> None:
+    def remove(self, watch: Watch) -> None:
         with self._lock:
-            self._looks[thread].remove(look)
+            for watches in (self.watches, *self._watches_of.values()):
+                watches.pop(watch, None)
+            self._busy = [each for each in self._busy if each is not watch]
 
     def _run(self, thread: str) -> None:
-        while self._look_at_all(thread):
+        while self._look(thread):
             self._pause_or_dump() if thread == _DEADLINES else time.sleep(_TICK_SECONDS)
 
-    def _look_at_all(self, thread: str) -> bool:
+    def _look(self, thread: str) -> bool:
         with self._lock:
-            if not (looks := list(self._looks[thread])):
+            if not (watches := self._watches_of[thread]):
                 self.threads.pop(thread, None)
-        for look in looks:
+                return False
+            if thread == _DEADLINES:
+                now = time.monotonic()
+                self._busy = [watch for watch in list(watches) if watch.is_busy(now)]
+            due = dict.fromkeys([*self._busy, *(turns := [*itertools.islice(watches, _IDLE_PER_TICK)])])
+            for watch in turns:
+                watches[watch] = watches.pop(watch, None)
+        for look in filter(None, (watch.looks.get(thread) for watch in due)):
             with contextlib.suppress(RuntimeError):  # no thread can start: try again at the next tick
                 look()
-        return bool(looks)
+        return True
 
     def _listen_for_signal(self) -> None:
         self._signals, write_end = os.pipe()

@@ -66,19 +66,28 @@ class Holds:
         self._queued: deque[tuple[torch.Event, object]] = deque()
         self._lock = threading.RLock()
 
+    def acquire(self, call: object, tensor: Tensor) -> int:
+        with self._lock:
+            address = self._communicator.acquire(tensor)
+            self._held.setdefault(call, []).append((tensor, address))
+            return address
+
+    def note_return(self, call: object) -> None:
+        """The call has ended, or is queued on the current stream."""
+        if not self._is_on_stream:
+            self._release(call)
+        elif not devices.is_capturing(self._device):
+            self._queued.append((torch.accelerator.current_stream(self._device).record_event(), call))
+            self.release_passed()
+
     def around(self, method: Callable[..., Handle | None]) -> Callable[..., Handle | None]:
         def holding(*arguments: Any, **options: Any) -> Handle | None:
-            held = self._held[call := object()] = []
-            with self._lock:
-                for tensor in {id(each): each for each in _tensors(arguments)}.values():
-                    held.append((tensor, self._communicator.acquire(tensor)))
+            call = object()
+            for tensor in {id(each): each for each in _tensors(arguments)}.values():
+                self.acquire(call, tensor)
             if (handle := method(*arguments, **options)) is not None:
                 return _Releasing(handle, lambda: self._release(call))
-            if not self._is_on_stream:
-                self._release(call)
-            elif not devices.is_capturing(self._device):
-                self._queued.append((torch.accelerator.current_stream(self._device).record_event(), call))
-                self.release_passed()
+            self.note_return(call)
             return None
 
         return holding
@@ -90,7 +99,8 @@ class Holds:
                 self._release(self._queued.popleft()[1])
 
     def release_all(self) -> None:
-        self._queued.clear()
+        while self._queued:
+            self._queued.popleft()[0].synchronize()
         for call in list(self._held):
             self._release(call)
 

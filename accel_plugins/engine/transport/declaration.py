@@ -80,6 +80,11 @@ class Declaration:
             )
         return name
 
+    def decides_by_size(self, op: str) -> bool:
+        """Say whether the plugin has its own thresholds that the route of ``op`` may depend on."""
+        has_sizes = any(support.sizes for each in self.capabilities.ops for support in self.supports(each))
+        return has_sizes or callable(self.capabilities.algorithms.get(op))
+
     def reduces_locally(self, dtype: torch.dtype, reduce_op: str) -> bool:
         """Say whether the Communicator's ``reduce_into`` takes these."""
         return any(

@@ -60,10 +60,14 @@ class Fit:
         return self.multiple == 1 and self.longest is None
 
     @property
+    def is_view(self) -> bool:
+        """The vendor takes a tensor's own memory, whole."""
+        is_same = self.carrier is self.dtype or not self.bytes_need_host
+        return is_same and self.keeps_lengths and self.aligned_to == 1 and not self.allocates
+
+    @property
     def is_direct(self) -> bool:
-        return (
-            self.keeps_lengths and self.carrier is self.dtype and self.aligned_to == 1 and not self.allocates
-        )
+        return self.is_view and self.carrier is self.dtype
 
     def __str__(self) -> str:
         unit = self.dtype.itemsize if self.carrier is self.dtype else 1

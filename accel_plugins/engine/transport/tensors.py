@@ -63,6 +63,14 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     return start < other_start + second.nbytes and other_start < start + first.nbytes
 
 
+def is_share(whole: Tensor | None, part: Tensor | None, index: int) -> bool:
+    """Say whether a dense tensor is the one at this index among the equal shares of another."""
+    if whole is None or part is None:
+        return False
+    memory, start = _address(whole)
+    return _address(part) == (memory, start + index * part.nbytes)
+
+
 def sharing_memory(tensors: Mapping[int, Tensor], written: Container[int]) -> list[list[int]]:
     """Return the keys of each run of tensors that may overlap, and of which one is written."""
     runs: list[list[int]] = []

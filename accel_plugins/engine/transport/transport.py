@@ -32,7 +32,6 @@ from accel_plugins.engine.transport.tensors import flat_view
 
 _POLL_SECONDS = 0.05
 _CLOSE_SECONDS = 10
-_UNKNOWN = object()
 _SENT, _RECEIVED = Role(1, True, False), Role(1, False, True)
 
 
@@ -51,10 +50,10 @@ class Transport:
         self._pool = Pool(self.communicator, self.device, self._drains_stream)
         self._holds = Holds(self.communicator, self.device, self.capabilities.stream_ordered)
         self._wants_call: dict[str, bool] = {}
-        #: The Communicator's own, for tensors that ``as_it_is`` accepts.
+        #: The Communicator's own, for tensors of a dtype that ``carrier_of`` gives.
         self.transfer: Any = self._starter("transfer") if declaration.supports("transfer") else None
-        #: For ``transfer``, by dtype. It is ``None`` where a tensor goes as it is.
-        self._fits: dict[torch.dtype, Fit | None] = {}
+        #: For ``transfer``, by dtype.
+        self._fit = functools.cache(functools.partial(_fit_for_transfer, declaration))
         self._checking = threading.Lock()
         self._is_closing = False
         self._aborting: threading.Thread | None = None
@@ -68,7 +67,7 @@ class Transport:
     def compiled_calls(self) -> CompiledCalls | None:
         """The Communicator's, unless the engine's Python has to take part in each of its calls."""
         capabilities = self.capabilities
-        if capabilities.acquires or not capabilities.abort:
+        if capabilities.acquires or self.declaration.plugin.compiled_sources is None:
             return None
         if capabilities.stream_ordered and not devices.has_streams(self.device):
             return None
@@ -93,6 +92,8 @@ class Transport:
 
     def exchange(self, sends: Sequence[Message], recvs: Sequence[Message]) -> None:
         """Carry out one batch of sends and receives."""
+        if not (sends or recvs):
+            return
         epilogue: Epilogue = []
         if (handle := self.start_exchange(sends, recvs, epilogue)) is not None:
             self.finish(handle)
@@ -130,11 +131,16 @@ class Transport:
                 self.finish(handle)
         return None
 
+    def carrier_of(self, dtype: torch.dtype) -> torch.dtype | None:
+        """Return the dtype as which ``transfer`` takes any batch of these with nothing else done, if any."""
+        fit, is_view = self._fit(dtype)
+        return fit.carrier if is_view and not self.capabilities.blocking_only else None
+
     def as_it_is(self, tensor: Tensor) -> Tensor | None:
         """Return a flat view that ``transfer`` takes with nothing done before or after, if there is one."""
-        if self._fits.get(tensor.dtype, _UNKNOWN) is not None or self.capabilities.blocking_only:
-            return None
-        return flat_view(tensor) if tensor.numel() and not tensor.is_inference() else None
+        carrier = self.carrier_of(tensor.dtype)
+        view = flat_view(tensor) if carrier and tensor.numel() and not tensor.is_inference() else None
+        return view if view is None or carrier is None or carrier is tensor.dtype else view.view(carrier)
 
     def finish(self, handle: Handle) -> None:
         while not poll(handle, _POLL_SECONDS):
@@ -254,12 +260,12 @@ class Transport:
     def _fitted(self, messages: Sequence[Message], role: Role, epilogue: Epilogue) -> list[Message]:
         fitted = []
         for message in messages:
-            if (dtype := message.tensor.dtype) not in self._fits:
-                if (found := self.declaration.fit("transfer", dtype)) is None:
-                    raise TypeError(f"the plugin's `transfer` declares no dtype that can carry {dtype}")
-                self._fits[dtype] = None if found.is_direct else found
-            if (fit := self._fits[dtype]) is None:
+            fit, is_view = self._fit(message.tensor.dtype)
+            if is_view and fit.carrier is fit.dtype:
                 fitted.append(message)
+                continue
+            if is_view and message.peer >= 0:
+                fitted.append(Message(message.tensor.view(fit.carrier), message.peer, message.tag))
                 continue
             conversions: Epilogue = []
             tensor = fit.convert(message.tensor, role.writes, conversions)
@@ -276,6 +282,12 @@ class Transport:
                 epilogue.append(lambda ours=message, theirs=piece: setattr(ours, "peer", theirs.peer))  # type: ignore[misc]
             epilogue += conversions
         return fitted
+
+
+def _fit_for_transfer(declaration: Declaration, dtype: torch.dtype) -> tuple[Fit, bool]:
+    if (fit := declaration.fit("transfer", dtype)) is None:
+        raise TypeError(f"the plugin's `transfer` declares no dtype that can carry {dtype}")
+    return fit, fit.is_view
 
 
 def poll(handle: Handle, timeout: float) -> bool:

@@ -22,6 +22,7 @@
 
 // On AMD's cores the instruction that memcpy takes for these sizes is slow where another core has the lines.
 inline void copy(void* target, const void* source, size_t nbytes) {
+  if (target == source) return;  // this rank's own share of an all_gather in place
   size_t done = 0;
 #if defined(__x86_64__)
   static const bool has_own_loop = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2");
