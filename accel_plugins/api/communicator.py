@@ -202,7 +202,7 @@ class Communicator:
         return None
 
     def check(self) -> None:
-        """Raise if the transport has failed. Called a few times a second, and must not block."""
+        """Raise if the transport has failed. Called often while the group is busy, and must not block."""
 
     def dead_peers(self) -> Collection[int]:
         """Return the peers whose connection has closed with no goodbye. Called just before ``abort``.

@@ -167,13 +167,13 @@ class Build:
         import torch
 
         root = Path(torch.__file__).parent
-        includes = [root / "include", root / "include/torch/csrc/api/include", INCLUDE]
+        includes = [root / "include", root / "include/torch/csrc/api/include"]
         libraries = ["c10", "torch_cpu"]
         if self.python_module:
             includes.append(Path(sysconfig.get_path("include")))
             libraries.append("torch_python")
         return [
-            *("-shared", "-fPIC", "-w", "-std=c++20"),
+            *("-shared", "-fPIC", "-std=c++20"),
             # No result changes without traps, and a loop that compares floats can then be vectorised.
             *(("-O3", "-fno-trapping-math", "-fopenmp-simd") if self.is_tuned else ("-O1",)),
             f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
@@ -183,7 +183,8 @@ class Build:
                 for name in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI")
                 if (value := getattr(torch._C, f"_PYBIND11_{name}", None))
             ),
-            *(f"-I{folder}" for folder in includes),
+            *(f"-isystem{folder}" for folder in includes),
+            f"-I{INCLUDE}",
             f"-L{root / 'lib'}",
             *(f"-l{name}" for name in libraries),
         ]

@@ -169,8 +169,9 @@ def test_a_store_that_has_died_is_silent_until_it_is_needed_and_then_is_named(tm
         meet("made", rank, range(2))
         if rank == 0:
             die()
-        while any(thread.name.endswith("store") for thread in threading.enumerate()):
+        while not heartbeat._heartbeats[0].client.is_gone():
             time.sleep(0.01)
+        time.sleep(1)  # for some more heartbeats
         printed = (tmp_path / "stderr1").read_text()
         for call in (lost_ranks, lambda: dist.shrink_group([0]))[: 1 + hasattr(dist, "shrink_group")]:
             with pytest.raises(dist.DistBackendError, match=r"the store is gone.*process that is no rank"):

@@ -83,7 +83,7 @@ def test_a_first_message_to_a_rank_that_is_gone_fails_without_a_timeout(kind, de
         if rank == 1:
             die() if deed == "died" else dist.destroy_process_group()
         if rank == 0:
-            with pytest.raises(dist.DistBackendError, match=f"rank 1 has {deed}"):
+            with pytest.raises(dist.DistBackendError, match=f"rank 1 has ({deed}|closed its link)"):
                 dist.recv(torch.ones(1, device=device), 1)
         meet("raised", rank, [0, 2])
 

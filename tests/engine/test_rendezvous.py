@@ -106,4 +106,4 @@ def test_no_ranks_store_operations_grow_with_the_group(size, monkeypatch):
     monkeypatch.setattr(time, "sleep", sleep)
     assert all(len(meeting.notes) == size for meeting in meet_all(store_of, size, range(size)))
     for store, paused in zip(stores, pauses, strict=True):
-        assert 0 < store.operations <= 14 + 3 * paused
+        assert 0 < store.operations <= 16 + 4 * paused

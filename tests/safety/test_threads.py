@@ -98,7 +98,7 @@ def test_a_store_that_never_answers_holds_one_thread_however_long_a_call_waits()
     def main(rank, size):
         if rank == 0:
             health = dist.group.WORLD._get_backend(torch.device("cpu")).target.groups[0].health
-            health._store = type("Frozen", (), {"check": lambda *_: time.sleep(600)})()
+            health._store = type("Frozen", (), {"check": lambda *_: time.sleep(600)})(), health._store[1]
             for _ in range(3):
                 assert health.peer_failure() is None
             time.sleep(0.6)

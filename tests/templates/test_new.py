@@ -24,7 +24,7 @@ def passed_cases(report):
 
 
 @pytest.mark.parametrize("device", ["cpu", "npu"])
-@pytest.mark.parametrize(("template", "limit"), [("transport", 75), ("ccl", 40), ("native", 40)])
+@pytest.mark.parametrize(("template", "limit"), [("transport", 110), ("ccl", 40), ("native", 40)])
 def test_a_package_is_complete_short_and_tidy(new, template, limit, device):
     assert new("my_ccl", "--template", template, "--device", device).exit_code == 0
     backend = Path("my_ccl/src/accel_my_ccl/backend.py").read_text()

@@ -110,7 +110,7 @@ class CompiledQueue(WorkQueue):
         if is_free := super().close(timeout):
             jobs, transport, self._transport = self.native.clear(), self._transport, None
             if transport is not None:
-                transport.after_close = [job.release for job in jobs]
+                transport.after_close = [self.devices.make_current, *(job.release for job in jobs)]
         return is_free
 
     def _add(self, operation: Operation, here: bool) -> None:

@@ -141,11 +141,9 @@ class Streams:
         """Make a stream current that waits for these operations, and for no later one."""
         devices.make_current(self.device)
         ends = [device_work.end for device_work in device_works if device_work.end is not None]
-        stream = (
-            self.side
-            if device_works[0].is_captured or all(end is self._last for end in ends)
-            else torch.Stream(self.device)
-        )
+        # A worker may be putting the next receive on the side stream just now, and that may never end.
+        is_last = not device_works[0].records[0].call.is_p2p and all(end is self._last for end in ends)
+        stream = self.side if device_works[0].is_captured or is_last else torch.Stream(self.device)
         for end in ends:
             end.wait(stream)
         return _current(stream)

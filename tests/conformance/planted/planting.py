@@ -1,5 +1,6 @@
 """A fault is a wrapper round one method of the backend that torch calls, or of the work that it returns."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -29,9 +30,9 @@ def plant(method, verdict, case, says="", world_size=2, on=EngineBackend):
     def register(wrapper):
         class Planted(Shm):
             name = wrapper.__name__
-            compiled_sources = None  # the fault is in Python
 
             def bind(self, local_rank):
+                os.environ["ACCEL_PLUGINS_COMPILED"] = "0"  # the fault is in Python
                 correct = getattr(on, method)
 
                 def faulty(self, *arguments, **keywords):
