@@ -30,12 +30,14 @@ if TYPE_CHECKING:
     from accel_plugins.detection.start import init_process_group
     from accel_plugins.engine.execution.arithmetic import reduce_into
     from accel_plugins.loading.compiler import build_extension, compiled_library
+    from accel_plugins.wrap.plugin import WrapPlugin
 
 # Loaded on first use: every `import torch` runs this module.
 _LAZY_EXPORTS = {
     "CclCommunicator": "accel_plugins.ccl.communicator",
     "CclPlugin": "accel_plugins.ccl.plugin",
     "CclTable": "accel_plugins.ccl.table",
+    "WrapPlugin": "accel_plugins.wrap.plugin",
     "build_extension": "accel_plugins.loading.compiler",
     "compiled_library": "accel_plugins.loading.compiler",
     "Case": "accel_plugins.conformance.case",
@@ -80,6 +82,7 @@ __all__ = [
     "Setting",
     "SetupError",
     "Support",
+    "WrapPlugin",
     "build_extension",
     "compiled_library",
     "conformance_tests",

@@ -74,7 +74,8 @@ class BasePlugin:
     takes_device_id: bool = True
     #: Environment variables that affect the backend. Reports record them.
     environment: Sequence[str] = ()
-    #: Variables that let several ranks use one device. ``--share-devices`` sets them.
+    #: Variables that let several ranks use one device. ``--share-devices`` sets them, and fills in
+    #: ``{rank}``.
     sharing_environment: Mapping[str, str] = {}
     #: What the declaration has been checked against, for the support matrix.
     evidence: Evidence = "source"
@@ -176,6 +177,6 @@ def bind_device(device_type: str, index: int) -> torch.device:
         )
     if is_guessing.get() and (defer := getattr(torch._C, "_accelerator_maybeExchangeDevice", None)):
         defer(index)
-    elif count > 1 or hasattr(module, "set_device"):  # the module of torch's Python hook has one device
+    elif hasattr(module, "set_device"):  # without it, only each tensor says where it is
         module.set_device(index)
     return torch.device(device_type, index)

@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,6 +17,7 @@ from accel_plugins.api.plugin import NativePlugin
 from accel_plugins.bench.calls import TimedCall
 from accel_plugins.bench.plan import Cell, Repeats
 from accel_plugins.launch.target import backend_plugin
+from accel_plugins.support import synchronizing
 
 if TYPE_CHECKING:
     from accel_plugins.launch import Rank
@@ -87,5 +89,4 @@ def time_calls(
 
 
 def synchronizer(device: torch.device) -> Callable[[], object]:
-    # A device without streams has finished when the call returns.
-    return getattr(getattr(torch, device.type, None), "synchronize", lambda: None)
+    return partial(synchronizing.synchronize, device)

@@ -24,6 +24,7 @@ from accel_plugins.engine.group.group import Group
 from accel_plugins.loading import compiler
 
 _SHRINK_ABORT = 1
+_NO_COMPILER = "use torch 2.14 or later, which needs no compiler"
 _SUSPENDED = "the group is suspended. Call resume() on all its ranks first."
 # torch can drop the Python half of a Backend that it still uses, as it does under TORCH_DISTRIBUTED_DEBUG.
 _alive: dict[EngineBackend, Any] = {}
@@ -255,8 +256,14 @@ def wrap(target: Any) -> Any:
 @functools.cache
 def cpp_bridge() -> ModuleType:
     """Load the bridge for torch 2.8 to 2.13, compiling it on first use. The compiled path has it too."""
-    alternative = "use torch 2.14 or later, which needs no compiler"
-    return compiler.load_module(compiler.COMPILED_PATH.optional() or compiler.CPP_BRIDGE.make(alternative))
+    return compiler.load_module(compiler.COMPILED_PATH.optional() or compiler.CPP_BRIDGE.make(_NO_COMPILER))
+
+
+def require_bridge() -> None:
+    """Raise what making a group would, if the bridge is not built and can't be. It builds nothing."""
+    builds = compiler.CPP_BRIDGE, *[compiler.COMPILED_PATH] * (compiler.compiled_path_setting() is not False)
+    if bridge_name() == "C++" and all(each.problem(each.library) for each in builds):
+        compiler.CPP_BRIDGE.find_compiler(_NO_COMPILER)
 
 
 def unwrap(process_group: ProcessGroup, device: torch.device) -> EngineBackend | None:

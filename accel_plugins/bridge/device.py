@@ -9,8 +9,8 @@ from torch.distributed import ProcessGroup
 from accel_plugins.api.errors import SetupError
 from accel_plugins.api.plugin import BasePlugin, Plugin, Probe
 from accel_plugins.bridge.backend import engine_backend
-from accel_plugins.engine.transport.devices import is_accelerator
 from accel_plugins.support.placement import local_rank_in_job
+from accel_plugins.support.synchronizing import is_accelerator
 
 
 def require_usable(plugin: BasePlugin) -> Probe:

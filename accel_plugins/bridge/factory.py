@@ -43,6 +43,9 @@ def prepare_bridge(plugin: Plugin) -> None:
     note_self_recording(plugin.name)
     patches.apply("reconfiguring:let_rank_and_size_change")
     patches.apply("timeouts:reach_our_backends")
+    slot = torch._C._get_privateuse1_backend_name()
+    if hasattr(torch, slot) and (plugin.any_device or plugin.device_type == slot):
+        patches.apply("device_module:supply_streams")
     with contextlib.suppress(SetupError):  # torch then says that the backend can't shrink
         patches.apply("shrinking:keep_devices_and_ranks")
 

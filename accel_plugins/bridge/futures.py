@@ -16,8 +16,9 @@ from accel_plugins.engine.execution import callbacks
 from accel_plugins.engine.execution.callbacks import Callback, Callbacks
 from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.supervision.health import Health, log, unraised
-from accel_plugins.engine.transport.devices import has_streams, make_current
+from accel_plugins.engine.transport.devices import make_current
 from accel_plugins.support import torch_internals
+from accel_plugins.support.synchronizing import has_streams
 
 _backward_id = torch_internals.find("_C._current_graph_task_id")
 _at_end_of_backward = torch_internals.find("autograd.Variable._execution_engine.queue_callback")

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import sys
+import traceback
 from collections import UserList
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -36,6 +37,20 @@ class _PresentDevices(UserList[str]):
         slot = torch._C._get_privateuse1_backend_name()
         named = dict.fromkeys(slot if each == "privateuseone" else each for each in self._candidates)
         return [each for each in named if each == "cpu" or _is_present(each)]
+
+
+class _BackendList(list[str]):
+    """torch's list of names. To a vendor's package, one that is only held for it looks free."""
+
+    def __contains__(self, name: object) -> bool:
+        if isinstance(name, str) and _is_placeholder(name):
+            packages = {package for plugin in registry.named(name) for package in plugin.requires}
+            callers = (
+                frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1))
+            )
+            outside_torch = next((each for each in callers if each.partition(".")[0] != "torch"), "")
+            return outside_torch.partition(".")[0] not in packages
+        return super().__contains__(name)
 
 
 def _is_present(device_type: str) -> bool:
@@ -71,6 +86,7 @@ def announce(name: str, prepare: Callable[[NativePlugin], None]) -> None:
     if len(installed) == 1 and isinstance(installed[0], NativePlugin) and not is_taken(name):
         _placeholders[name] = functools.partial(_create_native_backend, installed[0], prepare)
         _register(name, _placeholders[name], [installed[0].device_type])
+        Backend.backend_list = _BackendList(Backend.backend_list)
     if any(isinstance(usable, NativePlugin) for usable in installed) and _is_custom(name):
         default_backend.repaired.add(name)
         patches.apply("default_backend:set_for_vendors")
@@ -112,7 +128,7 @@ def name_released(name: str) -> Iterator[None]:
         return
     devices = torch_devices(name)
     del Backend._plugins[name.upper()]
-    Backend.backend_list.remove(name)
+    Backend.backend_list[:] = [each for each in Backend.backend_list if each != name]
     delattr(Backend, name.upper())
     try:
         yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -17,6 +18,7 @@ from accel_plugins.bridge import patches
 from accel_plugins.bridge.backend import EngineBackend
 from accel_plugins.bridge.device import require_usable
 from accel_plugins.bridge.factory import prepare_bridge
+from accel_plugins.bridge.native import make_native
 from accel_plugins.bridge.patches.standalone import DESCRIPTION
 from accel_plugins.engine.dispatch.channel import GRACE_SECONDS
 from accel_plugins.engine.group import rendezvous
@@ -53,24 +55,24 @@ def create_group(
     except (RuntimeError, TypeError) as error:
         raise SetupError(f"device is {device!r}, which is no device: {error}") from None
     plugin = registry.find(backend, wanted.type if wanted else None)
-    if not (isinstance(plugin, Plugin) or plugin.name in _TORCHS_OWN):
+    if not (isinstance(plugin, Plugin) or plugin.name in ("gloo", "nccl")):
         raise SetupError(
             f"create_group serves backends built with the SDK, gloo and nccl, but not {backend!r}."
         )
     require_usable(plugin)
     own = torch.device(plugin.device_type)
     if own.type != "cpu":
-        own = torch.device(own.type, torch.get_device_module(own).current_device())
+        own = torch.device(own.type, getattr(torch.get_device_module(own), "current_device", int)())
         own = wanted if wanted and wanted.index is not None else own
     patches.apply("standalone:answer_for_groups")
     prefix = f"accel_plugins/{plugin.name}"
     # The group keeps the caller's own object alive, since that may be the store's server.
     ranks, group = tuple(range(size)), ProcessGroup(PrefixStore(prefix, store), rank, size)
     store = PrefixStore(prefix, own_connection(store))  # ranks may be threads
+    place: dict[str, Any] = {"rank": rank, "size": size, "global_ranks": ranks, "device": own}
+    info = GroupInfo(store=store, name="", timeout=timeout, channel="collectives", **place)
     if isinstance(plugin, Plugin):
         prepare_bridge(plugin)
-        place = {"rank": rank, "size": size, "global_ranks": ranks, "device": own}
-        info = GroupInfo(store=store, name="", timeout=timeout, channel="collectives", **place)  # type: ignore[arg-type]
         engine = Group(plugin, info, size)
         name, kind = engine.info.name, ProcessGroup.BackendType.CUSTOM
         made = EngineBackend([engine], patience=GRACE_SECONDS).for_torch()
@@ -79,7 +81,7 @@ def create_group(
             store, rank, ranks, timeout.total_seconds(), f"{backend} group, rank {rank}"
         )
         name, kind = token[:8], dist.Backend.backend_type_map[plugin.name]
-        made = _TORCHS_OWN[plugin.name](fresh, rank, size, timeout)
+        made = make_native(plugin.name, replace(info, store=fresh, name=name), group)
     if own.index is not None:
         group.bound_device_id = own
     group._set_default_backend(kind)
@@ -97,12 +99,3 @@ def _check_arguments(store: object, rank: object, size: object, timeout: object)
         raise SetupError(f"there is no rank {rank!r} in a group of size {size!r}. Ranks count from 0.")
     if not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
         raise SetupError(f"timeout is {timeout!r}. Pass a positive datetime.timedelta.")
-
-
-def _nccl(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    return dist.ProcessGroupNCCL(store, rank, size, options)
-
-
-_TORCHS_OWN = {"gloo": lambda *arguments: dist.ProcessGroupGloo(*arguments), "nccl": _nccl}

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from accel_plugins.api.errors import SetupError
 from accel_plugins.conformance.results import CaseResult, Run
-from accel_plugins.conformance.selection import select
 from accel_plugins.launch import Target
+from accel_plugins.support.selection import select
 
 _NAMED_LOSSES = 10
 

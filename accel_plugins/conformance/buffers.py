@@ -53,6 +53,11 @@ class Buffer:
         self._memory = image.to(device)
         self.tensor = self._view(self._memory)
 
+    def refill(self, other: Buffer) -> None:
+        """Take the contents of a buffer of the same shape and layout, and what that must hold."""
+        self._memory.copy_(other._memory)
+        self.expected = other.expected
+
     def problem(self) -> tuple[str, str] | None:
         """Return the cause and the description of what is wrong, if anything is."""
         image = self._memory.cpu()

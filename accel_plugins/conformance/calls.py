@@ -34,12 +34,14 @@ ONE_PART_PER_RANK = tuple(
     op for op in OPS if op not in ("broadcast", "all_reduce", "reduce", *POINT_TO_POINT)
 )
 #: Forms in which the parts differ in size.
-UNEVEN = ("uneven", "zero_splits", "silent_rank")
+UNEVEN = ("uneven", "zero_splits", "silent_rank", "random_splits")
 
 _DECLARED_FORM = {
     ("all_gather_into_tensor", "stacked"): "stacked_all_gather",
     ("reduce_scatter_tensor", "stacked"): "stacked_reduce_scatter",
     ("all_gather", "uneven"): "uneven_all_gather",
+    ("all_gather", "random_splits"): "uneven_all_gather",
+    ("reduce_scatter", "random_splits"): "uneven_reduce_scatter",
     ("all_gather", "coalesced"): "coalesced_list_all_gather",
     ("reduce_scatter", "uneven"): "uneven_reduce_scatter",
     ("gather", "single"): "gather_into_tensor",
@@ -66,6 +68,7 @@ class CallSpec:
     :param form: A way to call the operation, which its function in ``operations`` knows.
     :param in_place: The input and the output overlap. The form ``in_place`` is short for this.
     :param data: Data from ``rounding``, in place of the exact data.
+    :param entries: A coalesced call or ``many_messages`` has so many, of different sizes, in place of a few.
     """
 
     op: str
@@ -77,7 +80,9 @@ class CallSpec:
     form: str = ""
     asynchronous: bool = False
     in_place: bool = False
-    data: Literal["", "inexact", "unbiased"] = ""
+    data: Literal["", "inexact", "unbiased", "wraps"] = ""
+    entries: int = 0
+    mixes_dtypes: bool = False
 
     def __post_init__(self) -> None:
         if self.form == "in_place":
@@ -104,6 +109,8 @@ class CallSpec:
             "in_place" if self.in_place else "",
             "async" if self.asynchronous else "",
             self.data,
+            f"entries{self.entries}" if self.entries else "",
+            "mixed_dtypes" if self.mixes_dtypes else "",
         )
         return "-".join(filter(None, words))
 
@@ -115,6 +122,7 @@ class CallSpec:
             "list_all_to_all" if self.op == "all_to_all" else None,
             "strided" if self.layout not in ("dense", "offset") else None,
             "coalesced" if self.form.startswith(("coalesced", "manager")) else None,
+            "mixed_dtypes" if self.mixes_dtypes and self.op not in POINT_TO_POINT else None,
         )
         has_splits = self.op == "all_to_all_single" and (uneven or self.form == "equal_splits")
         return Needs(

@@ -14,6 +14,7 @@ from accel_plugins.conformance.buffers import first_difference
 from accel_plugins.conformance.outcome import Outcome, Verdict
 from accel_plugins.conformance.setting import Setting
 from accel_plugins.launch import Rank
+from accel_plugins.support.synchronizing import synchronize
 
 #: How long a late rank keeps the others waiting.
 LATE_SECONDS = 0.03
@@ -117,5 +118,4 @@ class Context:
 
     def synchronize(self) -> None:
         """Wait for everything that is queued on this rank's device."""
-        if self.setting.has_streams:
-            torch.get_device_module(self.device.type).synchronize()
+        synchronize(self.device)

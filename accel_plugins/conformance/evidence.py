@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from accel_plugins.conformance.results import CaseResult, Run
 
 #: The shares of the cases beyond which a report says loudly that they were left out.
 _MOST_SKIPPED, _MOST_REFUSED = 0.2, 0.5
+_ALONE = "One rank moves no data between ranks, so this run is no pass for the backend."
 
 
 def summary(run: Run) -> str:
     """Return the sentence with which every report starts."""
-    wanted = [case for case in run.cases if case.substantial]
+    if run.world_size == 1:
+        return _ALONE
+    wanted = [case for case in run.cases if case.substantial and case.verdict != "skipped"]
     shown = [case for case in wanted if case.verdict == "pass"]
     if not wanted:
-        return "Exercised: none of the selected cases is about moving data between ranks."
-    operations = " of ".join(str(len({case.op for case in cases})) for cases in (shown, wanted))
-    dtypes = " of ".join(str(len(_dtypes(cases))) for cases in (shown, wanted))
-    return (
-        f"Exercised: {len(shown):,} of the {len(wanted):,} cases that move data passed "
-        f"({100 * len(shown) // len(wanted)}%), in {operations} operations and {dtypes} dtypes."
+        return "Exercised: none of the cases that ran is about moving data between ranks."
+    counts = [[len({case.op for case in cases}), len(_dtypes(cases))] for cases in (shown, wanted)]
+    scope = " and ".join(
+        f"{f'{some} of ' * (some < most)}{most} {noun}{'s' * (most > 1)}"
+        for noun, some, most in zip(("operation", "dtype"), *counts, strict=True)
+        if most
     )
+    share = "all" if len(shown) == len(wanted) else f"{len(shown):,} of the"
+    return f"Exercised: {share} {len(wanted):,} cases that move data and can run here passed, in {scope}."
 
 
 def gaps(run: Run) -> Iterator[str]:
@@ -30,16 +36,22 @@ def gaps(run: Run) -> Iterator[str]:
         ("skipped", "skipped", _MOST_SKIPPED),
         ("unsupported", "refused", _MOST_REFUSED),
     ):
-        if run.counts[verdict] > limit * len(run.cases):
-            example = max((group for group in run.by_cause(verdict)), key=len, default=None)
-            reason = f" The commonest reason: {example[0].cause}" if example else ""
-            yield f"{run.counts[verdict]:,} of {len(run.cases):,} cases were {word}.{reason}"
+        # A case for another number of ranks says nothing of the backend.
+        groups = [
+            group for group in run.by_cause(verdict) if not re.fullmatch(r"it needs .*ranks", group[0].cause)
+        ]
+        if (count := sum(map(len, groups))) > limit * len(run.cases):
+            reason = f" The commonest reason: {groups[0][0].summary}"
+            yield f"{count:,} of {len(run.cases):,} cases were {word}.{reason}"
 
 
 def missing_evidence(run: Run) -> Iterator[str]:
     """Fail a run in which nothing of substance passed. If only barriers, say, were selected, those count."""
     if run.failed or all(case.verdict == "skipped" for case in run.cases):
         return  # it is no success anyway
+    if run.world_size == 1:
+        yield f"{_ALONE} Use --world-size 2, with --share-devices if there is one device."
+        return
     wanted = [case for case in run.cases if case.substantial and case.level != "faults"] or run.cases
     if not any(case.verdict == "pass" for case in wanted):
         yield f"Nothing of substance passed: all {len(wanted):,} such cases were refused, skipped or known."

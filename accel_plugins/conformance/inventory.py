@@ -2,38 +2,28 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 import platform
 import socket
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.version import InvalidVersion, Version
 
-from accel_plugins.api.capabilities import DTYPES, RARE_DTYPES, KnownFault
-from accel_plugins.api.errors import PluginError, SetupError
-from accel_plugins.api.plugin import BasePlugin, Plugin
+from accel_plugins.api.capabilities import DTYPES, RARE_DTYPES
+from accel_plugins.api.plugin import Plugin
 from accel_plugins.conformance.buffers import Buffer
 from accel_plugins.conformance.plan import BackendFacts, RankFacts
-from accel_plugins.conformance.selection import select
 from accel_plugins.launch import Rank
 from accel_plugins.launch.target import device_plugin
+from accel_plugins.loading.known_faults import applies, installed_versions
 from accel_plugins.support.exact_data import pattern
 
 
 def describe(rank: Rank) -> tuple[RankFacts, BackendFacts]:
     plugin = rank.plugin
     plugins = [each for each in (device_plugin(rank.device.type, plugin), plugin) if each is not None]
-    versions = {
-        "torch": str(torch.__version__),
-        "python": platform.python_version(),
-        "accel-plugins": importlib.metadata.version("accel-plugins"),
-        **{name: str(version) for each in plugins for name, version in each.versions().items()},
-    }
+    versions = installed_versions(plugins)
     facts = RankFacts(
         rank=rank.rank,
         host=socket.gethostname(),
@@ -47,7 +37,8 @@ def describe(rank: Rank) -> tuple[RankFacts, BackendFacts]:
     # Making a tensor of a dtype that the device is known to lack may abort the process.
     limits = [each.capabilities.device_stores for each in plugins]
     dtypes = [name for name in DTYPES + RARE_DTYPES if all(held is None or name in held for held in limits)]
-    faults = [f for f in plugin.capabilities.known_faults if _applies(f, plugin, versions)] if plugin else []
+    known = plugin.capabilities.known_faults if plugin else ()
+    faults = [each for each in known if applies(each, rank.target.backend, versions)]
     return facts, BackendFacts(
         kind="no plugin" if plugin is None else "SDK" if isinstance(plugin, Plugin) else "native",
         evidence=plugin.evidence if plugin else None,
@@ -74,32 +65,8 @@ def supports_coalescing(group: Any, device: torch.device) -> bool:
         return False
 
 
-def has_streams(device: torch.device) -> bool:
-    if device.type == "cpu":
-        return False
-    try:
-        return torch.Stream(device).stream_id != torch.accelerator.current_stream(device).stream_id
-    except Exception:
-        return False
-
-
 def _device_name(device: torch.device) -> str:
     if device.type == "cpu":
         return platform.machine()
     get_name = getattr(torch.get_device_module(device.type), "get_device_name", None)
     return get_name(device.index) if get_name else device.type
-
-
-def _applies(fault: KnownFault, plugin: BasePlugin, versions: Mapping[str, str]) -> bool:
-    try:
-        if not select(fault.cases, ()) and not fault.cases.strip():
-            raise SetupError("`cases` is empty.")
-        return all(
-            SpecifierSet(wanted).contains(Version(versions[name]).base_version)
-            for name, wanted in fault.versions.items()
-        )
-    except KeyError as error:
-        problem = f"it names the version of {error}, but only these are known: {', '.join(versions)}."
-    except (InvalidSpecifier, InvalidVersion, SetupError) as error:
-        problem = str(error)
-    raise PluginError(plugin.name, f"the known fault {fault.summary!r} can't be read: {problem}")

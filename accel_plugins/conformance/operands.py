@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -16,6 +18,7 @@ from accel_plugins.conformance.context import Context
 from accel_plugins.support.exact_data import PREMUL_FACTOR, Pattern, pattern, window
 
 _PART_STEP = 1237
+_OTHER_DTYPES = ("bfloat16", "int64", "uint8")
 # In "mixed" no rank is contiguous, so that a backend which demands that refuses on all of them.
 _LAYOUTS_BY_PARITY = {"mixed": ["rotated", "transposed"], "half_strided": ["dense", "strided"]}
 
@@ -31,6 +34,8 @@ def _pattern_for(call: CallSpec, ranks: int) -> Pattern:
         return rounding.inexact(call.dtype, call.reduce_op, ranks)
     if call.data == "unbiased":
         return rounding.two_terms(call.dtype, ranks)
+    if call.data == "wraps":
+        return rounding.wrapping(call.dtype, call.reduce_op, ranks)
     return pattern(call.dtype, call.reduction, ranks)
 
 
@@ -63,6 +68,7 @@ class Operands:
         self._advice: dict[Buffer, str] = {}
         self._data = data or _pattern_for(call, self.size)
         self._requires_grad = requires_grad
+        self._step = step
         self._start = context.seed + 101 * step
         self._layout = cast(Layout, _LAYOUTS_BY_PARITY.get(call.layout, [call.layout] * 2)[self.rank % 2])
         context.keep.append(self.buffers)
@@ -86,6 +92,9 @@ class Operands:
             return (shape[0] + 2 * sender + 3 * receiver % 5, *shape[1:])
         if form == "zero_splits":
             return (shape[0] * ((sender + 2 * receiver) % 3), *shape[1:])
+        if form == "random_splits":
+            chooser = random.Random(f"{self.context.seed} {self.call.shape} {sender} {receiver}")
+            return (chooser.choice([0, 0, 1, chooser.randint(0, 2 * shape[0])]), *shape[1:])
         if form == "silent_rank" and self.size - 1 in (sender, receiver):
             return (0, *shape[1:])
         return shape
@@ -114,6 +123,28 @@ class Operands:
         if advice:
             self._advice[buffer] = advice
         return buffer.tensor
+
+    def entry(self, number: int) -> Operands:
+        """Return the operands of one entry of a long call. Its tensors are among these."""
+        call, setting = self.call, self.context.setting
+        plain = varied = replace(call, form="", entries=0, mixes_dtypes=False)
+        if call.entries and call.shape:
+            varied = replace(
+                varied, shape=(call.shape[0] * (1 + number * 5 % 3) + number % 4, *call.shape[1:])
+            )
+        if call.mixes_dtypes:
+            varied = replace(varied, dtype=(call.dtype, *_OTHER_DTYPES)[number % (1 + len(_OTHER_DTYPES))])
+        is_fit = varied.dtype in setting.dtypes and (
+            setting.capabilities is None or setting.declares(varied.needs, self.context.ranks)
+        )
+        entry = Operands(self.context, varied if is_fit else plain, self._step + 7 * number, api=self.dist)
+        entry.buffers = self.buffers
+        return entry
+
+    def refill(self, source: Operands) -> None:
+        """Give these tensors, where they are, the data of another step of the same call."""
+        for buffer, other in zip(self.buffers, source.buffers, strict=True):
+            buffer.refill(other)
 
     def is_advisory(self, buffer: Buffer) -> bool:
         """Say whether a wrong value in this tensor would be only advice to this backend."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -75,6 +74,10 @@ def broadcast(o: Operands) -> Start:
 
 
 def all_reduce(o: Operands) -> Start:
+    if o.call.entries:
+        entries = enumerate(map(o.entry, range(o.call.entries)))
+        tensors = [each.in_place(f"tensors[{i}]", each.part(o.rank), each.reduced()) for i, each in entries]
+        return partial(o.dist.all_reduce_coalesced, tensors, o.reduce_op, o.group)
     if o.call.form == "coalesced":
         shapes = enumerate([o.call.shape, (2, *o.call.shape), o.call.shape])
         tensors = [o.in_place(f"tensors[{i}]", o.part(o.rank, i, s), o.reduced(i, s)) for i, s in shapes]
@@ -205,7 +208,7 @@ def batch_isend_irecv(o: Operands) -> Start:
         "all_pairs": (others, others),
         "self_send": ([o.rank], [o.rank]),
         "self_and_others": (list(o.peers), list(o.peers)),
-        "many_messages": ([after] * 9, [before] * 9),
+        "many_messages": ([after] * (o.call.entries or 9), [before] * (o.call.entries or 9)),
     }.get(form, ([after], [before]))
     sends = [_sending(o, peer, targets[:i].count(peer)) for i, peer in enumerate(targets)]
     receives = [_receiving(o, peer, sources[:i].count(peer)) for i, peer in enumerate(sources)]
@@ -228,10 +231,8 @@ def batch_isend_irecv(o: Operands) -> Start:
 
 
 def _in_manager(o: Operands) -> Start:
-    """Three calls under ``_coalescing_manager``, which is what torch's own libraries use."""
-    steps = [Operands(o.context, replace(o.call, form=""), step, api=o.dist) for step in range(3)]
-    calls = [_OPERATIONS[o.call.op](step) for step in steps]
-    o.buffers += [buffer for step in steps for buffer in step.buffers]
+    """Calls under ``_coalescing_manager``, which is what torch's own libraries use."""
+    calls = [_OPERATIONS[o.call.op](o.entry(number)) for number in range(o.call.entries or 3)]
     device = o.context.device if o.call.form == "manager_on_device" else None
 
     def begin(async_op: bool) -> Any:
@@ -259,11 +260,13 @@ def _exchanged_parts(o: Operands) -> tuple[list[Any], list[Any]]:
 
 
 def _sending(o: Operands, peer: int, number: int = 0) -> tuple[str, Any, int]:
+    o = o.entry(number) if o.call.entries else o
     tensor = o.input(f"message {number} to {peer}", o.part(o.rank, peer + number * o.size))
     return "isend", tensor, o.context.ranks[peer]
 
 
 def _receiving(o: Operands, peer: int, number: int = 0) -> tuple[str, Any, int]:
+    o = o.entry(number) if o.call.entries else o
     tensor = o.output(f"message {number} from {peer}", o.part(peer, o.rank + number * o.size))
     return "irecv", tensor, o.context.ranks[peer]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Verdict = Literal["pass", "wrong", "error", "hang", "crash", "unsupported", "known", "skipped"]
+Verdict = Literal["pass", "wrong", "error", "hang", "crash", "unsupported", "known", "device", "skipped"]
 FAILURES = ("wrong", "error", "hang", "crash")
 #: The cause of a fault case in which the backend did all that is asked. Its message says what that was.
 SOUND = "it behaved well"

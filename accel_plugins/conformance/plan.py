@@ -68,6 +68,7 @@ class Listed:
     declared: bool
     call: CallSpec | None = None
     is_driven: bool = False
+    route: str = ""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from accel_plugins.api.errors import SetupError
-from accel_plugins.conformance import selection
 from accel_plugins.conformance.case import levels_named
 from accel_plugins.conformance.evidence import missing_evidence
 from accel_plugins.conformance.outcome import FAILURES
@@ -17,6 +16,7 @@ from accel_plugins.conformance.results import CaseResult, Run
 from accel_plugins.conformance.runner import review_known_faults
 from accel_plugins.conformance.session import DEFAULT_TIMEOUT, Session
 from accel_plugins.launch import Ranks, resolve_target
+from accel_plugins.support import selection
 
 
 def conformance_tests(
@@ -34,7 +34,7 @@ def conformance_tests(
     """Return a pytest test with one parameter for each case. Assign it to a name that starts with ``test``.
 
     The arguments are the options of ``accel-plugins test``; ``select`` is its ``-k``. A case that is
-    ``unsupported`` is skipped, and a ``known`` one is an expected failure.
+    ``unsupported`` is skipped, and one that is ``known`` or the ``device``'s is an expected failure.
 
     :raises SetupError: If pytest is missing, the backend can't be used here, or no case is selected.
     """
@@ -75,10 +75,10 @@ def conformance_tests(
         if result.verdict in FAILURES:
             lines = (f"{result.verdict}: {result.message}", result.detail, f"Rerun: {result.rerun}")
             pytest.fail("\n".join(filter(None, lines)), pytrace=False)
-        elif result.verdict == "known":
+        elif result.verdict in ("known", "device"):
             pytest.xfail(result.cause)
         elif result.verdict != "pass":
-            pytest.skip(f"{result.verdict}: {result.cause}")
+            pytest.skip(f"{result.verdict}: {result.summary}")
         elif result.message:
             request.node.user_properties.append(("advice", result.message))
 

@@ -9,6 +9,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -18,17 +19,22 @@ from accel_plugins.api.plugin import Plugin
 from accel_plugins.conformance import catalogue
 from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.case import Case
+from accel_plugins.conformance.cases.collectives.drawing import draw_program, is_allowed
 from accel_plugins.conformance.context import Context, Skipped
-from accel_plugins.conformance.inventory import has_streams
 from accel_plugins.conformance.operations import case_for, plain_call
 from accel_plugins.conformance.outcome import Outcome
 from accel_plugins.conformance.plan import Listed, RankOutcome, SuitePlan
+from accel_plugins.conformance.playing import Player
+from accel_plugins.conformance.program import Program, Step
 from accel_plugins.conformance.script import write_script
 from accel_plugins.conformance.setting import Setting
+from accel_plugins.detection.routes import way_of
 from accel_plugins.launch import Rank
 from accel_plugins.launch.target import device_plugin
+from accel_plugins.support.synchronizing import has_streams
 
 _SEVERITY = ("wrong", "error", "skipped", "pass")
+_PROGRAM, _EXPLORED_BYTES = Case(op="program"), 8 << 20
 
 
 def list_cases(rank: Rank, plan: SuitePlan) -> list[Listed]:
@@ -44,9 +50,30 @@ def list_cases(rank: Rank, plan: SuitePlan) -> list[Listed]:
             # The user's case replaces one of the same id. Of the suite's own, that of the first level stays.
             if case_id not in listed or module in plan.modules or listed[case_id].level == level:
                 declared = setting.declares(case.needs, case.ranks)
+                call = plain_call(case)
                 bare = replace(case, run=None, drive=None)
-                listed[case_id] = Listed(bare, level, module, declared, plain_call(case), bool(case.drive))
+                listed[case_id] = Listed(
+                    bare,
+                    level,
+                    module,
+                    declared,
+                    call,
+                    bool(case.drive),
+                    (call and _way(rank, call, case)) or "",
+                )
     return sorted(listed.values(), key=lambda item: (plan.levels.index(item.level), item.is_driven))
+
+
+def _way(rank: Rank, call: CallSpec, case: Case) -> str:
+    """Say how a plain call of this dtype and reduce op goes, at a middling size."""
+    needs, is_typical = case.needs, call.shape == (512,) and not (case.ranks or case.skip)
+    if not (
+        is_typical and isinstance(rank.plugin, Plugin) and rank.world_size > 1 and not rank.target.islands
+    ):
+        return ""
+    return way_of(
+        rank.plugin, rank.device.type, rank.world_size, needs.op, call.dtype, call.reduce_op, call.nbytes
+    ).kind
 
 
 def find_drives(rank: Rank, plan: SuitePlan, modules: Mapping[str, str]) -> dict[str, Any]:
@@ -74,12 +101,27 @@ def run_call(
     return _run(rank, plan, case_for(call, ranks), serial)
 
 
-def script_for(
-    rank: Rank, plan: SuitePlan, call: CallSpec, ranks: tuple[int, ...] | None, heading: str, in_process: bool
-) -> str:
+def draw(rank: Rank, plan: SuitePlan, seed: int, is_over: bool) -> tuple[Program, bool]:
+    """Under a launcher the commands' clocks differ, so each goes by what rank 0's has said."""
+    return draw_program(seed, _setting(rank, plan), _EXPLORED_BYTES) if rank.rank == 0 else (), is_over
+
+
+def run_program(rank: Rank, plan: SuitePlan, program: Program, serial: int) -> RankOutcome:
+    if not all(is_allowed(step, _setting(rank, plan)) for step in program) or not program:
+        return RankOutcome(Outcome("skipped", "the backend declares too little for this program"))
+    return _run(rank, plan, replace(_PROGRAM, run=partial(Player().play, program=program)), serial)
+
+
+def script_for(rank: Rank, plan: SuitePlan, program: Program | Step, heading: str, in_process: bool) -> str:
+    """A single step gets the data that ``run_call`` gives it."""
     if rank.rank != 0:
         return ""
-    return write_script(_world(rank, plan, case_for(call, ranks).id, 0), call, ranks, heading, in_process)
+    case, steps = (
+        (case_for(program.call, program.ranks), (program,))
+        if isinstance(program, Step)
+        else (_PROGRAM, program)
+    )
+    return write_script(_world(rank, plan, case.id, 0), steps, heading, in_process)
 
 
 def good_call(
@@ -114,7 +156,7 @@ def _run(rank: Rank, plan: SuitePlan, case: Case, serial: int) -> RankOutcome:
         interruption = Outcome("skipped", str(reason), str(reason))
     except AssertionError as error:
         interruption = Outcome("wrong", str(error).strip() or "an assertion failed", *_explain(error))
-    except Exception as error:
+    except BaseException as error:  # torch's CheckpointException is no Exception
         interruption = Outcome("error", f"{type(error).__name__}: {error}".strip(), *_explain(error))
     findings = [*world.findings, *filter(None, [interruption]), Outcome("pass")]
     worst = min(findings, key=lambda finding: _SEVERITY.index(finding.verdict))
@@ -125,7 +167,7 @@ def _run(rank: Rank, plan: SuitePlan, case: Case, serial: int) -> RankOutcome:
     return RankOutcome(worst, interruption is not None, took_part=is_member and not stood_by)
 
 
-def _explain(error: Exception) -> tuple[str, str]:
+def _explain(error: BaseException) -> tuple[str, str]:
     """Return the cause, which is the message without its numbers, and the traceback."""
     first_line = str(error).strip().partition("\n")[0]
     cause = re.sub(r"\b\d+(, \d+)*\b", "N", re.sub(r"[\x00-\x1f]", " ", first_line))[:200]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -22,6 +23,8 @@ class CaseResult:
     :param dimensions: What describes the call, if the case is one plain call.
     :param substantial: A pass shows that data got from rank to rank.
     :param script: The file that reproduces this failure, or one like it.
+    :param route: On an SDK backend, for one case of each dtype and reduce op: ``native``, ``derived`` or
+        ``host``.
     """
 
     id: str
@@ -40,6 +43,13 @@ class CaseResult:
     dimensions: Mapping[str, str] = field(default_factory=dict)
     substantial: bool = True
     script: str = ""
+    route: str = ""
+
+    @property
+    def summary(self) -> str:
+        """Its own words for what its ``cause`` has in common with others, numbers included."""
+        is_raised = self.verdict in ("error", "unsupported") and re.search(r"\bN\b", self.cause)
+        return re.sub(r"^rank \d+: ", "", self.message).partition("\n")[0] if is_raised else self.cause
 
     @property
     def is_account(self) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from accel_plugins.support.exact_data import PERIOD, PREMUL_FACTOR, Pattern
+from accel_plugins.support.exact_data import PERIOD, PREMUL_FACTOR, Pattern, pattern
 
 #: Fewer elements can't tell a bias from chance.
 LEAST_FOR_BIAS = 1024
@@ -65,3 +65,10 @@ def bias(got: Tensor, nearest: Tensor) -> str | None:
         if abs(mean := units.mean().item()) > BIAS_LIMIT:
             return f"sums are rounded {directions[mean < 0]}, by {abs(mean):.2f} of the last place on average"
     return None
+
+
+@functools.lru_cache(maxsize=32)
+def wrapping(dtype_name: str, reduce_op: str, ranks: int) -> Pattern:
+    """Integers whose sums and products overflow. They wrap in torch, and so in any order."""
+    inputs = pattern(dtype_name, "bxor", ranks).inputs | int(reduce_op == "product")
+    return Pattern(inputs, functools.reduce(torch.mul if reduce_op == "product" else torch.add, inputs))

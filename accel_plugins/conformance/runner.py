@@ -11,18 +11,19 @@ from accel_plugins.api.errors import SetupError
 from accel_plugins.conformance.baseline import Baseline
 from accel_plugins.conformance.case import LEVELS
 from accel_plugins.conformance.evidence import missing_evidence
+from accel_plugins.conformance.exploring import explore
 from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.plan import RankFacts, SuitePlan
 from accel_plugins.conformance.results import CaseResult, FaultSighting, Run
-from accel_plugins.conformance.selection import require_some
 from accel_plugins.conformance.session import DEFAULT_TIMEOUT, Session
 from accel_plugins.conformance.shrinking import write_scripts
 from accel_plugins.conformance.verdicts import judge
 from accel_plugins.launch import RankFailure, Ranks
+from accel_plugins.support.selection import require_some
 
-INTERRUPTED = "interrupted by Ctrl-C"
-#: Told of each result, and of how many there will be.
-Progress = Callable[[CaseResult, int], None]
+INTERRUPTED = "interrupted by Ctrl-C or SIGTERM"
+#: Told of each result, and of how many there will be if that is known.
+Progress = Callable[[CaseResult, int | None], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,8 @@ class Request:
     expect_devices: int | None = None
     baseline: Baseline | None = None
     scripts: Path | None = None
+    #: Run random programs for so many seconds, in place of the cases.
+    explore: float | None = None
 
 
 def run_suite(ranks: Ranks, request: Request, progress: Progress | None = None) -> Run:
@@ -67,6 +70,15 @@ def _fill(run: Run, session: Session, request: Request, progress: Progress | Non
     run.supports_coalescing = session.backend.supports_coalescing
     run.notes += _differences(run.ranks)
     run.problems += _missing_devices(run, request.expect_devices)
+    if request.explore is not None:
+        for result in explore(session, request.explore, run.title, request.scripts or Path("found")):
+            run.cases.append(result)
+            if progress:
+                progress(result, None)
+            if request.exit_first and result.verdict in FAILURES:
+                break
+        run.problems += missing_evidence(run)
+        return
     selected = require_some(request.expression, session.cases)
     attempts: dict[str, list[CaseResult]] = {case_id: [] for case_id in selected}
     try:
@@ -103,7 +115,7 @@ def _worst(results: Sequence[CaseResult]) -> CaseResult:
     if len(results) == 1:
         return results[0]
     ran = [result for result in results if result.verdict != "skipped"] or list(results)
-    bad = [result for result in ran if result.verdict in (*FAILURES, "known")]
+    bad = [result for result in ran if result.verdict in (*FAILURES, "known", "device")]
     if not bad and len({result.verdict for result in ran}) > 1:
         bad = [replace(result, verdict="error") for result in ran if result.verdict == "unsupported"]
     if not bad:

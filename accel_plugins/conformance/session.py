@@ -9,15 +9,17 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from accel_plugins.conformance.blame import Blame
 from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.dimensions import describe
 from accel_plugins.conformance.outcome import FAILURES, Outcome
 from accel_plugins.conformance.plan import BackendFacts, Listed, RankFacts, SuitePlan
+from accel_plugins.conformance.program import Program, Step
 from accel_plugins.conformance.results import CaseResult
-from accel_plugins.conformance.selection import select
 from accel_plugins.conformance.verdicts import judge, refused_alike
 from accel_plugins.launch import RankFailure, Ranks, Reply, values
+from accel_plugins.support.selection import select
 
 DEFAULT_TIMEOUT = 30.0
 #: After this many hangs and crashes in one operation, the rest of its cases are skipped.
@@ -40,6 +42,7 @@ class Session:
         #: Whether this copy of the command is the one that writes files.
         self.reports = ranks.target.reports
         self._timeout = timeout
+        self._blame = Blame(ranks, timeout)
         self._serial = itertools.count()
         self._losses: Counter[str] = Counter()
         #: How each good call failed that fails on fresh ranks too.
@@ -82,6 +85,8 @@ class Session:
         outcome = self._outcome(listed)
         if self._ranks.lost and not self.lost_in:
             self.lost_in = case_id
+        if outcome.verdict in FAILURES and case.drive is None and not self._cannot_start:
+            outcome = self._blame.review(case_id, outcome, lambda: self._outcome(listed))
         faults = zip(self.backend.known_faults, self.fault_cases, strict=True)
         if outcome.verdict in FAILURES and (known := next((f for f, ids in faults if case_id in ids), None)):
             outcome = Outcome("known", f"{outcome.verdict}: {outcome.message}", known.summary)
@@ -96,27 +101,46 @@ class Session:
             seconds=round(time.perf_counter() - started, 5),
             message=outcome.message,
             cause=outcome.cause or outcome.message,
-            detail=outcome.detail if outcome.verdict in FAILURES else "",
-            rerun=self._rerun_command(listed) if outcome.verdict in (*FAILURES, "known") else "",
+            detail=outcome.detail if outcome.verdict in (*FAILURES, "device") else "",
+            rerun=self._rerun_command(listed) if outcome.verdict in (*FAILURES, "known", "device") else "",
             declared=listed.declared,
             needs=case.needs,
             ranks=case.ranks,
             dimensions=describe(listed.call, case.ranks, world_size) if listed.call else {},
             substantial=self._is_substantial(listed),
+            route=listed.route,
         )
 
     def try_call(self, call: CallSpec, ranks: tuple[int, ...] | None, declared: bool) -> Outcome:
         """Make and judge a call that need be no listed case."""
         return self._settle(self._on_ranks("run_call", call, ranks), Case(op=call.op, ranks=ranks), declared)
 
-    def script_for(self, call: CallSpec, ranks: tuple[int, ...] | None, heading: str) -> str:
-        """Return a script that makes the call, with the data that ``try_call`` gives it."""
-        arguments = (self.plan, call, ranks, heading, self._ranks.in_process)
+    @property
+    def has_lost_ranks(self) -> bool:
+        return self._ranks.lost
+
+    def draw(self, seed: int, is_over: bool) -> tuple[Program, bool]:
+        return values(
+            self._ranks.call(f"{_RANK_SIDE}:draw", self.plan, seed, is_over, timeout=_SETUP_SECONDS)
+        )[0]
+
+    def try_program(self, program: Program, afresh: bool = False) -> Outcome:
+        if afresh:
+            self._ranks.kill()
+        replies = self._on_ranks("run_program", program, patience=2)
+        # Without a plugin nothing is declared.
+        return self._settle(replies, Case(op="program"), declared=self.backend.kind != "no plugin")
+
+    def script_for(self, program: Program | Step, heading: str) -> str:
+        """Return a script with the data that ``try_program`` gives, or for one step ``try_call``."""
+        arguments = (self.plan, program, heading, self._ranks.in_process)
         return values(self._ranks.call(f"{_RANK_SIDE}:script_for", *arguments, timeout=_SETUP_SECONDS))[0]
 
     def _is_substantial(self, listed: Listed) -> bool:
         """Say whether a pass shows that data got from rank to rank. An empty call's doesn't."""
         case = listed.case
+        if len(self.rank_facts) == 1:
+            return False
         if listed.level == "frameworks" or listed.module in self.plan.modules:
             return True
         is_alone = case.ranks is not None and len(case.ranks) == 1
@@ -219,6 +243,12 @@ class Session:
         return all(reply.value is True for reply in replies)
 
     def _rerun_command(self, listed: Listed) -> str:
+        words = ["--cases", listed.module] * (listed.module in self.plan.modules)
+        words += ["--level", listed.level] * (listed.level != "collectives")
+        return self.command(*words, seed=self.plan.seed) + f" -k {shlex.quote(listed.case.id)}"
+
+    def command(self, *more: str, seed: int) -> str:
+        """Return the command line for this target, with these further words."""
         target, plan = self._ranks.target, self.plan
         words = ["accel-plugins", "test", "--backend", target.backend, "--device", target.device_type]
         if self._ranks.in_process:
@@ -228,8 +258,6 @@ class Session:
         words += ["--islands", ",".join(map(str, target.islands))] if target.islands else []
         words += ["--share-devices"] * target.share_devices + ["--huge"] * plan.huge
         words += [word for module in target.imports for word in ("--import", module)]
-        words += ["--cases", listed.module] * (listed.module in plan.modules)
-        words += ["--level", listed.level] * (listed.level != "collectives")
-        words += ["--seed", str(plan.seed)] * (plan.seed != 0)
+        words += [*more, *["--seed", str(seed)] * (seed != 0)]
         words += ["--timeout", f"{self._timeout:g}"] * (self._timeout != DEFAULT_TIMEOUT)
-        return shlex.join([*words, "-k", listed.case.id])
+        return shlex.join(words)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from accel_plugins.api.capabilities import Capabilities
+from accel_plugins.api.capabilities import FORMS, Capabilities
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Needs:
     """What a case uses, in the terms of ``Capabilities``. A backend that declares less may refuse it.
 
     :param op: A name from ``OPERATIONS``.
-    :param forms: Names from ``FORMS``.
+    :param forms: Names from ``FORMS``. Only an SDK backend promises any other.
     :param flags: Boolean members of ``Capabilities``, such as ``tags``.
     :param nbytes: The size of one rank's part.
     """
@@ -57,7 +57,7 @@ class Setting:
             return False
         if self.strict or needs.op is None:
             return True
-        if self.capabilities is None or any(form in self.capabilities.refuses for form in needs.forms):
+        if self.capabilities is None or set(needs.forms) - (set(FORMS) - set(self.capabilities.refuses)):
             return False
         ranks = ranks or tuple(range(self.world_size))
         sized = [

@@ -13,6 +13,7 @@ from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.grouping import failure_groups
 from accel_plugins.conformance.outcome import FAILURES, Outcome
+from accel_plugins.conformance.program import Program, Step
 from accel_plugins.conformance.results import CaseResult, Run
 from accel_plugins.conformance.session import Session
 
@@ -26,7 +27,7 @@ def write_scripts(run: Run, session: Session, folder: Path) -> None:
     """Write a script for each group of failures, known ones too, and name it in the group's results."""
     groups = [*failure_groups(run, *FAILURES), *failure_groups(run, "known")]
     scripts: dict[str, str] = {}
-    written: set[Path] = set()
+    written: set[str] = set()
     for group in groups:
         # The plainest is the least likely to have a second fault in it.
         example = min((case for case in group.cases if case.dimensions), key=_plainness, default=None)
@@ -40,18 +41,31 @@ def write_scripts(run: Run, session: Session, folder: Path) -> None:
             run.notes.append(f"{example.id} did not fail again, so it got no script.")
             continue
         case_id = Case(op=call.op, variant=call.variant, ranks=ranks).id
-        path = folder / (re.sub(r"\W+", "_", f"{run.backend} {run.device} {case_id}").strip("_") + ".py")
         heading = f"{case_id} on {run.title}, torch {run.torch}\n\n{outcome.verdict}: {outcome.message}"
-        if path not in written and (text := session.script_for(call, ranks, heading)) and session.reports:
-            try:
-                path.write_text(text, encoding="utf-8")
-            except OSError as error:
-                raise SetupError(f"{path} could not be written: {error.strerror}.") from error
-        written.add(path)
-        scripts.update({case.id: str(path) for case in group.cases})
+        written.add(
+            path := save_script(session, Step(call, ranks), folder, f"{run.title} {case_id}", heading)
+        )
+        scripts.update({case.id: path for case in group.cases})
     run.cases = [replace(case, script=scripts[case.id]) if case.id in scripts else case for case in run.cases]
     if written:
         run.notes.append(f"{len(written)} script(s) in {folder} reproduce the failures and known faults.")
+
+
+def save_script(session: Session, program: Program | Step, folder: Path, title: str, heading: str) -> str:
+    """Return the path of the script, which is named after the title."""
+    path = folder / (re.sub(r"\W+", "_", title.replace(" on ", " ", 1)).strip("_") + ".py")
+    if (text := session.script_for(program, heading)) and session.reports:
+        try:
+            folder.mkdir(exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise SetupError(f"{path} could not be written: {error.strerror}.") from error
+    return str(path)
+
+
+def fails_alike(result: Outcome, first: Outcome) -> bool:
+    """Another exception is another matter, such as the refusal of a simpler call."""
+    return result.verdict == first.verdict and (result.verdict != "error" or result.cause == first.cause)
 
 
 def _plainness(case: CaseResult) -> tuple[bool, int]:
@@ -63,14 +77,11 @@ def shrink(session: Session, attempt: Attempt, declared: bool) -> tuple[Attempt,
     outcome = session.try_call(*attempt, declared)
     tried = {attempt}
     for _ in range(_MOST_STEPS.get(outcome.verdict, 0)):
-        for simpler in _simpler(*attempt, len(session.rank_facts), session.plan.dtypes):
+        for simpler in simpler_calls(*attempt, len(session.rank_facts), session.plan.dtypes):
             if simpler not in tried:
                 tried.add(simpler)
                 result = session.try_call(*simpler, declared)
-                # Another exception is another matter, such as the refusal of the simpler call.
-                if result.verdict == outcome.verdict and (
-                    result.verdict != "error" or result.cause == outcome.cause
-                ):
+                if fails_alike(result, outcome):
                     attempt, outcome = simpler, result
                     break
         else:
@@ -78,7 +89,7 @@ def shrink(session: Session, attempt: Attempt, declared: bool) -> tuple[Attempt,
     return attempt, outcome
 
 
-def _simpler(
+def simpler_calls(
     call: CallSpec, ranks: tuple[int, ...] | None, world_size: int, dtypes: tuple[str, ...]
 ) -> Iterator[Attempt]:
     """Yield valid calls that are simpler in one way each."""
@@ -89,10 +100,14 @@ def _simpler(
         replace(call, asynchronous=False),
         replace(call, root=0),
         replace(call, in_place=False),
-        replace(call, form=""),
+        replace(call, form="", entries=0, mixes_dtypes=False),
+        replace(call, mixes_dtypes=False),
+        replace(call, entries=min(call.entries, 2)),
+        replace(call, entries=call.entries * 3 // 4),
+        replace(call, data="" if call.data == "wraps" else call.data),
         replace(call, layout="dense"),
     ]
-    if "float32" in dtypes and call.reduce_op not in ("band", "bor", "bxor"):
+    if "float32" in dtypes and call.reduce_op not in ("band", "bor", "bxor") and call.data != "wraps":
         calls.append(replace(call, dtype="float32"))
     calls.append(replace(call, reduce_op="sum"))
     calls += [

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from accel_plugins.cost.model import COALESCED_TENSORS
+from accel_plugins.support.synchronizing import synchronize
 
 if TYPE_CHECKING:
     from accel_plugins.launch import Rank
@@ -107,11 +108,10 @@ def _pass_round(outgoing: torch.Tensor, incoming: torch.Tensor, group: dist.Proc
 
 def _time(run: Callable[[], object], device: torch.device, calls: int) -> list[float]:
     """Time each of ``calls`` calls, after one that warms up."""
-    synchronize = getattr(getattr(torch, device.type, None), "synchronize", lambda: None)
     seconds = []
     for _ in range(1 + calls):
         started = time.perf_counter()
         run()
-        synchronize()
+        synchronize(device)
         seconds.append(time.perf_counter() - started)
     return seconds[1:]

@@ -432,14 +432,14 @@ class WorkQueue {
     return !is_stopped_;
   }
 
-  // Makes the job's stream current. The first time, it also puts the job behind all that must precede it on
-  // the device, and tells the Communicator its stream. Returns whether the queue still runs.
+  // Makes the job's stream and device current. The first time, it also puts the job behind all that must
+  // precede it on the device, and tells the Communicator its stream. Returns whether the queue still runs.
   bool prepare(const JobPtr& job, c10::OptionalStreamGuard& current) {
     if (job->is_withdrawn) return job->owner->call<void>("interrupt", job), false;
     const Program& program = *job->program;
     bool is_first = !std::exchange(job->is_prepared, true), has_streams = streams_ && !job->is_in_python;
     if (has_streams && is_first) streams_->begin(*job);
-    if (job->device_work && job->is_async) current.reset_stream(job->device_work->stream);
+    if (has_streams) current.reset_stream(job->device_work ? job->device_work->stream : streams_->current());
     if (!is_first) return true;
     if (job->device_work && !streams_->last()) job->owner->call<void>("follow_python");
     if (program.names_streams) {

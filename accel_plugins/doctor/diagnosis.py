@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -14,6 +15,7 @@ from packaging.version import Version
 from accel_plugins.api.errors import PluginError, SetupError
 from accel_plugins.api.plugin import BasePlugin, Plugin, Probe
 from accel_plugins.detection.probing import CallFailed, IsolatedCall, failed_probe, probe_here, probe_isolated
+from accel_plugins.doctor.device import find_gaps
 from accel_plugins.launch.target import import_modules
 from accel_plugins.loading import compiler
 from accel_plugins.loading.registry import blocked_names, registry
@@ -43,7 +45,7 @@ def diagnose(backend: str | None, device: str | None, imports: Sequence[str], ti
     import_error = None
     for autoload in (True, False):
         try:
-            report = IsolatedCall(functools.partial(survey, autoload), 3 * timeout + _IMPORT_SECONDS).result()
+            report = IsolatedCall(functools.partial(survey, autoload), 7 * timeout + _IMPORT_SECONDS).result()
         except CallFailed as failure:
             import_error = import_error or f"importing torch and its plugins {failure}"
             continue
@@ -90,7 +92,8 @@ def _survey(backend: str | None, device: str | None, imports: Sequence[str], tim
         except CallFailed as failure:
             probes[plugin], details = failed_probe(str(failure)), {"versions": {}, "flags": {}, "path": None}
         entries.append(_entry(plugin, probes[plugin]) | details)
-    note = untested_note(torch.__version__)
+    note, choice = untested_note(torch.__version__), _choice(backend, device, probes, timeout)
+    is_on_device = choice["device_type"] not in (None, "cpu")
     return {
         "format": 1,
         "python": platform.python_version(),
@@ -103,7 +106,9 @@ def _survey(backend: str | None, device: str | None, imports: Sequence[str], tim
         "bridge": bridge_name(),
         "plugins": entries,
         "default_backends": dict(sorted(dist.Backend.default_device_backend_map.items())),
-        "choice": _choice(backend, device, probes, timeout),
+        "choice": choice,
+        "slow_calls": _slow_calls(choice, timeout),
+        "gaps": find_gaps(choice["device_type"], imports, timeout) if is_on_device else [],
         "broken": [dataclasses.asdict(broken) for broken in registry.broken()],
         "blocked": {
             name: any(name in (entry, entry.partition(".")[0]) for entry in registry.blocked)
@@ -167,6 +172,18 @@ def _path(plugin: Plugin) -> Report:
     }
 
 
+def _slow_calls(choice: Report, timeout: float) -> list[Report]:
+    from accel_plugins.doctor.slow_calls import slow_calls
+
+    with contextlib.suppress(SetupError, CallFailed):  # the rest of the report says what is wrong
+        plugin = registry.find(choice["backend"] or "", choice["device_type"])
+        if isinstance(plugin, Plugin):
+            return IsolatedCall(
+                functools.partial(slow_calls, plugin, choice["device_type"]), timeout
+            ).result()
+    return []
+
+
 def _replaced(probes: dict[BasePlugin, Probe], timeout: float) -> Report:
     from accel_plugins.bridge.replacement import replacements
 
@@ -181,6 +198,7 @@ def _replaced(probes: dict[BasePlugin, Probe], timeout: float) -> Report:
 def _choice(
     backend: str | None, device: str | None, probes: dict[BasePlugin, Probe], timeout: float
 ) -> Report:
+    from accel_plugins.bridge.backend import require_bridge
     from accel_plugins.detection.choice import choose
 
     def probe(plugin: BasePlugin) -> Probe:
@@ -188,6 +206,8 @@ def _choice(
 
     try:
         _, detection = choose(backend, device, probe)
+        if any(isinstance(each, Plugin) for each in registry.named(detection.backend)):
+            require_bridge()
     except SetupError as error:
         return {"backend": None, "device_type": None, "passed_over": [], "warnings": [], "error": str(error)}
     passed_over = [

@@ -36,6 +36,14 @@ def show(report: Report) -> None:
             kind = "compiled" if path["compiled"] else "Python"
             say(f"{plugin['name']} on {plugin['device_type']} takes the {kind} path: {path['reason']}.")
 
+    if report["slow_calls"]:
+        say(f"\nOff the fast path of {choice['backend']}", "bold")
+        for each in report["slow_calls"]:
+            say(f"  {each['calls']}: {each['way']}. {each['reason']}")
+    if report["gaps"]:
+        say(f"\nWhat {choice['device_type']} lacks, with no backend", "bold yellow")
+        for gap in report["gaps"]:
+            say(f"  {gap['summary']}. ({gap['evidence']})")
     if reasons := _reasons(report):
         say("\nPassed over", "bold")
         for line in reasons:

@@ -9,7 +9,8 @@ import torch
 
 from accel_plugins.api.errors import SetupError
 from accel_plugins.api.plugin import Plugin
-from accel_plugins.engine.call import Call, Reduction, Spec, dtype_name
+from accel_plugins.detection.routes import call_for
+from accel_plugins.engine.call import Reduction, Spec, dtype_name
 from accel_plugins.engine.execution.route import Exchange, Native, Route, Start
 from accel_plugins.engine.planning import arguments, forms
 from accel_plugins.engine.planning.layout import Layout
@@ -18,8 +19,6 @@ from accel_plugins.support.units import format_size
 
 #: Planning takes time in proportion to the largest buffer.
 _MAX_BUFFER_BYTES = 64 << 30
-_REDUCING = ("all_reduce", "reduce", "reduce_scatter")
-_ROOTED = ("broadcast", "reduce", "gather", "scatter")
 
 
 def describe(
@@ -55,7 +54,7 @@ def describe(
         torch.Size([-(-size // getattr(torch, dtype).itemsize)]), getattr(torch, dtype), device, torch.strided
     )
     reduction = Reduction(reduce_op, 0.5 if reduce_op == "premul_sum" else None)
-    call = _call(operation, part, world_size, rank == root, root, reduction)
+    call = call_for(operation, part, world_size, rank == root, root, reduction)
     for side in (call.outputs, call.inputs):
         if sum(spec.numel * spec.dtype.itemsize for spec in side) > _MAX_BUFFER_BYTES:
             raise SetupError(
@@ -124,24 +123,3 @@ def _fitted(route: Route, declaration: Declaration) -> dict[str, str]:
     ):
         fitted["each tensor"] = "acquired before the Communicator's call, and released after it."
     return fitted
-
-
-def _call(operation: str, part: Spec, size: int, is_root: bool, root: int, reduction: Reduction) -> Call:
-    whole = part._replace(shape=torch.Size([part.numel * size]))
-    name, outputs, inputs = {
-        "barrier": (operation, (), ()),
-        "all_gather": ("all_gather_into_tensor", (whole,), (part,)),
-        "reduce_scatter": ("reduce_scatter_tensor", (part,), (whole,)),
-        "gather": (operation, (part,) * size * is_root, (part,)),
-        "scatter": (operation, (part,), (part,) * size * is_root),
-        "all_to_all": ("all_to_all_single", (whole,), (whole,)),
-        "all_to_all_v": ("all_to_all_single", (whole,), (whole,)),
-    }.get(operation, (operation, (part,), ()))
-    return Call(
-        name,
-        outputs,
-        inputs,
-        reduction if operation in _REDUCING else None,
-        root if operation in _ROOTED else None,
-        ((part.numel,) * size,) * 2 if operation == "all_to_all_v" else None,  # type: ignore[arg-type]
-    )

@@ -7,7 +7,9 @@ import time
 import zlib
 from collections.abc import Callable, Sequence
 
-from torch.distributed import DistError, PrefixStore, Store
+from torch.distributed import DistError, FileStore, HashStore, PrefixStore, Store, TCPStore
+
+from accel_plugins.api.errors import SetupError
 
 #: The ranks of a large group that has long been waiting ask the store about this often, all together.
 _POLLS_PER_SECOND = 4000
@@ -83,6 +85,22 @@ def without_prefixes(store: Store) -> Store:
     while isinstance(store, PrefixStore):
         store = store.underlying_store
     return store
+
+
+def require_atomics(store: Store) -> None:
+    """One that is written in Python may lack these, as torch's ``EtcdStore`` does."""
+    if type(root := without_prefixes(store)) not in (TCPStore, FileStore, HashStore):
+        for name, arguments in (
+            ("compare_set", ("accel_plugins/probe", "", "")),
+            ("check", (["accel_plugins/probe"],)),
+        ):
+            try:
+                getattr(store, name)(*arguments)
+            except RuntimeError as error:
+                raise SetupError(
+                    f"a group needs its store's `{name}`, which fails on this {type(root).__name__}. Write "
+                    "it, or use a TCPStore."
+                ) from error
 
 
 def own_connection(store: Store) -> Store:

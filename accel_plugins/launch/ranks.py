@@ -94,7 +94,10 @@ class Ranks:
         if self._folder is None:
             self._folder = Path(tempfile.mkdtemp(prefix="accel-plugins-"))
             for rank, variables in self._coordinator.environments().items():
-                environment = {**self.target.environment, **variables}
+                own = {
+                    name: text.replace("{rank}", str(rank)) for name, text in self.target.environment.items()
+                }
+                environment = own | variables
                 if self._launched:
                     self._launched.set_environment(environment)
                 else:

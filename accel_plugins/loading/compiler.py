@@ -116,20 +116,26 @@ class Build:
             warnings.warn(f"{library} is not used, since {problem}. Run `accel-plugins build`.", stacklevel=1)
         return None if problem else library
 
-    def make(self, alternative: str = "") -> Path:
+    def find_compiler(self, alternative: str = "") -> list[str]:
         import torch
+
+        compiler = shlex.split(os.environ.get("CXX") or "c++")
+        if shutil.which(compiler[0]) is None:
+            raise SetupError(
+                f"{self.source.name} must be compiled once for torch {torch.__version__}, but the C++ "
+                "compiler "
+                f"{compiler[0]!r} was not found. Install one (g++ 11 or later) or set CXX"
+                + (f", or {alternative}." if alternative else ".")
+            )
+        return compiler
+
+    def make(self, alternative: str = "") -> Path:
         from filelock import FileLock
 
         source, library = self.source, self.library
         if self.problem(library) is None:
             return library
-        compiler = shlex.split(os.environ.get("CXX") or "c++")
-        if shutil.which(compiler[0]) is None:
-            raise SetupError(
-                f"{source.name} must be compiled once for torch {torch.__version__}, but the C++ compiler "
-                f"{compiler[0]!r} was not found. Install one (g++ 11 or later) or set CXX"
-                + (f", or {alternative}." if alternative else ".")
-            )
+        compiler = self.find_compiler(alternative)
         try:
             _make_folder(library.parent)
             if problem := _open_to_others(library.parent):

@@ -111,6 +111,8 @@ def _member_problems(plugin: type[BasePlugin]) -> Iterator[str]:
         yield f"`priority` is {plugin.priority!r}. Set it to an integer."
     if not isinstance(between := getattr(plugin, "between_islands", None), str | None):
         yield f"`between_islands` is {between!r}. Set it to a backend's name, such as 'relay'."
+    if hasattr(plugin, "observed") and not isinstance(getattr(plugin, "wraps", None), str):
+        yield "`wraps` is missing. Set it to the name of the finished backend."
     if issubclass(plugin, Plugin) and not hasattr(plugin, "communicator"):
         yield "`communicator` is missing. Set it to your subclass of Communicator."
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +16,7 @@ from accel_plugins.replay.planning import ReplayPlan
 from accel_plugins.replay.planning.groups import DEFAULT_GROUP
 from accel_plugins.replay.planning.steps import Finish, Launch, Step
 from accel_plugins.replay.results import Outcome
+from accel_plugins.support.synchronizing import has_streams, synchronize
 
 if TYPE_CHECKING:
     from accel_plugins.launch import Rank
@@ -116,10 +118,9 @@ def _make_groups(plan: ReplayPlan) -> dict[TracedGroup, Any]:
 
 def _synchronizer(device: torch.device) -> Callable[[], object]:
     """Only the current stream is waited for: a receive on another may stay pending for long."""
-    module: Any = getattr(torch, device.type, None)
-    if device.type == "cpu" or not hasattr(module, "current_stream"):
-        return lambda: None
-    return module.current_stream().synchronize
+    if not has_streams(device):
+        return partial(synchronize, device)
+    return torch.accelerator.current_stream(device).synchronize
 
 
 def has_tags(rank: Rank) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import unittest
 from collections.abc import Callable
@@ -10,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
-from torch_own_tests import load_tests
 
 from accel_plugins.conformance.covering import Row
 from accel_plugins.launch import Rank
+from accel_plugins.torch_tests.gates import open_gates
 from power import planting
 
 _ABOUT_CALLS = re.compile(r"test_(all_|broadcast|reduce_|gather|scatter|i?send|irecv|batch_isend|coalescing)")
@@ -30,13 +29,17 @@ class Ending:
     left_peers_waiting: bool = False
 
 
-@functools.cache
-def _tests(backend: str, world_size: int) -> Any:
-    return load_tests(backend, world_size)
+def _loaded(rank: Rank) -> Any:
+    if not rank.state.setdefault("has torch's tests", False):
+        open_gates(rank.target)
+        rank.state["has torch's tests"] = True
+    from accel_plugins.torch_tests.in_wheel import TestDistributed
+
+    return TestDistributed
 
 
 def names(rank: Rank) -> list[str]:
-    tests = _tests(rank.target.backend, rank.world_size)
+    tests = _loaded(rank)
     return [
         name
         for name in unittest.TestLoader().getTestCaseNames(tests)
@@ -50,7 +53,7 @@ def run(rank: Rank, name: str) -> Ending:
     for group in list(dist.distributed_c10d._world.pg_map):
         if group is not dist.group.WORLD:
             dist.destroy_process_group(group)
-    test = _tests(rank.target.backend, rank.world_size)(name)
+    test = _loaded(rank)(name)
     test.rank = rank.rank
     test._barrier = lambda *_, **__: None  # it needs the folder of torch's own runner
     failures: list[AssertionError] = []

@@ -134,13 +134,16 @@ class Ascend(NativePlugin):
                 _REDUCING,
                 (
                     Support(
-                        dtypes=("int8", "int16", "int32", "int64"),
+                        dtypes=("int8", "int32", "int64"),
                         reduce_ops=("sum", "product", "min", "max"),
                     ),
                     Support(
-                        dtypes=("float16", "bfloat16", "float32"),
+                        dtypes=("float16", "float32"),
                         reduce_ops=("sum", "product", "min", "max", "avg"),
                     ),
+                    # Atlas A2 has no PRODUCT for these.
+                    Support(dtypes=("int16",), reduce_ops=("sum", "min", "max")),
+                    Support(dtypes=("bfloat16",), reduce_ops=("sum", "min", "max", "avg")),
                 ),
             ),
         },

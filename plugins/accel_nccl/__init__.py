@@ -25,10 +25,10 @@ _ENVIRONMENT = (
     "NCCL_ALGO",
     "NCCL_PROTO",
     "NCCL_SOCKET_IFNAME",
-    "NCCL_MULTI_RANK_GPU_ENABLE",
+    "NCCL_LAUNCH_ORDER_IMPLICIT",
 )
-# Two ranks on one GPU are experimental, from NCCL 2.30, and hang if their kernels don't fit side by side.
-_SHARING = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": "4"}
+# NCCL refuses two ranks on one GPU of one host, so each claims a host of its own, and they talk by sockets.
+_SHARING = {"NCCL_HOSTID": "accel-plugins-{rank}", "NCCL_MAX_CTAS": "4"}
 _PRIORITY = -20
 _THREAD_LOCAL_CAPTURE = 1
 _NATIVE = Capabilities(
@@ -58,8 +58,8 @@ class Nccl(NativePlugin):
     def capabilities(self) -> Capabilities:  # type: ignore[override]
         from torch.torch_version import __version__
 
-        # From 2.16 the name stands for torch's second implementation, which has the coalesced form.
-        return _NATIVE if __version__ < "2.16" else dataclasses.replace(_NATIVE, refuses=("strided",))
+        # From 2.15 the name stands for torch's second implementation, which has the coalesced form.
+        return _NATIVE if __version__ < "2.15" else dataclasses.replace(_NATIVE, refuses=("strided",))
 
     def probe(self) -> Probe:
         import torch
@@ -102,7 +102,11 @@ class PyNccl(CclPlugin):
     sharing_environment = _SHARING
 
     def probe(self) -> Probe:
-        return _probe_gpus() and super().probe()
+        from accel_nccl.pynccl import NcclCommunicator
+
+        if (found := _probe_gpus() and super().probe()) and (reason := NcclCommunicator.too_old()):
+            return Probe(0, "package missing", reason, "install a newer one")
+        return found
 
     def versions(self) -> Mapping[str, str]:
         return {**_toolkit_version(), **super().versions()}

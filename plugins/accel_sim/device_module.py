@@ -18,6 +18,9 @@ Event = torch.Event
 graph = graphs.graph
 thread_capture_mode = graphs.thread_capture_mode
 
+#: A device without streams lacks these, as a young one does.
+NEED_STREAMS = ("Stream", "Event", "current_stream", "default_stream", "set_stream", "stream")
+
 _is_used = False
 
 

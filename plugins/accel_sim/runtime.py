@@ -33,6 +33,8 @@ def install() -> None:
         raise _slot_taken("another package")
     torch.utils.rename_privateuse1_backend("sim")
     torch.utils.generate_methods_for_privateuse1_backend()
+    for name in () if driver.has_streams else device_module.NEED_STREAMS:
+        delattr(device_module, name)
     torch._register_device_module("sim", device_module)
 
 

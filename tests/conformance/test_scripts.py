@@ -15,6 +15,7 @@ from accel_plugins.conformance.calls import OPS, CallSpec
 from accel_plugins.conformance.cases.collectives.forms import FORMS
 from accel_plugins.conformance.grouping import failure_groups
 from accel_plugins.conformance.plan import SuitePlan
+from accel_plugins.conformance.program import Step
 from accel_plugins.conformance.session import Session
 from accel_plugins.launch import Ranks, resolve_target
 from ranks import run_ranks
@@ -77,7 +78,7 @@ def test_the_script_of_any_call_passes_on_a_right_backend(tmp_path):
     with Ranks(resolve_target("shm", world_size=3)) as ranks:
         session = Session(ranks, SuitePlan())
         for number, call in enumerate(calls):
-            (tmp_path / f"{number}.py").write_text(session.script_for(call, (1, 2), call.variant))
+            (tmp_path / f"{number}.py").write_text(session.script_for(Step(call, (1, 2)), call.variant))
 
     def run_all(rank, world_size):
         os.environ["RANK"] = str(rank)

@@ -1,7 +1,7 @@
 import pytest
 
 from accel_plugins import SetupError
-from accel_plugins.conformance.selection import select
+from accel_plugins.support.selection import select
 
 IDS = ["all_reduce[int8-n1]", "all_reduce[uint8-n17]", "reduce[int8-n1]", "fsdp2[train]"]
 

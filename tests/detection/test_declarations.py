@@ -8,7 +8,7 @@ import torch
 
 from accel_hccl import Ascend, Gaudi
 from accel_nccl import Nccl
-from accel_plugins.conformance.selection import select
+from accel_plugins.support.selection import select
 from accel_xccl import Ccl, Xccl
 
 

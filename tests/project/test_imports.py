@@ -34,4 +34,4 @@ assert "torch" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Usage:") == 9
+    assert result.stdout.count("Usage:") == 10

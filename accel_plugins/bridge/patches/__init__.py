@@ -89,6 +89,9 @@ PATCHES = {
     "replacement:allow_monitored_barrier": Patch(
         "C++", "monitored_barrier refuses every backend but gloo by its name, so also gloo's replacement."
     ),
+    "device_module:supply_streams": Patch(
+        None, "FSDP and distributed checkpoint fail on a device whose module has no streams or events."
+    ),
     "recorder:add_to_dumps": Patch(
         None, "The flight recorder's dumps hold only the groups of torch's own backends."
     ),

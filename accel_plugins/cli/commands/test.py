@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,23 +11,21 @@ import click
 from rich.console import Console
 
 from accel_plugins.api.errors import SetupError
-from accel_plugins.cli import options, outputs
-from accel_plugins.conformance import selection
+from accel_plugins.cli import options, outputs, reports
 from accel_plugins.conformance.baseline import Baseline
 from accel_plugins.conformance.case import LEVELS, levels_named
 from accel_plugins.conformance.plan import SuitePlan
-from accel_plugins.conformance.report import html, markdown, observed, terminal
-from accel_plugins.conformance.results import Run, exit_status, to_json
+from accel_plugins.conformance.report import terminal
+from accel_plugins.conformance.results import Run
 from accel_plugins.conformance.runner import INTERRUPTED, Request, run_suite
 from accel_plugins.conformance.session import DEFAULT_TIMEOUT, Session
 from accel_plugins.launch import Ranks, Target, resolve_target
 from accel_plugins.launch.in_process import become_rank
 from accel_plugins.launch.resolve import present_backends
 from accel_plugins.launch.target import Placement
+from accel_plugins.support import selection
 
 _COUNT = click.IntRange(min=1)
-_INPUT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_STATUS_AFTER_CTRL_C = 130
 
 
 @click.command()
@@ -42,25 +39,24 @@ _STATUS_AFTER_CTRL_C = 130
 @options.imports
 @options.in_process
 @click.option("--level", type=click.Choice([*LEVELS, "all"]), default="collectives", show_default=True)
-@click.option("-k", "expression", default="", metavar="EXPR", help="Select cases: 'all_reduce and not int8'.")
-@click.option("-x", "--exitfirst", "exit_first", is_flag=True, help="Stop at the first failure.")
-@click.option("--list", "list_only", is_flag=True, help="Print the selected cases instead of running them.")
 @click.option(
     "--cases", "modules", multiple=True, metavar="MODULE", help="Add this module's cases; may repeat."
 )
 @click.option("--huge", is_flag=True, help="Add tensors of over 2^31 elements. Takes about 10 GiB a rank.")
+@click.option(
+    "--explore",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="Run random programs for this long, in place of the cases. Failures are shrunk and written as "
+    "scripts.",
+)
 @click.option("--seed", default=0, metavar="N", help="Gives other data and other random programs.")
 @click.option(
     "--repeat", type=_COUNT, default=1, metavar="N", help="Run N times, and keep the worst verdicts."
 )
 @click.option("--expect-devices", type=_COUNT, metavar="N", help="Fail if a host has fewer devices.")
-@click.option(
-    "--baseline", type=_INPUT_FILE, help="Fail if a case passed in this JSON report and doesn't now."
-)
 @options.timeout(DEFAULT_TIMEOUT, "When a case counts as hung.")
-@options.json_file
-@click.option("--html", "html_file", type=outputs.OutputFile(), help="Write the report as one page.")
-@click.option("--markdown", "markdown_file", type=outputs.OutputFile(), help="Write the support matrix.")
+@reports.shared_options
 @click.option(
     "--capabilities",
     "capabilities_file",
@@ -72,6 +68,7 @@ _STATUS_AFTER_CTRL_C = 130
     type=outputs.OutputFolder(),
     help="Shrink one failure of each kind, and write it here as a script that needs only torch.",
 )
+@reports.stoppable()
 def test(
     backends: Sequence[str],
     device: str | None,
@@ -86,23 +83,33 @@ def test(
     list_only: bool,
     modules: Sequence[str],
     huge: bool,
+    explore: float | None,
     seed: int,
     repeat: int,
     expect_devices: int | None,
     baseline: Path | None,
     timeout: float,
-    json_file: Path | None,
-    html_file: Path | None,
-    markdown_file: Path | None,
-    capabilities_file: Path | None,
     scripts: Path | None,
+    **files: Path | None,
 ) -> None:
     """Run the conformance suite: a verdict for each case, and a support matrix."""
     if in_process:
         become_rank()
     selection.select(expression, ())  # a malformed one fails before any rank starts
-    if capabilities_file and len(backends) != 1:
+    if files["capabilities_file"] and len(backends) != 1:
         raise SetupError("--capabilities describes one backend. Name it with --backend.")
+    if explore is not None and (
+        expression
+        or list_only
+        or baseline
+        or modules
+        or repeat > 1
+        or files["capabilities_file"]
+        or level != "collectives"
+    ):
+        raise SetupError(
+            "--explore draws its own programs. Leave out the options that select or compare cases."
+        )
     if islands and world_size not in (None, sum(islands)):
         raise SetupError(
             f"--islands has {sum(islands)} ranks, but --world-size is {world_size}. Leave one out."
@@ -117,10 +124,11 @@ def test(
         expect_devices=expect_devices,
         baseline=Baseline(baseline) if baseline else None,
         scripts=scripts,
+        explore=explore,
     )
     place = Placement.from_launcher()
-    reports = place is None or place.rank == 0
-    console = Console(quiet=not reports, highlight=False)
+    is_reporting = place is None or place.rank == 0
+    console = Console(quiet=not is_reporting, highlight=False)
 
     resolve = partial(resolve_target, world_size=world_size, imports=imports, share_devices=share_devices)
     runs: list[Run] = []
@@ -138,22 +146,7 @@ def test(
         terminal.show(console, run)
     runs += _run_all(console, targets, request)
 
-    renderers = (
-        (json_file, to_json),
-        (html_file, html.to_html),
-        (markdown_file, markdown.to_markdown),
-        (capabilities_file, lambda runs: observed.to_python(runs[0])),
-    )
-    saved = []
-    # A run that never began must not replace an earlier report.
-    if reports and any(run.cases for run in runs):
-        saved = [outputs.save_text(path, partial(render, runs)) for path, render in renderers]
-    if runs[-1].setup_error == INTERRUPTED:
-        sys.exit(_STATUS_AFTER_CTRL_C)
-    if exit_status(runs) == 2:
-        reasons = [f"{run.title}: {run.setup_error}" for run in runs if run.setup_error]
-        raise SetupError("\n".join(reasons) or "every selected case was skipped.")
-    sys.exit(exit_status(runs) or (0 if all(saved) else 2))
+    reports.finish(runs, files if is_reporting else {})
 
 
 def _present_targets(

@@ -20,6 +20,7 @@ from accel_plugins.api.plugin import Plugin
 from accel_plugins.conformance.faults.scenario import Account, Scenario
 from accel_plugins.conformance.outcome import Outcome, Verdict
 from accel_plugins.launch import Rank
+from accel_plugins.support.synchronizing import synchronize
 
 #: How long a backend may take to notice a death, an abort, Ctrl-C or the end of a timeout.
 PROMPT_SECONDS = 2.0
@@ -127,7 +128,7 @@ class Trial:
         return [store.get(key).decode() for key in keys]
 
     def synchronize(self) -> None:
-        getattr(getattr(torch, self.device.type, None), "synchronize", lambda: None)()
+        synchronize(self.device)
 
     def attempt(self, call: Callable[[], object], *, once: bool = False) -> Ending:
         """Make a call that may fail.

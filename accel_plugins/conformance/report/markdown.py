@@ -44,13 +44,16 @@ def _blocks(run: Run) -> Iterator[str]:
     yield ", ".join(f"{symbol} {meaning}" for symbol, meaning in legend(run).values())
     sections = {
         "Failures": [
-            f"{len(group.cases)} x {group.description or group.cases[0].id}: {group.cases[0].cause}"
+            f"{len(group.cases)} x {group.description or group.cases[0].id}: {group.cases[0].summary}"
             for group in failure_groups(run, *FAILURES)
         ]
         + run.problems,
         "Known faults": [sighting.description for sighting in run.known_faults],
+        "The device's, not the backend's": [
+            f"{len(group)} x {group[0].id}: {group[0].cause}" for group in run.by_cause("device")
+        ],
         "Refused": [
-            f"{len(group)} x {group[0].id}: {group[0].cause}" for group in run.by_cause("unsupported")
+            f"{len(group)} x {group[0].id}: {group[0].summary}" for group in run.by_cause("unsupported")
         ],
         "When a rank fails": [f"{case.id}: {case.message}" for case in run.cases if case.falls_short],
         "Notes": run.notes,

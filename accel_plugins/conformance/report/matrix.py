@@ -18,10 +18,14 @@ _SHORT_NAMES = "bool u8 i8 i16 i32 i64 e4m3 e5m2 f16 bf16 f32 f64 c64 c128"
 COLUMNS = {**dict(zip(DTYPES, _SHORT_NAMES.split(), strict=True)), "forms": "forms", "other": "other"}
 _LEGEND = {
     "pass": ("✓", "all pass"),
+    "mixed": ("◈", "all pass; some reduce ops are not native"),
+    "derived": ("◆", "all pass, derived by the SDK"),
+    "host": ("⌂", "all pass, through host memory"),
     "partial": ("◐", "some refused"),
     "unsupported": ("○", "all refused"),
     "short": ("△", "falls short when a rank fails"),
     "known": ("!", "known fault"),
+    "device": ("d", "the device can't"),
     "failed": ("✗", "failed"),
     "skipped": ("·", "skipped"),
 }
@@ -38,12 +42,15 @@ class Cell:
         verdicts = {case.verdict for case in self.cases}
         if verdicts.intersection(FAILURES):
             return "failed"
-        if "known" in verdicts:
-            return "known"
+        if excuses := [each for each in ("known", "device") if each in verdicts]:
+            return excuses[0]
         if any(case.falls_short for case in self.cases):
             return "short"
         if "unsupported" in verdicts:
             return "partial" if "pass" in verdicts else "unsupported"
+        routes = {case.route for case in self.cases if case.route}
+        if routes - {"native"}:
+            return "mixed" if "native" in routes else "host" if "host" in routes else "derived"
         return "pass" if "pass" in verdicts else "skipped"
 
     @property
@@ -61,7 +68,7 @@ def matrix(run: Run) -> dict[str, list[Cell | None]]:
     levels: dict[str, int] = {}
     for case in run.cases:
         rows[case.op][_column(case)].append(case)
-        levels.setdefault(case.op, LEVELS.index(case.level))
+        levels.setdefault(case.op, (*LEVELS, case.level).index(case.level))
     order = sorted(rows, key=lambda op: (len(rows[op]) <= 2, levels[op], op))
     return {op: [Cell(rows[op][name]) if name in rows[op] else None for name in COLUMNS] for op in order}
 
@@ -79,9 +86,11 @@ def _column(case: CaseResult) -> str:
 def legend(run: Run) -> dict[str, tuple[str, str]]:
     """Return the symbol and the meaning of each state that the matrix shows."""
     states = {cell.state for cells in matrix(run).values() for cell in cells if cell}
-    return {state: entry for state, entry in _LEGEND.items() if state in states}
+    is_native = any(case.route == "native" for case in run.cases)
+    entries = _LEGEND | ({"pass": ("✓", "all pass; under a dtype, natively")} if is_native else {})
+    return {state: entry for state, entry in entries.items() if state in states}
 
 
 def summarize(counts: Counter[str]) -> str:
-    order = ("pass", *FAILURES, "known", "unsupported", "skipped")
+    order = ("pass", *FAILURES, "known", "device", "unsupported", "skipped")
     return ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in order if counts[verdict])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import textwrap
+import time
 from collections.abc import Iterator, Sequence
 
 from rich.console import Console
@@ -17,11 +18,21 @@ from accel_plugins.conformance.outcome import FAILURES
 from accel_plugins.conformance.report.matrix import COLUMNS, legend, matrix, summarize
 from accel_plugins.conformance.results import CaseResult, Run
 
-_STYLES = {"pass": "green", "partial": "green", "short": "yellow", "known": "yellow", "failed": "bold red"}
+_STYLES = {
+    **dict.fromkeys(("mixed", "derived", "host"), "green"),
+    "pass": "green",
+    "partial": "green",
+    "short": "yellow",
+    "known": "yellow",
+    "device": "yellow",
+    "failed": "bold red",
+}
 _CAUSES_SHOWN = {"failures": 25, "others": 8}
 _DETAIL_LINES = 14
+#: Without a terminal, progress is a line this often.
+_LINE_SECONDS = 5.0
 #: The matrix's symbols on a terminal that is not UTF-8.
-_ASCII_SYMBOLS = str.maketrans("✓◐○△✗·", "+~o^X.")
+_ASCII_SYMBOLS = str.maketrans("✓◈◆⌂◐○△✗·", "+%*h~o^X.")
 
 
 @contextlib.contextmanager
@@ -29,14 +40,21 @@ def progress_bar(console: Console, title: str) -> Iterator[runner.Progress]:
     columns = [TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()]
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(title, total=None)
-        failures = 0
+        done, failed, last_line = 0, list[str](), time.monotonic()
 
-        def advance(result: CaseResult, total: int) -> None:
-            nonlocal failures
-            failures += result.verdict in FAILURES
+        def advance(result: CaseResult, total: int | None) -> None:
+            nonlocal done, last_line
+            done += 1
+            failed.extend([result.id] * (result.verdict in FAILURES))
             bar.update(
-                task, total=total, advance=1, description=title + f" [red]{failures} failed" * bool(failures)
+                task, total=total, advance=1, description=title + f" [red]{len(failed)} failed" * bool(failed)
             )
+            if not console.is_terminal and time.monotonic() - last_line > _LINE_SECONDS:
+                last_line, count = time.monotonic(), f"{done:,} of {total:,}" if total else f"{done:,}"
+                console.out(
+                    f"{title}: {count} done, {len(failed)} failed"
+                    + "".join(f", last {each}" for each in failed[-1:])
+                )
 
         yield advance
 
@@ -61,6 +79,7 @@ def show(console: Console, run: Run) -> None:
         console.print(table, soft_wrap=True)
     sections = [
         ("Known faults, seen again", "yellow", _known_fault_lines(run)),
+        ("The device's, not the backend's", "yellow", _device_lines(run)),
         ("Refused, and not declared", "", _cause_lines(run.by_cause("unsupported"))),
         ("Skipped", "", _cause_lines(run.by_cause("skipped"))),
         ("When a rank fails", "", _account_lines(run)),
@@ -125,12 +144,18 @@ def _known_fault_lines(run: Run) -> Iterator[str]:
         yield f"{sighting.seen:4} x {sighting.description}"
 
 
+def _device_lines(run: Run) -> Iterator[str]:
+    for first, *others in run.by_cause("device"):
+        yield f"{1 + len(others):4} x {first.cause}, as in {first.id}"
+        yield textwrap.indent("\n".join(first.detail.splitlines()[-_DETAIL_LINES:]), "       | ")
+
+
 def _cause_lines(groups: Sequence[Sequence[CaseResult]]) -> Iterator[str]:
     shown = _CAUSES_SHOWN["others"]
     # Every cause of a skip is shown, since one may be that an operation was given up after hangs.
     for number, group in enumerate(groups):
         if number < shown or group[0].verdict == "skipped":
-            yield f"{len(group):4} x {textwrap.shorten(group[0].cause, 130)}, as in {group[0].id}"
+            yield f"{len(group):4} x {textwrap.shorten(group[0].summary, 130)}, as in {group[0].id}"
     if len(groups) > shown and groups[0][0].verdict != "skipped":
         yield f"and {len(groups) - shown} more causes; --html shows all"
 

@@ -23,7 +23,9 @@ from accel_plugins.engine.execution.work_queue import WorkQueue
 from accel_plugins.engine.supervision.recorder import Record, Recorder
 from accel_plugins.engine.threads import Abandoned, call_with_timeout
 from accel_plugins.engine.transport import devices
+from accel_plugins.engine.transport.tensors import has_storage
 from accel_plugins.engine.transport.transport import Transport
+from accel_plugins.support.synchronizing import has_streams
 
 #: The smallest and the largest unit that a compiled program serves, and it, or ``None`` if only Python can.
 Compiled = tuple[int, int, Any]
@@ -155,7 +157,7 @@ class Channel:
             is_ordered = to_self or (self._capabilities.stream_ordered and device == self.declaration.device)
             self._streams[key] = (
                 Streams(device, is_ordered, self.health, self._stream_priority)
-                if devices.has_streams(device)
+                if has_streams(device)
                 else None
             )
         return self._streams[key]
@@ -188,7 +190,8 @@ class Channel:
         """Check a tensor that isn't plainly dense and inside its storage."""
         steps = list(zip(tensor.stride(), tensor.shape, strict=True))
         last = int(tensor.storage_offset()) + sum(stride * (length - 1) for stride, length in steps)
-        if tensor.numel() and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
+        end = (last + 1) * tensor.itemsize
+        if tensor.numel() and has_storage(tensor) and end > tensor.untyped_storage().nbytes():
             problem = (
                 "the tensor's storage has been freed or shrunk, as by resize_(0). Allocate it again first"
             )
@@ -203,7 +206,8 @@ class Channel:
                 f"{what} is not native to this backend, and ACCEL_PLUGINS_NATIVE_ONLY forbids deriving it. "
                 "Implement and declare it, or unset the variable."
             )
-        if through_host and (backend := self.recorder.backend) not in _warned_of_host:
+        is_slow = through_host and self.declaration.device.type != "cpu"
+        if is_slow and (backend := self.recorder.backend) not in _warned_of_host:
             _warned_of_host.add(backend)
             warnings.warn(
                 f"backend {backend!r} can't do {what} itself, so that and anything else that it lacks goes "
@@ -216,7 +220,7 @@ def is_plain(tensor: Tensor) -> bool:
     """Say quickly whether a tensor is dense, and lies inside its storage."""
     offset = tensor.storage_offset()
     end = tensor.nbytes + offset * tensor.itemsize if offset else tensor.nbytes
-    return end <= tensor.untyped_storage().nbytes() and tensor.is_contiguous()  # type: ignore[return-value]
+    return has_storage(tensor) and end <= tensor.untyped_storage().nbytes() and tensor.is_contiguous()  # type: ignore[return-value]
 
 
 def _wait_for_device(waits: Iterable[Callable[[], None]], patience: float) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
+from accel_plugins.engine.transport.tensors import has_storage
 from accel_plugins.support import torch_internals
 
 _swap = torch_internals.find("UntypedStorage._swap_data_ptr_")
@@ -132,6 +133,8 @@ class Pin:
 
 def pinned(tensor: Tensor, user: User, writes: bool) -> Tensor:
     """Return an alias of the tensor, outside autograd, that is safe until the user releases its pins."""
+    if not has_storage(tensor):
+        return tensor.data
     storage = tensor.untyped_storage()
     with _lock:
         pin: Callable[..., Any] = storage.resize_
@@ -149,9 +152,11 @@ def pinned(tensor: Tensor, user: User, writes: bool) -> Tensor:
 
 def can_abandon(tensor: Tensor) -> bool:
     """Say whether a pin could leave the tensor's memory to a Communicator, and no other tensor lose by it."""
+    if not tensor.is_cpu:
+        return False
     storage = tensor.untyped_storage()
     is_whole = tensor.nbytes == storage.nbytes() and tensor.is_contiguous()
-    return tensor.is_cpu and is_whole and storage.resizable() and _can_take_over(storage)
+    return is_whole and storage.resizable() and _can_take_over(storage)
 
 
 def _can_take_over(storage: UntypedStorage) -> bool:

@@ -105,9 +105,11 @@ class Streams:
     @contextlib.contextmanager
     def on_caller_stream(self, records: Sequence[Record]) -> Iterator[None]:
         """Run a blocking call where it was made, behind the channel's earlier calls."""
-        if not self.is_ordered:
-            yield
-            return
+        # To a library, the default stream is that of the thread's current device.
+        with torch.accelerator.device_index(self.device.index):
+            yield from self._in_order(records) if self.is_ordered else [None]
+
+    def _in_order(self, records: Sequence[Record]) -> Iterator[None]:
         device_work = DeviceWork(self, records, None)
         if device_work.is_captured:  # it may wait only for what is in the same capture
             with _current(self.side):

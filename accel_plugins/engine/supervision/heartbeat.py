@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple
 
 from torch.distributed import PrefixStore, Store
 
-from accel_plugins.engine.stores import without_prefixes
+from accel_plugins.engine.stores import require_atomics, without_prefixes
 from accel_plugins.engine.supervision.store_client import StoreClient
 from accel_plugins.engine.supervision.sweeper import Sweeper
 
@@ -106,6 +106,7 @@ class _Heartbeat:
         self.missed: dict[str, int] = {}
         #: By participant, until when it is answered for.
         self.aborted: dict[str, float] = {}
+        require_atomics(store)
         self.client = StoreClient(store, PROBES)
         self.sweeper, self._has_ended = Sweeper(self.client.store), False
         self.add(first)

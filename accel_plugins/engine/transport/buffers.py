@@ -12,6 +12,7 @@ from torch import Tensor
 
 from accel_plugins.api.communicator import Communicator, Handle, Message
 from accel_plugins.engine.transport import devices
+from accel_plugins.support.synchronizing import has_streams
 
 _SMALLEST_BUFFER_BYTES = 4096
 
@@ -60,7 +61,7 @@ class Holds:
 
     def __init__(self, communicator: Communicator, device: torch.device, stream_ordered: bool) -> None:
         self._communicator, self._device = communicator, device
-        self._is_on_stream = stream_ordered and devices.has_streams(device)
+        self._is_on_stream = stream_ordered and has_streams(device)
         #: For each call, its tensors and their addresses. Those of a failed or captured call stay to the end.
         self._held: dict[object, list[tuple[Tensor, int]]] = {}
         self._queued: deque[tuple[torch.Event, object]] = deque()

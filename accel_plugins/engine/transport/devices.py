@@ -10,28 +10,12 @@ import torch
 
 from accel_plugins.engine.threads import EngineThread
 from accel_plugins.loading.registry import registry
+from accel_plugins.support.synchronizing import has_streams, is_accelerator
 
 #: A smaller copy gains too little from pinned memory.
 LEAST_PINNED_BYTES = 128 << 10
 #: torch keeps pinned memory for reuse, and a message is staged whole.
 _PINNED_MESSAGE_BYTES = range(LEAST_PINNED_BYTES, (64 << 20) + 1)
-
-
-def is_accelerator(device: torch.device) -> bool:
-    accelerator = None if device.type == "cpu" else torch.accelerator.current_accelerator()
-    return accelerator is not None and accelerator.type == device.type
-
-
-@functools.cache
-def has_streams(device: torch.device) -> bool:
-    if not is_accelerator(device):
-        return False
-    try:
-        (stream := torch.Stream(device)).record_event()
-    except (RuntimeError, NotImplementedError):
-        return False
-    # A device made with torch's Python hook only pretends: it gives the same stream to all who ask.
-    return stream != torch.Stream(device)
 
 
 @functools.cache

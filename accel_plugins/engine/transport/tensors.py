@@ -10,6 +10,9 @@ from torch import Tensor
 from accel_plugins.api.capabilities import Capabilities
 from accel_plugins.engine.call import dtype_name
 
+#: A device may keep its tensors' memory to itself.
+has_storage = torch._C._has_storage
+
 
 class DeviceLimits:
     """A device's declared limits. Where it has no kernel for a dtype, only dense copies are asked of it."""
@@ -57,6 +60,8 @@ def flat_view(tensor: Tensor) -> Tensor | None:
 
 def overlap(first: Tensor, second: Tensor) -> bool:
     """Say whether two dense tensors share memory."""
+    if not (has_storage(first) and has_storage(second)):
+        return True  # nothing says that they don't
     if not first.is_cpu and first.untyped_storage() is not second.untyped_storage():
         return False  # a device's pointers may be handles, which can't be compared
     start, other_start = first.data_ptr(), second.data_ptr()
@@ -65,7 +70,7 @@ def overlap(first: Tensor, second: Tensor) -> bool:
 
 def is_share(whole: Tensor | None, part: Tensor | None, index: int) -> bool:
     """Say whether a dense tensor is the one at this index among the equal shares of another."""
-    if whole is None or part is None:
+    if whole is None or part is None or not has_storage(whole):
         return False
     memory, start = _address(whole)
     return _address(part) == (memory, start + index * part.nbytes)
@@ -93,4 +98,6 @@ def _extent(tensor: Tensor) -> int:
 def _address(tensor: Tensor) -> tuple[int, int]:
     if tensor.is_cpu:
         return 0, tensor.data_ptr()
+    if not has_storage(tensor):
+        return 0, 0
     return tensor.untyped_storage()._cdata, int(tensor.storage_offset()) * tensor.itemsize

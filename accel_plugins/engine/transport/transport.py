@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 import time
@@ -21,7 +20,7 @@ from accel_plugins.api.communicator import (
     speaks_for,
     wants,
 )
-from accel_plugins.engine.supervision.health import Health
+from accel_plugins.engine.supervision.health import Health, log
 from accel_plugins.engine.supervision.recorder import Record
 from accel_plugins.engine.threads import Abandoned, call_with_timeout, start_daemon
 from accel_plugins.engine.transport import devices
@@ -29,6 +28,7 @@ from accel_plugins.engine.transport.buffers import Holds, Pool
 from accel_plugins.engine.transport.declaration import Declaration
 from accel_plugins.engine.transport.fit import Epilogue, Fit, Role, roles, run_all
 from accel_plugins.engine.transport.tensors import flat_view
+from accel_plugins.support.synchronizing import has_streams
 
 _POLL_SECONDS = 0.05
 _CLOSE_SECONDS = 10
@@ -46,7 +46,7 @@ class Transport:
         self.current: Callable[[], Record | None] = lambda: None
         self._store = info.store  # C++ doesn't keep one alive that is written in Python
         self.communicator = declaration.communicator_class(info)
-        self._drains_stream = devices.has_streams(self.device) and not self.capabilities.stream_ordered
+        self._drains_stream = has_streams(self.device) and not self.capabilities.stream_ordered
         self._pool = Pool(self.communicator, self.device, self._drains_stream)
         self._holds = Holds(self.communicator, self.device, self.capabilities.stream_ordered)
         self._wants_call: dict[str, bool] = {}
@@ -69,7 +69,7 @@ class Transport:
         capabilities = self.capabilities
         if capabilities.acquires or self.declaration.plugin.compiled_sources is None:
             return None
-        if capabilities.stream_ordered and not devices.has_streams(self.device):
+        if capabilities.stream_ordered and not has_streams(self.device):
             return None
         return self.communicator.compiled_calls()
 
@@ -171,8 +171,13 @@ class Transport:
         self.wait_for_abort(patience)
         if not (self._aborting and self._aborting.is_alive()) and self._checking.acquire(timeout=1):
             self._checking.release()
-            with contextlib.suppress(Abandoned):
+            try:
                 call_with_timeout("close", lambda: self._on_device(self._close), _CLOSE_SECONDS)
+            except Abandoned:
+                log.warning(
+                    f"{self._health.label}: close() has not returned in {_CLOSE_SECONDS} s, and is left "
+                    "behind. NCCL's waits until every graph that captured it is freed, so delete those first."
+                )
 
     def _abort(self) -> None:
         try:

@@ -40,13 +40,13 @@ _NEWER_NAMES = {
     "reduce_scatter_tensor": "reduce_scatter_single",
     "gather": "gather_single",
 }
-_NO_CLEAN_REFUSAL = ("silent_rank", "self_and_others")
+_NO_CLEAN_REFUSAL = ("silent_rank", "self_and_others", "random_splits")
 _TOO_BIG_TO_BUFFER = (2**21 + 3,)
 
 
 def cases(setting: Setting) -> Iterator[Case]:
     for op in OPS:
-        for call in (*_layouts(op), *_forms(op, setting)):
+        for call in (*_layouts(op), *_forms(op, setting), *_long(op)):
             if call.possible(setting.world_size):
                 yield case_for(call, skip=obstacle(call, setting))
 
@@ -73,6 +73,19 @@ def _forms(op: str, setting: Setting) -> Iterator[CallSpec]:
         yield from (CallSpec(op, shape=_TOO_BIG_TO_BUFFER, form=form) for form in ("receives_first", "halo"))
     if op == "all_to_all_single" and setting.strict:
         yield from (CallSpec(op, shape=(length,), form="in_place") for length in (37, 40009))
+
+
+def _long(op: str) -> Iterator[CallSpec]:
+    """Libraries cut a long list into several launches, and some pack it into one buffer of one dtype."""
+    for form in FORMS.get(op, ()):
+        if form in ("coalesced", "many_messages", *_MANAGER) and op != "all_gather":
+            yield CallSpec(op, shape=(5,), form=form, entries=300, asynchronous=form != "manager")
+            yield CallSpec(op, shape=(20011,), form=form, entries=8)
+            yield CallSpec(op, shape=(64,), form=form, entries=5, mixes_dtypes=True)
+    if op in ("all_to_all", "all_to_all_single", "all_gather", "reduce_scatter"):
+        yield from (
+            CallSpec(op, shape=(length,), form="random_splits") for length in (2, 7, 300, 9001, 70001)
+        )
 
 
 def obstacle(call: CallSpec, setting: Setting, ranks: tuple[int, ...] | None = None) -> str:

@@ -72,6 +72,10 @@ def _calls(op: str, size: int) -> Iterator[CallSpec]:
         yield CallSpec(op, "int32", (128,), "max", root=root, asynchronous=True)
     yield CallSpec(op, shape=(50021,), root=(size - 1) * (op in ROOTED))
     yield CallSpec(op, shape=(0,))
+    if size == 1:  # libraries have a path of their own for it, with its own loops and tails
+        for reduce_op in ("sum", "avg", "premul_sum") if op in REDUCING else ("sum",):
+            yield from (CallSpec(op, shape=(length,), reduce_op=reduce_op) for length in (2**18, 2**20 + 3))
+            yield CallSpec(op, "bfloat16", (300007,), reduce_op)
     if op in REDUCING:
         for dtype, reduce_op in (
             ("float32", "avg"),

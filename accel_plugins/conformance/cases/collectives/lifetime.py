@@ -78,6 +78,8 @@ def _input_dropped(context: Context, call: CallSpec) -> None:
 
 
 def _releases_tensors(context: Context, call: CallSpec) -> None:
+    if not torch._C._has_storage(torch.ones(1).to(context.device)):
+        context.skip(f"tensors on {context.device.type} have no storage to watch")
     storages = [_finished_call(context, call, step) for step in range(_CALLS)]
     context.synchronize()
     for poll in range(_RELEASE_POLLS):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from accel_plugins.conformance.buffers import first_difference
 from accel_plugins.conformance.calls import CallSpec
 from accel_plugins.conformance.case import Case
-from accel_plugins.conformance.context import Context
+from accel_plugins.conformance.context import LATE_SECONDS, Context
 from accel_plugins.conformance.inventory import supports_coalescing
 from accel_plugins.conformance.operands import Operands
 from accel_plugins.conformance.operations import case_for, perform, special_case, wait_for
@@ -28,6 +29,7 @@ def cases(setting: Setting) -> Iterator[Case]:
     yield special_case("in_order", _in_order, _SEND)
     yield special_case("in_order", _in_order, _BATCH)
     yield special_case("two_ranks_only", _two_ranks_only, _BATCH)
+    yield special_case("early_receives", _early_receives, _SEND)
     tagged = replace(_BATCH.needs, flags=("tags",))
     yield special_case("tags", _tags_out_of_order, _BATCH, needs=tagged)
     yield special_case("tags", _tags_in_order, _SEND, needs=tagged)
@@ -149,6 +151,30 @@ def _pending_receive(context: Context, call: CallSpec) -> None:
     if o.rank == 1:
         dist.send(o.input("tensor", o.part(1)), 0)
     wait_for(works)
+    o.check()
+
+
+def _early_receives(context: Context, call: CallSpec) -> None:
+    """As a pipeline does: rank 0 posts receives from all peers, and they send in the opposite order."""
+    o = Operands(context, call)
+    is_independent = context.setting.has("independent_p2p")
+    for peer in o.peers[1:]:  # in NCCL the first message in a direction blocks its caller
+        perform(context, replace(call, root=peer), peer)
+    parts = {peer: [o.part(peer, n, (length,)) for n, length in enumerate(_LENGTHS)] for peer in o.peers[1:]}
+    posted = {
+        peer: [
+            dist.irecv(o.output(f"message {n} from {peer}", part), peer) for n, part in enumerate(parts[peer])
+        ]
+        for peer in (parts if o.rank == 0 else ())
+    }
+    for peer in reversed(parts):
+        if is_independent:  # then no receive may wait for those from other peers
+            context.exchange()
+        elif o.rank == peer:
+            time.sleep(LATE_SECONDS * (o.size - peer))
+        if o.rank == peer:
+            wait_for([dist.isend(o.input(f"message {n}", part), 0) for n, part in enumerate(parts[peer])])
+        wait_for(posted.get(peer, []))
     o.check()
 
 

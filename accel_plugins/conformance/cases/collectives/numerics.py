@@ -1,14 +1,16 @@
-"""Values at the edges of floating point."""
+"""Values at the edges of a dtype."""
 
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 
+from accel_plugins.api.capabilities import DTYPES
 from accel_plugins.conformance.calls import FAMILY, OPS, REDUCING, CallSpec
 from accel_plugins.conformance.case import Case
 from accel_plugins.conformance.context import Context
@@ -40,6 +42,11 @@ def cases(setting: Setting) -> Iterator[Case]:
             yield special_case("same_bits", _same_bits, CallSpec("all_reduce", dtype, (length,)))
     if setting.world_size > 1:
         yield from map(case_for, _rounded(setting.world_size))
+        integers = [name for name in DTYPES if "int" in name]
+        for op, dtype, reduce_op, length in itertools.product(
+            REDUCING, integers, ("sum", "product"), (5, 4099)
+        ):
+            yield case_for(CallSpec(op, dtype, (length,), reduce_op, data="wraps"))
 
 
 def _rounded(ranks: int) -> Iterator[CallSpec]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
@@ -25,10 +24,8 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield from (case_for(call) for call in calls if call.possible(setting.world_size))
     if setting.huge:
         pair = (0, 1) if setting.world_size > 2 else None
-        for op in ("broadcast", "all_reduce", "all_gather_into_tensor", "all_to_all_single", "send"):
-            call = CallSpec(op, "uint8", (2**31 + 1,))
-            if op in ONE_PART_PER_RANK:
-                call = replace(call, shape=(2**30 + 1,))
+        for op in OPS:
+            call = CallSpec(op, "uint8", (2**30 + 1 if op in ONE_PART_PER_RANK else 2**31 + 1,))
             if call.possible(setting.world_size):
                 yield case_for(call, pair, variant=f"{call.variant}-huge", patience=20)
 
@@ -66,9 +63,14 @@ def _powers_of_two(op: str, setting: Setting) -> Iterator[CallSpec]:
     parts = setting.world_size if op in ONE_PART_PER_RANK else 1
     for nbytes in (2**exponent for exponent in range(9, 25)):
         if nbytes * parts <= LARGEST_BYTES:
-            for step in (-1, 0, 1) if nbytes * parts < MIB else (-1, 1):
+            for step in (-1, 0, 1):
                 yield CallSpec(op, shape=(nbytes // 4 + step,), asynchronous=step < 0)
-    if parts == 1 or (op == "all_gather_into_tensor" and setting.world_size <= 8):
+        # Multiples are round too, and another dtype reaches the same bytes at another count.
+        if 3 * nbytes * parts <= LARGEST_BYTES // 2:
+            yield CallSpec(op, "bfloat16", (3 * nbytes // 2,))
+        if nbytes * parts <= MIB:
+            yield CallSpec(op, "int64", (nbytes // 8,), asynchronous=True)
+    if op == "all_gather_into_tensor" and setting.world_size <= 8:
         yield CallSpec(op, shape=(LARGEST_BYTES // 4,))
 
 

@@ -32,6 +32,10 @@ def cases(setting: Setting) -> Iterator[Case]:
     yield case("ddp", "unused_parameters", ddp_with_unused_parameters)
     yield case("fsdp2", "sharded", fsdp2, uses_streams=setting.has_streams)
     yield case("fsdp2", "hybrid", fsdp2, 2, uses_streams=setting.has_streams, skip=needs_ranks(size, 4))
+    # FSDP1 takes no CPU.
+    yield from [case("fsdp1", "sharded", fsdp1, uses_streams=setting.has_streams)] * (
+        setting.device_type != "cpu"
+    )
     yield case("tensor_parallel", "mlp", tensor_parallel)
     for schedule in ("GPipe", "1F1B"):
         skip = "" if size > 1 else "it needs 2 ranks"
@@ -82,10 +86,6 @@ def ddp_with_unused_parameters(job: Job) -> Results:
 def fsdp2(job: Job, replicas: int = 1) -> Results:
     from torch.distributed.fsdp import fully_shard
 
-    try:
-        getattr(torch.get_device_module(job.device), "Stream", object)()
-    except NotImplementedError:
-        job.context.skip(f"FSDP2 makes streams, and {job.device.type} has none")
     mesh = job.mesh(job.size) if replicas == 1 else job.mesh(replicas, job.size // replicas)
     model = blocks().to(job.device)
     for module in [*model, model]:
@@ -93,11 +93,27 @@ def fsdp2(job: Job, replicas: int = 1) -> Results:
     yield from _train_on_own_rows(job, model)
 
 
-def _train_on_own_rows(job: Job, model: nn.Module) -> Results:
+def fsdp1(job: Job) -> Results:
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+    model = FullyShardedDataParallel(
+        blocks(), auto_wrap_policy=ModuleWrapPolicy([nn.Linear]), device_id=job.device
+    )
     train(model, lambda step: model(job.own(batch(job, step))))
+    with model.summon_full_params(model):
+        yield from parameters(model, _reference(job))
+
+
+def _reference(job: Job) -> nn.Module:
     reference = blocks()
     train(reference, lambda step: reference(batch(job, step)))
-    yield from parameters(model, reference)
+    return reference
+
+
+def _train_on_own_rows(job: Job, model: nn.Module) -> Results:
+    train(model, lambda step: model(job.own(batch(job, step))))
+    yield from parameters(model, _reference(job))
 
 
 def tensor_parallel(job: Job) -> Results:

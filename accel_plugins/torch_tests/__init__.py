@@ -1,0 +1,1 @@
+"""Runs tests that are written on torch's test classes, on any backend and device."""

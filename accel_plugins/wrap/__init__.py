@@ -1,0 +1,1 @@
+"""The template that completes a finished torch backend."""
