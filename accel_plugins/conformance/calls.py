@@ -80,7 +80,7 @@ class CallSpec:
     form: str = ""
     asynchronous: bool = False
     in_place: bool = False
-    data: Literal["", "inexact", "unbiased", "wraps"] = ""
+    data: Literal["", "inexact", "unbiased", "ties", "wraps"] = ""
     entries: int = 0
     mixes_dtypes: bool = False
 
@@ -137,7 +137,9 @@ class CallSpec:
         """Say whether torch lets the call through to a backend at all."""
         if self.op in POINT_TO_POINT and group_size == 1:
             return self.form == "self_send"
-        if self.op == "all_to_all_single" and not self.shape:
+        if (self.op == "all_to_all_single" and not self.shape) or (
+            self.form == "coalesced" and self.mixes_dtypes
+        ):
             return False
         return not (
             self.op == "all_reduce" and self.dtype.startswith("complex") and self.reduce_op == "product"

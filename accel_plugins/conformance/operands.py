@@ -34,6 +34,8 @@ def _pattern_for(call: CallSpec, ranks: int) -> Pattern:
         return rounding.inexact(call.dtype, call.reduce_op, ranks)
     if call.data == "unbiased":
         return rounding.two_terms(call.dtype, ranks)
+    if call.data == "ties":
+        return rounding.ties(call.dtype, ranks)
     if call.data == "wraps":
         return rounding.wrapping(call.dtype, call.reduce_op, ranks)
     return pattern(call.dtype, call.reduction, ranks)
@@ -115,6 +117,8 @@ class Operands:
         buffer = Buffer(
             name, initial, expected, self.context.device, self._layout, self._data.tolerance, is_moved
         )
+        if self.call.data == "ties" and initial is not expected:
+            advice = advice or "a sum of two terms is not rounded to the nearest float, with ties to even"
         # torch promises nothing for a separate output that requires a gradient.
         overwritten = initial is None and self.call.op != "broadcast"
         if self._requires_grad and (self.context.setting.strict or not overwritten):

@@ -53,6 +53,15 @@ def two_terms(dtype_name: str, ranks: int) -> Pattern:
     return Pattern(inputs, inputs.double().sum(0).to(dtype), torch.finfo(dtype).eps)
 
 
+@functools.lru_cache(maxsize=32)
+def ties(dtype_name: str, ranks: int) -> Pattern:
+    """Like ``two_terms``, but every other sum lies halfway between two floats."""
+    dtype = getattr(torch, dtype_name)
+    terms = two_terms(dtype_name, ranks).inputs
+    inputs = torch.where(terms.abs() > 2, terms / 16, terms)
+    return Pattern(inputs, inputs.double().sum(0).to(dtype))
+
+
 def bias(got: Tensor, nearest: Tensor) -> str | None:
     """Say which way sums lean from the correctly rounded ones, if they do."""
     if got.numel() < LEAST_FOR_BIAS:

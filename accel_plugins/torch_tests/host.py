@@ -52,7 +52,7 @@ def _make_importable(path: Path) -> str:
     parts, folder = [path.stem], path.resolve().parent
     while (folder / "__init__.py").exists():
         parts, folder = [folder.name, *parts], folder.parent
-    sys.path.insert(0, str(folder))
+    sys.path[:0] = str(folder), str(path.resolve().parent)  # upstream runs each file as a script
     return ".".join(parts)
 
 

@@ -120,6 +120,8 @@ def _collect(host: Host, paths: Sequence[Path], run: Run) -> Iterator[tuple[str,
             )
         elif reply.troubled:
             outcome = judge([reply])
+        elif not reply.value:
+            outcome = Outcome("skipped", *["the file has no test for this device"] * 2)
         else:
             yield from ((f"{op}[{name.replace('.', '-')}]", (path, name)) for name in reply.value)
             continue

@@ -26,7 +26,7 @@ _CASES = {
 #: The words of an id that can be true of such a call. A fault that needs any other, such as `strided`, is not
 #: met.
 _CIRCUMSTANCE = re.compile(
-    r"n[1-9]\d*(x[1-9]\d*)*|root\d+|ranks[\d.]+|offset|async|huge|inexact|unbiased|non_finite|same_bits|wraps"
+    r"n[1-9]\d*(x[1-9]\d*)*|root\d+|ranks[\d.]+|offset|async|huge|inexact|unbiased|ties|non_finite|same_bits|wraps"
 )
 
 

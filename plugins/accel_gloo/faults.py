@@ -28,6 +28,11 @@ _WRONG_RESULTS = (
         versions=_ALWAYS,
     ),
     KnownFault(
+        cases="all_gather_into_tensor and mixed_dtypes",
+        summary="Coalesced gathers of different dtypes are all converted to one, which changes their values.",
+        versions=_ALWAYS,
+    ),
+    KnownFault(
         cases="reduce_scatter_tensor and scalar",
         summary="reduce_scatter_tensor into a 0-dim tensor is a segmentation fault.",
         versions=_ALWAYS,

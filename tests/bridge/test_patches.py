@@ -131,6 +131,7 @@ def test_torch_still_has_the_fault(patch):
 
 def test_every_patch_has_its_fault_shown():
     shown_elsewhere = {
+        "device_module:supply_streams",  # test_young_devices.py
         "bound_device:keep_from_other_backends",  # test_bound_device.py
         "shrinking:keep_devices_and_ranks",  # test_shrink.py
         "reconfiguring:let_rank_and_size_change",  # test_reconfigure.py

@@ -197,3 +197,31 @@ def test_the_suite_passes_on_the_capabilities_that_it_wrote(tmp_path):
     (only,) = runs_in(report)
     assert sum(case["verdict"] == "pass" and case["declared"] for case in only["cases"]) > 500
     assert not [note for note in only["notes"] if "known fault" in note]
+
+
+def test_an_exception_of_any_class_is_an_error_and_junit_says_so(tmp_path):
+    selection = "--cases", "conformance.odd_cases", "-k", f"odd or {ONE_CASE}"
+    result = run("--backend", "shm", "--world-size", 2, *selection, "--junit", tmp_path / "report.xml")
+    (suite,) = ElementTree.parse(tmp_path / "report.xml").getroot()
+    assert (result.returncode, suite.get("tests"), suite.get("errors")) == (1, "4", "3")
+    assert {(each.get("type"), each.get("message")) for each in suite.iter("error")} == {
+        ("error", f"rank 0: {words}")
+        for words in ("SystemExit: 3", "KeyboardInterrupt: from the case", "BaseException: ? <b>odd</b>")
+    }
+
+
+@pytest.mark.slow
+def test_without_a_terminal_it_shows_progress_and_sigterm_leaves_the_report(tmp_path):
+    words = ["--backend", "shm", "--world-size", "2", "--cases", "conformance.odd_cases", "-k", "slow"]
+    command = [*COMMAND, *words, "--json", tmp_path / "report.json"]
+    with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True) as process:
+        assert " of 1,000 done, 0 failed" in process.stdout.readline()
+        process.terminate()
+        assert "Not finished" in process.stdout.read()
+    assert process.returncode == 128 + signal.SIGTERM
+    assert 0 < len(runs_in(tmp_path / "report.json")[0]["cases"]) < 1000
+
+
+def test_one_rank_is_no_pass():
+    result = run("--backend", "shm", "--world-size", 1, "-k", ONE_CASE)
+    assert result.returncode == 1 and result.stdout.splitlines()[1].startswith("One rank moves no data")

@@ -76,3 +76,18 @@ def test_limits_on_size_are_observed():
     exec(observed.to_python(run_of(*(result(n, v, nbytes=n) for n, v in sizes.items()))), namespace)
     support = namespace["capabilities"].find("all_reduce", "float32", "sum")
     assert (support.multiple_of, support.max_bytes) == (512, 1536)
+
+
+def test_the_matrix_tells_native_from_derived_and_a_green_run_reads_as_green(suite):
+    run = suite("shm", "(all_reduce and n512 and (float32 or int32)) or split_group")
+    routes = {case.id.split("-n")[0]: case.route for case in run.cases}
+    assert (routes["all_reduce[float32-sum"], routes["all_reduce[int32-avg"]) == ("native", "derived")
+    text = markdown.to_markdown([run])
+    assert (
+        "Exercised: all " in text and "%" not in text and "◈ all pass; some reduce ops are not native" in text
+    )
+
+
+def test_a_refusal_keeps_its_numbers(suite):
+    run = suite("gloo", "all_gather[float32-n5x3-uneven] or all_reduce[float32-sum-n37]")
+    assert "invalid tensor size at index 1 (expected (5, 3), got (7, 3))" in markdown.to_markdown([run])

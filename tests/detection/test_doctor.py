@@ -117,3 +117,12 @@ def test_an_import_that_fails_is_refused(tmp_path):
 def test_an_untested_torch_is_pointed_out(version, words):
     note = untested_note(version)
     assert words in note if words else note is None
+
+
+def test_it_fails_if_no_group_could_start_and_else_says_what_is_off_the_fast_path(tmp_path):
+    empty = {"ACCEL_PLUGINS_CACHE": str(tmp_path / "cache"), "CXX": "no-such-compiler"}
+    result, report = doctor(tmp_path, "--backend", "relay", **empty)
+    if report["bridge"] == "C++":
+        assert result.returncode == 2 and "'no-such-compiler' was not found" in report["choice"]["error"]
+    else:
+        assert result.returncode == 0 and [each["way"] for each in report["slow_calls"]] == ["derived"]

@@ -245,3 +245,23 @@ def test_naming_an_unusable_native_backend_to_torch_gives_the_reason(fault, mess
                 dist.init_process_group("guarded", store=dist.HashStore(), rank=0, world_size=1)
 
     run_ranks(start, 1, plugins=[Guarded], env={fault: "1"})
+
+
+def test_a_package_that_the_program_imports_finds_its_name_free_and_everyone_else_taken(tmp_path):
+    (tmp_path / "zed_torch.py").write_text(
+        "import torch.distributed as dist\n"
+        "if not dist.is_backend_available('zed'):\n"
+        "    dist.Backend.register_backend('zed', dist.ProcessGroupGloo, devices=['cpu'])\n"
+    )
+
+    def main(rank, size):
+        use_site(str(tmp_path))
+        members = {"name": "zed", "device_type": "cpu", "requires": ["zed_torch"]}
+        accel_plugins.register(type("Zed", (accel_plugins.NativePlugin,), members))
+        assert dist.is_backend_available("zed")
+        import zed_torch  # noqa: F401
+
+        dist.init_process_group("zed", store=dist.HashStore(), rank=0, world_size=1)
+        return dist.Backend.backend_list.count("zed")
+
+    assert run_ranks(main, 1) == [1]

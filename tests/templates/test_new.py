@@ -114,3 +114,11 @@ def test_the_sdks_wheel_writes_the_same_package_as_the_checkout(clean_place):
         diff -r from_checkout from_wheel
         """
     )
+
+
+def test_a_native_package_may_have_the_name_of_the_backend_that_it_describes(new):
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401
+
+    assert new("fake", "--template", "transport").exit_code == 2
+    assert new("fake", "--template", "native").exit_code == 0
+    assert [each.name for each in Path("fake/src/accel_fake").glob("[!_]*.py")] == ["backend.py"]

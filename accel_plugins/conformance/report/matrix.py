@@ -87,7 +87,7 @@ def legend(run: Run) -> dict[str, tuple[str, str]]:
     """Return the symbol and the meaning of each state that the matrix shows."""
     states = {cell.state for cells in matrix(run).values() for cell in cells if cell}
     is_native = any(case.route == "native" for case in run.cases)
-    entries = _LEGEND | ({"pass": ("✓", "all pass; under a dtype, natively")} if is_native else {})
+    entries = _LEGEND | ({"pass": ("✓", "all pass (natively, under a dtype)")} if is_native else {})
     return {state: entry for state, entry in entries.items() if state in states}
 
 

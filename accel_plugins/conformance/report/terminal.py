@@ -40,7 +40,7 @@ def progress_bar(console: Console, title: str) -> Iterator[runner.Progress]:
     columns = [TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()]
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(title, total=None)
-        done, failed, last_line = 0, list[str](), time.monotonic()
+        done, failed, last_line = 0, list[str](), time.monotonic() + _LINE_SECONDS
 
         def advance(result: CaseResult, total: int | None) -> None:
             nonlocal done, last_line

@@ -54,6 +54,7 @@ def _rounded(ranks: int) -> Iterator[CallSpec]:
     for op in REDUCING:
         for dtype in ("float16", "bfloat16", "float32", "float64"):
             yield from (CallSpec(op, dtype, (length,), data="unbiased") for length in (2048, 65536))
+            yield CallSpec(op, dtype, (2048,), data="ties")
             # A wider bound would let a missing rank through.
             if error_bound(dtype, ranks) < 0.1:
                 for reduce_op in ("sum", "product", "avg", "premul_sum"):
