@@ -1,6 +1,6 @@
 """Mutates the C library of the `ccl` template, and counts how many mutants the suite's default level catches.
 
-    python benchmarks/suite_mutants.py --mutants 200 --seed 7
+    python benchmarks/suite_mutants.py --mutants 200 --seed 31337
 
 The exit status is 1 if it catches under 97% of those that benchmarks/power/harmless.json doesn't excuse.
 """

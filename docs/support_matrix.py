@@ -33,8 +33,8 @@ SPLITTING = """\
 that was made with a `device_id`, and before torch 2.13 it needs CUDA. On a host with no accelerator torch
 refuses it on every backend, `shm` and `relay` included: use `new_group` there."""
 ON_A_GPU = """\
-On a host with one or more NVIDIA GPUs, `scripts/check-gpu` runs a sample of the suite on `nccl`, `pynccl` and `relay`.
-With `--share-devices` each rank tells NCCL that it is on another host, which has not been tried on a GPU."""
+On a host with one or more NVIDIA GPUs, `scripts/check-gpu` runs a sample of the suite on `nccl`, `pynccl`
+and `relay`. To share a GPU, each rank tells NCCL that it is on another host. That has not been tried."""
 SDK = """\
 ## Backends built with the SDK
 

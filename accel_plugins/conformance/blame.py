@@ -30,9 +30,8 @@ class Blame:
             shown = self._check(name)
             if not (evidence := shown.summary if shown.status == "died" else shown.value):
                 continue
-            is_alike = outcome.verdict != "wrong" and _without_numbers(
-                gap.symptom or evidence
-            ) in _without_numbers(outcome.message)
+            words = _without_numbers(outcome.cause if outcome.verdict == "crash" else outcome.message)
+            is_alike = outcome.verdict != "wrong" and _without_numbers(gap.symptom or evidence) in words
             if is_alike or (gap.repair and self._passes_repaired(name, run_again)):
                 script = gap.script(f"{target.device_type}:0", target.imports)
                 return Outcome("device", outcome.message, gap.sentence, f"{script}\n# {evidence}")

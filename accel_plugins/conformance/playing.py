@@ -59,7 +59,9 @@ class Player:
         """Make the step's last call, and return what waits for it and checks it."""
         call, wait = step.call_of(member.rank), step.wait_of(member.rank)
         prepared = self.prepare(Operands(member, call, step.number, api=self.api))
-        variants = [Operands(member, call, step.number + 1000 * each) for each in range(_VARIANTS)]
+        variants = [
+            Operands(member, call, step.number + 1000 * each, api=self.api) for each in range(_VARIANTS)
+        ]
         for each in variants if step.repeats > 1 else ():
             prepare(each)
         for repeat in range(1, step.repeats):

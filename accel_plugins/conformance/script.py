@@ -95,10 +95,13 @@ class _Recorder(Player):
         return lambda: self._write(f"{name}.result()")
 
     def call(self, function: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        words = [*map(self._source, arguments), *(f"{name}=True" for name, on in keywords.items() if on)]
-        text = f"{function}({', '.join(words)})"
-        if function in _MAKE_NO_CALL:
-            return _Name(self, text)
+        def source() -> str:
+            words = [*map(self._source, arguments), *(f"{name}=True" for name, on in keywords.items() if on)]
+            return f"{function}({', '.join(words)})"
+
+        if function in _MAKE_NO_CALL:  # its tensors have no names yet
+            return source
+        text = source()
         if function == "dist.batch_isend_irecv":
             text = f"{self._works} += {text}"
         elif keywords.get("async_op") or function in ("dist.isend", "dist.irecv"):
@@ -127,8 +130,8 @@ class _Recorder(Player):
         if isinstance(value, list):
             return f"[{', '.join(map(self._source, value))}]"
         if not isinstance(value, Tensor):
-            return value._text if isinstance(value, _Name) else repr(value)
-        buffer = next(
+            return value._text if isinstance(value, _Name) else value() if callable(value) else repr(value)
+        (buffer,) = (
             each for each in self._numbers if each.tensor.untyped_storage() is value.untyped_storage()
         )
         name = f"t{self._numbers[buffer]}"

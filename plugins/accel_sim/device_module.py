@@ -113,7 +113,7 @@ def is_current_stream_capturing() -> bool:
 
 def default_stream(device: Device = None) -> torch.Stream:
     current = current_stream(device)
-    return Stream(stream_id=0, device_index=current.device_index, device_type=current.device_type)
+    return torch.Stream(stream_id=0, device_index=current.device_index, device_type=current.device_type)
 
 
 def set_stream(stream: torch.Stream) -> None:
@@ -126,7 +126,9 @@ def stream(stream: torch.Stream | None) -> Iterator[None]:
         yield
         return
     # A Stream keeps the state of `with` in itself, so each use needs its own.
-    with Stream(stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type):
+    with torch.Stream(
+        stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+    ):
         yield
 
 

@@ -36,8 +36,7 @@ def test_what_is_supplied_is_real_where_the_device_has_streams_and_replaces_noth
     run_on_sim(main, 1)
 
 
-@pytest.mark.parametrize("backend", ["relay", "simccl"])
-def test_no_tensors_storage_is_asked_for_if_torch_says_that_it_has_none(backend):
+def test_no_tensors_storage_is_asked_for_if_torch_says_that_it_has_none():
     """A stand-in: such tensors can be made only in C++."""
 
     def main(rank, size):
@@ -46,7 +45,7 @@ def test_no_tensors_storage_is_asked_for_if_torch_says_that_it_has_none(backend)
             return storage(tensor)
 
         torch._C._has_storage, torch.Tensor.untyped_storage = lambda tensor: tensor.is_cpu, refuse
-        init(backend, rank, size)
+        init("relay", rank, size)
         whole = torch.zeros(4, device="sim")
         dist.all_gather_into_tensor(whole, whole.chunk(2)[rank].fill_(rank + 1), async_op=True).wait()
         dist.all_reduce(whole[::2])

@@ -11,7 +11,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 ON_SIM = ["--device", "sim", "--import", "conformance.young_device"]
-COMPLEX, NEGATED = "broadcast[complex64-n37-root0]", "all_reduce[float32-sum-n128-negative_bit]"
+COMPLEX, NEGATED = "send[complex64-n37-root0]", "all_reduce[float32-sum-n128-negative_bit]"
 
 
 def command(tmp_path, *words, **variables):
@@ -38,7 +38,7 @@ def test_a_gap_is_the_devices_with_lines_that_show_it_and_a_backends_fault_besid
     shown = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert "AssertionError: view_as_real gave a copy" in shown.stderr
 
-    result, report = command(tmp_path, *test, COMPLEX, "--backend", "garbling")
+    result, report = command(tmp_path, *test, COMPLEX, "--backend", "garbling", "--import", "garbling")
     assert (result.returncode, verdicts(report)) == (1, {COMPLEX: "wrong"})
 
 

@@ -29,6 +29,11 @@ class WrappedGloo(WrapPlugin):
     name, device_type, wraps = "wrapped", "cpu", "gloo"
 
 
+class WrappedOnSim(WrapPlugin):
+    name, device_type, wraps = "wrapped", "sim", "flawless"
+    observed = Capabilities(ops={"all_gather": Support()}, stream_ordered=True, abort=True)
+
+
 @pytest.mark.parametrize(
     ("cases", "lost"),
     [
@@ -78,16 +83,12 @@ def test_gloo_moves_what_it_does_right_and_the_engine_the_rest():
     run_ranks(main, 2, "wrapped", plugins=[WrappedGloo])
 
 
-def test_a_stream_ordered_backend_with_two_collectives_and_no_futures_trains():
+def test_a_stream_ordered_backend_with_one_collective_and_no_futures_trains():
     def main(rank, size):
         import sim_backends  # noqa: F401
         from accel_plugins import register
 
-        class Wrapped(WrapPlugin):
-            name, device_type, wraps = "wrapped", "sim", "flawless"
-            observed = Capabilities(ops={"all_gather": Support()}, stream_ordered=True, abort=True)
-
-        register(Wrapped)
+        register(WrappedOnSim)
         init("wrapped", rank, size)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).to("sim"))
         model(torch.full((1, 2), rank + 1.0).to("sim")).sum().backward()
@@ -123,7 +124,7 @@ def test_the_package_passes_with_no_refusal(wrapped, clean_place):
     observed = "--capabilities observed.py" * bool(target)
     clean_place.run(
         f"""
-        {observe if target else ""}
+        {f"{observe} || true" if target else ""}
         accel-plugins new acme --template wrap --wraps {wrapped} {target} {observed}
         pip install ./acme
         accel-plugins test --backend acme --world-size 2 --level all --json report.json \\

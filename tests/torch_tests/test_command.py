@@ -67,7 +67,7 @@ def torch_tests(tmp_path, *words):
 
 def test_each_gets_its_verdict_and_relay_tells_whose_fault_it_is(tmp_path):
     (tmp_path / "test_theirs.py").write_text(THEIRS)
-    target = "--backend", "garbling", "--import", "torch_tests.garbling", "--world-size", "2"
+    target = "--backend", "garbling", "--import", "garbling", "--world-size", "2"
     assert torch_tests(tmp_path, tmp_path, "--device", "sim", *target) == (
         1,
         {
