@@ -44,6 +44,20 @@ def open_gates(target: Target) -> None:
     vars(dtensor).update(DEVICE_TYPE=device_type, PG_BACKEND=target.backend, DEVICE_COUNT=count)
     vars(dtensor).update(NUM_DEVICES=min(4, count), TEST_PRIVATEUSE1=device_type != "cpu")
     torch.accelerator.device_count = lambda: count
+    generic = importlib.import_module(f"{_INTERNAL}.common_device_type")
+    instantiate = generic.instantiate_device_type_tests
+    vars(generic)["instantiate_device_type_tests"] = functools.partial(
+        _for_the_device, device_type, instantiate
+    )
+
+
+def _for_the_device(
+    device_type: str, instantiate: Callable[..., None], *arguments: Any, only_for: Any = None, **keywords: Any
+) -> None:
+    """A class that is for some accelerators is for this one."""
+    if only_for not in ("cpu", ("cpu",), ["cpu"]):
+        only_for, keywords = [device_type], keywords | {"allow_xpu": True}
+    instantiate(*arguments, only_for=only_for, **keywords)
 
 
 def _name_on_torchs_list(target: Target, device: torch.device | str) -> str:
@@ -59,7 +73,15 @@ def _share_devices(target: Target) -> None:
         index = device if isinstance(device, int) else torch.device(device).index
         setter(target.device_index(index or 0))
 
+    def barrier(
+        *arguments: Any, original: Any = dist.barrier, device_ids: Any = None, **keywords: Any
+    ) -> Any:
+        return original(
+            *arguments, device_ids=device_ids and [*map(target.device_index, device_ids)], **keywords
+        )
+
     if target.devices < target.world_size:
+        dist.barrier = barrier  # type: ignore[assignment]
         torch.accelerator.set_device_index = torch.accelerator.set_device_idx = set_device  # type: ignore[assignment]
         if hasattr(module, "set_device"):
             vars(module)["set_device"] = functools.partial(set_device, setter=module.set_device)

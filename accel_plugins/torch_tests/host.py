@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import re
 import sys
 import unittest
 from collections.abc import Iterator
@@ -32,15 +31,11 @@ def load(target: Target, evidence: Path, path: Path | None) -> list[str]:
 
 
 def run(name: str) -> Outcome:
+    """A failure has only its ``detail``."""
     result = unittest.TestResult()
     unittest.TestSuite([_tests.pop(name)]).run(result)
     if problems := [text for _, text in (*result.errors, *result.failures)]:
-        # Of a rank's traceback, which torch puts into its own exception, the last exception is the cause.
-        first = re.split(r"\nProcess \d+ exited", problems[0])[0]
-        raised = re.findall(r"^[\w.]*(?:Error|Exception|Exit|Failure)\w*\b.*", first, re.MULTILINE)
-        message = raised[-1] if raised else first.strip().rpartition("\n")[2]
-        cause = re.sub(r"\b(0x[0-9a-f]+|\d+(\.\d+)?)\b", "N", message)[:200]
-        return Outcome("wrong" if message.startswith("AssertionError") else "error", message, cause, first)
+        return Outcome("error", detail=problems[0])
     if result.skipped or result.expectedFailures or result.unexpectedSuccesses:
         reason = result.skipped[0][1] if result.skipped else "the test is marked as an expected failure"
         return Outcome("skipped", reason, reason)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib.metadata
 import os
+import re
 import shlex
 import tempfile
 import time
@@ -55,6 +56,8 @@ class Host:
         self._evidence.unlink(missing_ok=True)
         reply = self._call("run", name, timeout=timeout)
         outcome = judge([reply]) if reply.troubled else reply.value
+        if outcome.verdict == "error" and not reply.troubled:
+            outcome = _failure(outcome.detail, reply.output)
         if outcome.verdict in FAILURES:
             self._loaded = []  # some classes keep their ranks, and remember a failure
         if outcome.verdict == "pass" and not self._evidence.exists():
@@ -68,6 +71,23 @@ class Host:
         self._process.send((f"{_HOST}:{function}", arguments))
         answered = wait(self._process.waitables, timeout)
         return self._process.receive() if answered else self._process.give_up(timeout)
+
+
+def _failure(report: str, output: str) -> Outcome:
+    """torch's exception holds the ranks' tracebacks, but for one that died outside the test."""
+    if died := re.search(r"Expected exit code \d+ but got (-?\d+)", report):
+        if int(died[1]) < 0:
+            return Outcome(
+                "crash", message := f"rank 0 was killed by signal {-int(died[1])}", message, output
+            )
+        report = output
+    tracebacks = re.split(r"\nProcess \d+ exited", report)
+    # A rank that fails makes its peers' calls fail too.
+    first = next((each for each in tracebacks if "DistBackendError" not in each), tracebacks[0])
+    raised = re.findall(r"^[\w.]*(?:Error|Exception|Exit|Failure)\w*\b.*", first, re.MULTILINE)
+    message = raised[-1] if raised else first.strip().rpartition("\n")[2]
+    cause = re.sub(r"\b(0x[0-9a-f]+|\d+(\.\d+)?)\b", "N", message)[:200]
+    return Outcome("wrong" if message.startswith("AssertionError") else "error", message, cause, first)
 
 
 def run_tests(target: Target, paths: Sequence[Path], request: Request, progress: Progress | None) -> Run:

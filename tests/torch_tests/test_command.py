@@ -13,7 +13,9 @@ THEIRS = """
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-from torch.testing._internal.common_distributed import skip_if_lt_x_gpu
+from torch.testing._internal.common_distributed import MultiProcContinuousTest, skip_if_lt_x_gpu
+from torch.testing._internal.common_distributed import requires_accelerator_dist_backend
+from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_fsdp import FSDPTest, get_devtype
 from torch.testing._internal.distributed._tensor.common_dtensor import DTensorTestBase, with_comms
 
@@ -35,6 +37,25 @@ class Sharded(DTensorTestBase):
     @skip_if_lt_x_gpu(8)
     def test_needs_eight(self):
         self.fail()
+
+
+class Staged(MultiProcContinuousTest):
+    @classmethod
+    def backend_str(cls):
+        return dist.get_default_backend_for_device(cls.device_type())
+
+    @requires_accelerator_dist_backend(["nccl", "xccl"])
+    def test_keeps_its_ranks(self):
+        dist.all_reduce(total := torch.ones(1, device=torch.device(self.device_type(), self.rank)))
+        self.assertEqual(total.item(), 2)
+
+
+class Generic(FSDPTest):
+    def test_reduces(self, device):
+        dist.all_reduce(torch.ones(1, device=torch.device(device).type))
+
+
+instantiate_device_type_tests(Generic, globals(), only_for=("cuda", "xpu"))
 
 
 class Fully(FSDPTest):
@@ -72,6 +93,8 @@ def test_each_gets_its_verdict_and_relay_tells_whose_fault_it_is(tmp_path):
         1,
         {
             "test_gathers": "pass",
+            "test_keeps_its_ranks": "pass",
+            "test_reduces_sim": "pass",
             "test_moves_nothing": "skipped",
             "test_needs_eight": "skipped",
             "test_sends": "wrong",
