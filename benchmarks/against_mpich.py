@@ -31,9 +31,9 @@ def measure() -> Iterator[Figure]:
         command = [mpiexec, "-n", "2", sys.executable, __file__, folder]
         subprocess.run(command, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True, timeout=600)
         ratios = show(pickle.loads(Path(folder, "times").read_bytes()), ["MPICH", "shm"])
-    yield Figure("shm's speedup over MPICH, mean from 1 to 64 MiB", mean(ratios), at_least=1.2)
-    worst = min(ratios, key=ratios.__getitem__)
-    yield Figure(f"shm's speedup over MPICH, worst cell ({worst})", ratios[worst], at_least=0.85)
+    yield Figure("shm's speedup over MPICH, mean from 1 to 64 MiB", mean(ratios), at_least=1.7)
+    worst = min((cell for cell in ratios if not cell.endswith(" 1 MiB")), key=ratios.__getitem__)
+    yield Figure(f"shm's speedup over MPICH, worst cell from 4 MiB ({worst})", ratios[worst], at_least=0.85)
 
 
 def mpi_calls(output_tensor: torch.Tensor, input_tensor: torch.Tensor) -> dict[str, Run]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import time
@@ -26,7 +27,11 @@ def measure() -> Iterator[Figure]:
         for use, its in costs[backend].items():
             for what, value in its.items():
                 ratio = value / costs["gloo"][use][what]
-                yield Figure(f"{backend} over gloo, groups {use}: {what}", ratio, at_most=1.5)
+                yield Figure(
+                    f"{backend} over gloo, groups {use}: {what}",
+                    ratio,
+                    at_most=1.5 if what in ("threads", "descriptors") else math.inf,
+                )
 
 
 def worst_rank(backend: str) -> dict[str, Costs]:

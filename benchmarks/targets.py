@@ -18,6 +18,9 @@ import click
 from accel_plugins import SetupError
 
 ROWS = {
+    "calls": "every_call:measure",
+    "sim": "every_call:on_sim",
+    "ucx": "against_ucx:measure",
     "gloo": "collectives:shm_against_gloo",
     "mpich": "against_mpich:measure",
     "oversubscribed": "collectives:more_ranks_than_cores",

@@ -25,7 +25,11 @@ def measure() -> Iterator[Figure]:
     print(f"{parameters / 1e6:.1f} M parameters, {BATCH} x {TOKENS} tokens a rank")
     for method, (gloo, shm, alone) in medians.items():
         print(f"{method}: gloo {gloo * 1e3:.1f} ms, shm {shm * 1e3:.1f} ms; no wrapper {alone * 1e3:.1f} ms")
-        yield Figure(f"shm's speedup over gloo, {method} training step", gloo / shm)
+        yield Figure(
+            f"the time that shm adds to a {method} step, over gloo's",
+            (shm - alone) / (gloo - alone),
+            at_most=0.35,
+        )
 
 
 def rank_main(rank: Rank) -> dict[str, list[float]]:

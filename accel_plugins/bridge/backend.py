@@ -262,7 +262,7 @@ def cpp_bridge() -> ModuleType:
 def require_bridge() -> None:
     """Raise what making a group would, if the bridge is not built and can't be. It builds nothing."""
     builds = compiler.CPP_BRIDGE, *[compiler.COMPILED_PATH] * (compiler.compiled_path_setting() is not False)
-    if bridge_name() == "C++" and all(each.problem(each.library) for each in builds):
+    if bridge_name() == "C++" and not any(each.is_built() for each in builds):
         compiler.CPP_BRIDGE.find_compiler(_NO_COMPILER)
 
 

@@ -52,6 +52,9 @@ class _BackendList(list[str]):
             return outside_torch.partition(".")[0] not in packages
         return super().__contains__(name)
 
+    def append(self, name: str) -> None:
+        self.extend([] if super().__contains__(name) else [name])
+
 
 def _is_present(device_type: str) -> bool:
     module = getattr(torch, device_type, None)
@@ -139,7 +142,7 @@ def name_released(name: str) -> Iterator[None]:
 
 def torch_devices(name: str) -> list[str]:
     """Return the device types for which torch knows this backend."""
-    return list(Backend.backend_capability[name]) if name in Backend.backend_list else []
+    return list(Backend.backend_capability.get(name, ())) if name in Backend.backend_list else []
 
 
 def torch_default(device_type: str, served: bool = True) -> str | None:

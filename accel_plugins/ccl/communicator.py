@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import math
 import threading
 import time
@@ -34,6 +35,11 @@ class CclCommunicator(Communicator):
 
     table: CclTable
     _acquires_itself = True  # so validation refuses a declaration that would have the engine do it too
+
+    def __init_subclass__(cls) -> None:
+        # Only where it is asked for, since a method that is written has to be declared.
+        if "table" in vars(cls) and cls.table.all_to_all_v and "all_to_all_v" not in vars(cls):
+            cls.all_to_all_v = cls._all_to_all_v  # type: ignore[method-assign, assignment]
 
     def __init__(self, group: GroupInfo) -> None:
         super().__init__(group)
@@ -144,6 +150,19 @@ class CclCommunicator(Communicator):
         parts = 1 if self.table.all_to_all_counts_total else self.group.size
         with self._operation():
             self._move("AlltoAll", input, output, input.numel() // parts)
+
+    def _all_to_all_v(
+        self, output: Tensor, input: Tensor, output_counts: Sequence[int], input_counts: Sequence[int]
+    ) -> None:
+        arrays: dict[str, Any] = {}
+        for side, counts in (("input", input_counts), ("output", output_counts)):
+            for name, values in (
+                ("counts", counts),
+                ("offsets", itertools.accumulate(counts[:-1], initial=0)),
+            ):
+                arrays[f"{side}_{name}"] = (ctypes.c_size_t * self.group.size)(*values)
+        with self._operation():
+            self._move("AlltoAllv", input, output, 0, **arrays)
 
     def compiled_calls(self) -> CompiledCalls | None:
         if self._comm is None or not can_compile(type(self)):

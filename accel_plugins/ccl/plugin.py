@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import pkgutil
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,7 @@ class CclPlugin(Plugin):
             ops={
                 op: (reduced if "reduce" in op else moved) if _has(table, call) else ()
                 for op, call in CALL_OF_METHOD.items()
+                if op != "all_to_all_v" or table.all_to_all_v
             },
             blocking_only=not _has(table, "GroupStart"),
             abort=_has(table, "CommAbort"),
@@ -75,15 +77,14 @@ class CclPlugin(Plugin):
 
 
 def _reductions(table: CclTable) -> tuple[Support, ...]:
-    dtypes = table.dtypes if table.reduce_dtypes is None else table.reduce_dtypes
-    float_ops = [op for op in table.reduce_ops if table.min_max_keep_nan or op not in ("min", "max")]
     can_premultiply = table.premul_sum and _has(table, "RedOpCreatePreMulSum") and _has(table, "RedOpDestroy")
-    premultiplied = [name for name in dtypes if can_premultiply and name in ("float32", "float64")]
-    return (
-        Support(dtypes=[name for name in dtypes if "float" not in name], reduce_ops=list(table.reduce_ops)),
-        Support(dtypes=[name for name in dtypes if "float" in name], reduce_ops=float_ops),
-        *([Support(dtypes=premultiplied, reduce_ops=["premul_sum"])] if premultiplied else ()),
-    )
+    dtypes_by_ops = defaultdict(list)
+    for dtype in table.dtypes:
+        ops = [op for op in table.reduce_ops if dtype in table.dtypes_reduced_by(op)]
+        ops = [op for op in ops if table.min_max_keep_nan or "float" not in dtype or op not in ("min", "max")]
+        ops += ["premul_sum"] * (can_premultiply and "sum" in ops and dtype in ("float32", "float64"))
+        dtypes_by_ops[tuple(ops)].append(dtype)
+    return tuple(Support(dtypes=dtypes, reduce_ops=ops) for ops, dtypes in dtypes_by_ops.items() if ops)
 
 
 def _has(table: CclTable, call: str) -> bool:
@@ -91,4 +92,4 @@ def _has(table: CclTable, call: str) -> bool:
         return table.library.has(call)
     except SetupError:
         # The support matrix also describes libraries that aren't installed.
-        return call not in (*table.lacks, *table.optional)
+        return call not in (*table.unused, *table.optional)

@@ -32,6 +32,17 @@ CALLS = {
     "AllGather": ("input", "output", "count", "dtype", "comm", "stream"),
     "ReduceScatter": ("input", "output", "count", "dtype", "op", "comm", "stream"),
     "AlltoAll": ("input", "output", "count", "dtype", "comm", "stream"),
+    "AlltoAllv": (
+        "input",
+        "input_counts",
+        "input_offsets",
+        "output",
+        "output_counts",
+        "output_offsets",
+        "dtype",
+        "comm",
+        "stream",
+    ),
     "Gather": ("input", "output", "count", "dtype", "root", "comm", "stream"),
     "Scatter": ("input", "output", "count", "dtype", "root", "comm", "stream"),
     "RedOpCreatePreMulSum": ("op_out", "scalar", "dtype", "residence", "comm"),
@@ -43,6 +54,7 @@ CALL_OF_METHOD = {
     "broadcast": "Broadcast",
     "all_gather": "AllGather",
     "all_to_all": "AlltoAll",
+    "all_to_all_v": "AlltoAllv",
     "gather": "Gather",
     "scatter": "Scatter",
     "all_reduce": "AllReduce",
@@ -78,10 +90,12 @@ class CclTable:
     :param id_by_pointer: ``CommInitRank`` takes the id's address, not its value.
     :param dtypes: The enum value of each dtype that the library really accepts.
     :param reduce_ops: The enum value of each reduce op that really works.
-    :param reduce_dtypes: The dtypes that it reduces. Default: all of ``dtypes``.
+    :param reduce_dtypes: The dtypes that it reduces, or those for each reduce op. Default: all of ``dtypes``.
     :param min_max_keep_nan: A NaN wins MIN and MAX, as in torch. Otherwise these are derived for floats.
     :param premul_sum: Use ``RedOpCreatePreMulSum`` for float32 and float64. It would round a narrower dtype's
         factor and products, so the engine multiplies those.
+    :param all_to_all_v: Use ``AlltoAllv``, whose counts and offsets are ``size_t`` and in elements, as RCCL's
+        are.
     :param success: The result of a call that worked.
     :param in_progress: The result of a call whose end must be polled with ``CommGetAsyncError``.
     :param nonblocking: Start with ``CommInitRankConfig`` and NCCL's ``blocking=0``, if this release has that
@@ -106,9 +120,10 @@ class CclTable:
     id_by_pointer: bool = False
     dtypes: Mapping[str, int] = field(default_factory=_NCCL_DTYPES.copy)
     reduce_ops: Mapping[str, int] = field(default_factory=_NCCL_REDUCE_OPS.copy)
-    reduce_dtypes: Collection[str] | None = None
+    reduce_dtypes: Collection[str] | Mapping[str, Collection[str]] | None = None
     min_max_keep_nan: bool = False
     premul_sum: bool = False
+    all_to_all_v: bool = False
     success: int = 0
     in_progress: int | None = None
     nonblocking: bool = False
@@ -135,8 +150,7 @@ class CclTable:
             id_bytes=self.id_bytes,
             id_by_pointer=self.id_by_pointer,
         )
-        unused = (*self.lacks, *(() if self.premul_sum else _PREMUL_CALLS))
-        wanted = [call for call in CALLS if call not in unused]
+        wanted = [call for call in CALLS if call not in self.unused]
         for call in wanted:
             library.bind(call, self.arguments.get(call, CALLS[call]))
         required = [call for call in wanted if call not in (*self.optional, "CommInitRankConfig")]
@@ -146,6 +160,14 @@ class CclTable:
                 "the table: `prefix` and `symbols` spell the names, and `lacks` lists calls to do without."
             )
         return library
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        return (*self.lacks, *_PREMUL_CALLS * (not self.premul_sum), *["AlltoAllv"] * (not self.all_to_all_v))
+
+    def dtypes_reduced_by(self, op: str) -> Collection[str]:
+        dtypes = self.dtypes.keys() if self.reduce_dtypes is None else self.reduce_dtypes
+        return dtypes.get(op, ()) if isinstance(dtypes, Mapping) else dtypes
 
     def symbol(self, call: str) -> str:
         """Return the name under which the library exports a call."""
@@ -159,7 +181,10 @@ class CclTable:
         for call, arguments in self.arguments.items():
             yield from _unknown(f"arguments[{call!r}]", arguments, CALLS[call])
         yield from _unknown("dtypes", self.dtypes, DTYPES + RARE_DTYPES)
-        yield from _unknown("reduce_dtypes", self.reduce_dtypes or (), self.dtypes)
+        if isinstance(self.reduce_dtypes, Mapping):
+            yield from _unknown("reduce_dtypes", self.reduce_dtypes, self.reduce_ops)
+        for op in self.reduce_ops:
+            yield from _unknown("reduce_dtypes", self.dtypes_reduced_by(op), self.dtypes)
         if "premul_sum" in self.reduce_ops:
             yield "`reduce_ops` has premul_sum, which is no enum value. Set `premul_sum=True` instead."
         yield from _unknown("reduce_ops", self.reduce_ops, set(REDUCE_OPS) - {"premul_sum"})

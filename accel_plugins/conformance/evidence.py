@@ -26,6 +26,8 @@ def summary(run: Run) -> str:
         for noun, some, most in zip(("operation", "dtype"), *counts, strict=True)
         if most
     )
+    if len(shown) == len(wanted) == 1:
+        return f"Exercised: the 1 case that moves data and can run here passed, in {scope}."
     share = "all" if len(shown) == len(wanted) else f"{len(shown):,} of the"
     return f"Exercised: {share} {len(wanted):,} cases that move data and can run here passed, in {scope}."
 

@@ -162,13 +162,13 @@ def _path(plugin: Plugin) -> Report:
         return {"compiled": False, "reason": "on a device the compiled path needs torch 2.12 or later"}
     if setting is False:
         return {"compiled": False, "reason": f"{compiler.VARIABLE} forbids the compiled path"}
-    if not any(each.problem(each.library) for each in builds):
-        return {"compiled": True, "reason": f"built in {compiler.cache_folder()}"}
+    if all(each.is_built() for each in builds):
+        return {"compiled": True, "reason": f"built in {builds[-1].make().parent}"}
     if setting:
         return {"compiled": True, "reason": "to be built on first use"}
     return {
         "compiled": False,
-        "reason": "`accel-plugins build` compiles the faster path, with a C++ compiler",
+        "reason": "`accel-plugins build` compiles the faster path, as a first job does with a C++ compiler",
     }
 
 

@@ -27,6 +27,8 @@ from types import ModuleType
 
 from accel_plugins.api.errors import SetupError
 from accel_plugins.api.plugin import BasePlugin, Plugin
+from accel_plugins.loading import background
+from accel_plugins.loading.registry import registry
 
 #: The SDK's own sources, and the header for those of plugins.
 SOURCES, INCLUDE = Path(__file__).parents[1] / "csrc", Path(__file__).parents[1] / "include"
@@ -34,6 +36,8 @@ VARIABLE = "ACCEL_PLUGINS_COMPILED"
 _CHECKSUM_BYTES = 32
 _loading = threading.Lock()
 _usable: set[Path] = set()
+#: What each build has come to in this process, whose groups should all take one path.
+_chosen: dict[tuple[Build, str | None], Path | None] = {}
 
 
 def build_extension(source: Path, *, python_module: bool = False, alternative: str = "") -> Path:
@@ -53,7 +57,8 @@ def build_extension(source: Path, *, python_module: bool = False, alternative: s
 def compiled_library(source: Path) -> Path | None:
     """Return the library of one of a plugin's ``compiled_sources``, or ``None`` if it is not to be used.
 
-    It is used once it is built. ``ACCEL_PLUGINS_COMPILED=1`` builds it now if need be, and ``0`` forbids it.
+    If it is missing, it is built in the background for later runs. ``ACCEL_PLUGINS_COMPILED=1`` builds it
+    now, and ``0`` forbids it.
 
     :raises SetupError: If it is to be built, and that fails.
     """
@@ -80,7 +85,7 @@ class Build:
     is_tuned: bool = False
 
     @property
-    def library(self) -> Path:
+    def stem(self) -> str:
         import torch
 
         identity = [
@@ -89,7 +94,6 @@ class Build:
             sys.implementation.cache_tag,
             sys.abiflags,
             platform.machine(),
-            os.confstr("CS_GNU_LIBC_VERSION") if "CS_GNU_LIBC_VERSION" in os.confstr_names else "",
             self.is_tuned,
         ]
         files = [self.source, *sorted(self.source.parent.glob("*.h")), *INCLUDE.glob("*.h")]
@@ -100,7 +104,24 @@ class Build:
                 f"a source to compile can't be read: {error}. Install it with its package."
             ) from error
         digest = hashlib.sha256(text + repr(identity).encode()).hexdigest()[:16]
-        return cache_folder() / f"{self.source.stem}-{digest}.so"
+        return f"{self.source.stem}-{digest}"
+
+    @property
+    def library(self) -> Path:
+        """Its place in the cache, which hosts with different C libraries may share."""
+        return cache_folder() / _file_name(self.stem)
+
+    def carried(self) -> Path | None:
+        """Return the library from a plugin's package, which is trusted as far as its Python is."""
+        modules = (sys.modules.get(type(plugin).__module__) for plugin in registry.plugins())
+        folders = {
+            Path(file).with_name("built") for each in modules if (file := getattr(each, "__file__", None))
+        }
+        found = (each for folder in sorted(folders) for each in folder.glob(f"{_stem(self)}-*.so"))
+        return next((each for each in found if not self.problem(each, is_trusted=True)), None)
+
+    def is_built(self) -> bool:
+        return bool(self.carried() or not self.problem(self.library))
 
     def optional(self) -> Path | None:
         """Return the library if the compiled path is to be used."""
@@ -108,13 +129,26 @@ class Build:
             return None
         if setting:
             return self.make(f"unset {VARIABLE}")
-        try:
-            library = cache_folder() / _library_name(self)
-        except SetupError:
-            return None
-        if (problem := self.problem(library)) and os.path.lexists(library):
-            warnings.warn(f"{library} is not used, since {problem}. Run `accel-plugins build`.", stacklevel=1)
-        return None if problem else library
+        if (key := (self, os.environ.get("ACCEL_PLUGINS_CACHE"))) not in _chosen:
+            _chosen[key] = self._found_or_begun()
+        return _chosen[key]
+
+    def _found_or_begun(self) -> Path | None:
+        with contextlib.suppress(SetupError, OSError):  # no job fails for this
+            if carried := self.carried():
+                return carried
+            if not (problem := self.problem(library := self.library)):
+                return library
+            if os.path.lexists(library):
+                warnings.warn(
+                    f"{library} is not used, since {problem}. Run `accel-plugins build`.", stacklevel=1
+                )
+                return None
+            command = [*self.find_compiler(), str(self.source.absolute()), *self._flags()]
+            _make_folder(library.parent)
+            if not _open_to_others(library.parent):
+                background.start(command, library.absolute())
+        return None
 
     def find_compiler(self, alternative: str = "") -> list[str]:
         import torch
@@ -135,6 +169,8 @@ class Build:
         source, library = self.source, self.library
         if self.problem(library) is None:
             return library
+        if carried := self.carried():
+            return carried
         compiler = self.find_compiler(alternative)
         try:
             _make_folder(library.parent)
@@ -153,12 +189,12 @@ class Build:
             ) from error
         return library
 
-    def problem(self, library: Path) -> str | None:
+    def problem(self, library: Path, is_trusted: bool = False) -> str | None:
         """Say why the cache's library can't be used, if it can't."""
         if library in _usable:
             return None
         try:
-            if problem := _open_to_others(library):
+            if not is_trusted and (problem := _open_to_others(library)):
                 return problem
             if not _is_whole(library.read_bytes()):  # the loader would crash on it
                 return "it is damaged"
@@ -262,9 +298,13 @@ def _is_whole(contents: bytes) -> bool:
 
 
 @functools.cache
-def _library_name(build: Build) -> str:
+def _stem(build: Build) -> str:
     """Every new group asks, and reading the sources again would double the time to make one."""
-    return build.library.name
+    return build.stem
+
+
+def _file_name(stem: str) -> str:
+    return f"{stem}-{'-'.join(platform.libc_ver()).replace('.', '_')}.so"
 
 
 @functools.cache
@@ -290,3 +330,7 @@ def _compile(command: list[str], library: Path) -> None:
         file.write(hashlib.sha256(file.read()).digest())
     partial.chmod(0o755)
     partial.replace(library)
+
+
+if __name__ == "__main__":
+    background.run(Path(sys.argv[1]), lambda: _compile(sys.argv[2:], Path(sys.argv[1])))

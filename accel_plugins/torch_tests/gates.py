@@ -21,6 +21,7 @@ def open_gates(target: Target) -> None:
     device_type, count = target.device_type, target.world_size
     if device_type != "cpu":
         _share_devices(target)
+        dist.is_nccl_available = lambda: True  # the name that the tests are given for the target's backend
     common = importlib.import_module(f"{_INTERNAL}.common_distributed")
 
     def needs_devices(least: int, *_: object, **__: object) -> Callable[[Any], Any]:

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -62,7 +63,7 @@ def test_it_is_used_once_build_has_run_and_doctor_says_so(cache, tmp_path):
         plugins = json.loads((tmp_path / "doctor.json").read_text())["plugins"]
         return shown, next(each["path"]["compiled"] for each in plugins if each["name"] == "shm")
 
-    assert run_ranks(is_compiled, 2, "shm", env=cache) == [False] * 2
+    assert run_ranks(is_compiled, 2, "shm", env={**cache, "CXX": "no-such-compiler"}) == [False] * 2
     shown, is_in_use = doctor()
     assert not is_in_use and "shm on cpu takes the Python path: `accel-plugins build`" in shown
     refused = command({**cache, "CXX": "no-such-compiler"}, "build")
@@ -72,6 +73,51 @@ def test_it_is_used_once_build_has_run_and_doctor_says_so(cache, tmp_path):
     shown, is_in_use = doctor()
     assert is_in_use and "shm on cpu takes the compiled path" in shown
     assert run_ranks(is_compiled, 2, "shm", env={**cache, "ACCEL_PLUGINS_COMPILED": "0"}) == [False] * 2
+
+
+def wait_for(pattern, folder):
+    deadline = time.monotonic() + 120
+    while not list(Path(folder).glob(pattern)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_the_first_job_has_it_built_once_and_the_second_uses_it(cache, tmp_path):
+    assert run_ranks(is_compiled, 2, "shm", env=cache) == [False] * 2
+    wait_for("compiled_path-*.so", cache["ACCEL_PLUGINS_CACHE"])
+    assert run_ranks(is_compiled, 2, "shm", env=cache) == [True] * 2
+    assert (tmp_path / "runs").read_text() == "run\n"
+
+
+def test_a_compiler_that_fails_fails_no_job_and_is_not_started_again(cache, tmp_path):
+    Path(cache["CXX"]).write_text(f"#!/bin/sh\necho run >> {tmp_path}/runs; exit 1\n")
+    for _ in range(2):
+        assert run_ranks(is_compiled, 1, "shm", env=cache) == [False]
+        wait_for("*.failed", cache["ACCEL_PLUGINS_CACHE"])
+    assert (tmp_path / "runs").read_text() == "run\n"
+
+
+def test_a_plugins_package_can_carry_it_to_a_host_with_no_compiler_and_no_cache(tmp_path):
+    (package := tmp_path / "accel_acme").mkdir()
+    (package / "__init__.py").write_text(
+        "from accel_plugins import register\nfrom accel_shm import Shm\n\n@register\nclass Acme(Shm):\n    "
+        "name = 'acme'\n"
+    )
+    assert command({}, "build", "--into", package / "built").returncode == 0
+
+    def main(rank, size):
+        sys.path.append(str(tmp_path))
+        import accel_acme  # noqa: F401
+
+        init("acme", rank, size)
+        return is_compiled(rank, size)
+
+    bare = {
+        "ACCEL_PLUGINS_CACHE": str(tmp_path / "cache"),
+        "CXX": "no-such-compiler",
+        "ACCEL_PLUGINS_COMPILED": "",
+    }
+    assert run_ranks(main, 2, env=bare) == [True] * 2
 
 
 def test_ranks_that_demand_it_compile_it_once(cache, tmp_path):

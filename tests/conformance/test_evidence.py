@@ -46,5 +46,5 @@ def test_every_report_leads_with_what_was_exercised_and_shows_a_mass_of_skips():
     console = Console(file=io.StringIO())
     terminal.show(console, run)
     for text in (console.file.getvalue(), html.to_html([run]), markdown.to_markdown([run])):
-        assert text.index("1 of the 4 cases that move data passed (25%)") < text.index("all pass")
+        assert text.index("the 1 case that moves data and can run here passed") < text.index("all pass")
         assert "3 of 4 cases were skipped. The commonest reason: no room" in text

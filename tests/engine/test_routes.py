@@ -10,7 +10,8 @@ from accel_plugins import Support
 from accel_shm.communicator import ShmCommunicator
 from collective_checks import check_collectives
 from ranks import UNCHECKED, run_ranks
-from toy_backends import TransferOnly, toy
+from sim_ranks import run_on_sim
+from toy_backends import TransferOnly, init, toy
 
 SUM_AND_MAX = Support(dtypes=["float32", "uint8"], reduce_ops=["sum", "max"])
 
@@ -159,12 +160,16 @@ def test_a_native_uneven_all_to_all_serves_splits_and_lists():
 
 def test_going_through_the_host_warns_once():
     def main(rank, size):
+        import sim_backends  # noqa: F401
+
+        init("collectives_only", rank, size)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            check_collectives(rank, size)
+            for length in (1, 2):
+                (dist.recv if rank else dist.send)(torch.ones(length, device="sim"), 1 - rank)
         assert sum("host memory" in str(warning.message) for warning in caught) == 1
 
-    run_ranks(main, 2, "toy", plugins=[only("all_reduce", support=Support(dtypes=["float32"]))])
+    run_on_sim(main, 2)
 
 
 def test_an_operation_is_derived_on_groups_that_it_does_not_accept():
