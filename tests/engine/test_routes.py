@@ -158,15 +158,20 @@ def test_a_native_uneven_all_to_all_serves_splits_and_lists():
     )
 
 
-def test_going_through_the_host_warns_once():
+@pytest.mark.parametrize("first", ["send", "all_to_all"])
+def test_going_through_the_host_warns_once(first):
     def main(rank, size):
         import sim_backends  # noqa: F401
 
         init("collectives_only", rank, size)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
+            if first == "send":
+                (dist.recv if rank else dist.send)(torch.ones(1, device="sim"), 1 - rank)
+                assert len(caught) == 1
             for length in (1, 2):
-                (dist.recv if rank else dist.send)(torch.ones(length, device="sim"), 1 - rank)
+                splits = [length, 3][:: 1 - 2 * rank]
+                dist.all_to_all_single(*torch.ones(2, length + 3, device="sim"), splits, splits)
         assert sum("host memory" in str(warning.message) for warning in caught) == 1
 
     run_on_sim(main, 2)

@@ -206,8 +206,7 @@ class Channel:
                 f"{what} is not native to this backend, and ACCEL_PLUGINS_NATIVE_ONLY forbids deriving it. "
                 "Implement and declare it, or unset the variable."
             )
-        is_slow = through_host and self.declaration.device.type != "cpu"
-        if is_slow and (backend := self.recorder.backend) not in _warned_of_host:
+        if through_host and (backend := self.recorder.backend) not in _warned_of_host:
             _warned_of_host.add(backend)
             warnings.warn(
                 f"backend {backend!r} can't do {what} itself, so that and anything else that it lacks goes "

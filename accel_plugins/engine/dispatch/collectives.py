@@ -312,7 +312,7 @@ class CollectiveChannel(Channel):
     def _route(self, call: Call, is_uneven: bool = False) -> Route:
         route = forms.plan(call, self._layout.own, self._layout.wire, self._layout.islands, is_uneven)
         if route.derived and (route.uses_fallback or len(self._layout.islands) == 1):
-            self._permit_derived(route.derived, route.uses_fallback)
+            self._permit_derived(route.derived, route.uses_fallback and self._layout.own.device.type != "cpu")
         return route
 
     def _runner(self, route: Route) -> Runner:

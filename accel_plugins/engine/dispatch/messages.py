@@ -320,6 +320,6 @@ class MessageChannel(Channel):
         except (TypeError, ValueError) as error:
             raise self.refusal(name, error) from None
         if self._lacks_transfer and peer != declaration.rank:
-            self._permit_derived(name, through_host=True)
+            self._permit_derived(name, through_host=not tensor.is_cpu)
         self._remember(key, call)
         return call
