@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,8 @@ from accel_plugins.conformance.program import Program, Step, Wait
 
 #: A repeated call takes turns among so many sets of data.
 _VARIANTS = 3
+#: Then it is waited for. A Work that never says that it has ended has a case of its own.
+_POLLS = 1000
 
 
 @dataclass
@@ -90,7 +93,8 @@ class Player:
 
     def finish(self, operands: Operands, works: list[Any], wait: Wait, where: str) -> None:
         for work in works:
-            while wait == "poll" and not work.is_completed():
+            polls = itertools.count()
+            while wait == "poll" and next(polls) < _POLLS and not work.is_completed():
                 time.sleep(0.0002)
             (work.get_future() if wait == "future" else work).wait()
             if wait == "wait_twice":

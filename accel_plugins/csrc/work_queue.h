@@ -375,6 +375,7 @@ class WorkQueue {
       }
     }
     if (is_adopted) report(job);
+    if (outcome) job->last_references.clear();
     if (outcome != Job::kSucceeded) raise(job);
   }
 
@@ -396,6 +397,7 @@ class WorkQueue {
       outcome = step(job, patience);
     }
     if (is_adopted) report(job);
+    if (outcome) job->last_references.clear();
   }
 
   // Returns how the job has ended, or 0 if it has not, as when the queue has stopped.

@@ -17,7 +17,7 @@ import weakref
 PREFIX = "accel-plugins "
 #: This one runs the program's code anyway.
 CALLBACKS = "callbacks"
-_MIDDLE = 1
+_MIDDLE, _TRIES = 1, 2000
 _held: list[object] = []
 #: The generations that another thread is about to collect.
 _due: set[int] = set()
@@ -64,9 +64,14 @@ def _may_be_needed() -> bool:
 
 
 def _collect(generation: int) -> None:
-    time.sleep(0.002)  # the collection that asked for this one must end first
-    _due.discard(generation)
-    gc.collect(generation)
+    # `collect` does nothing while another collection runs, such as the one that has asked for this.
+    for _ in range(_TRIES):
+        time.sleep(0.002)
+        _due.discard(generation)
+        before = gc.get_stats()[generation]["collections"]
+        gc.collect(generation)
+        if gc.get_stats()[generation]["collections"] > before:
+            return
 
 
 def _has_finalizer(each: object) -> bool:

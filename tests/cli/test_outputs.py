@@ -107,7 +107,7 @@ def test_a_file_on_a_full_disk_is_named_and_the_rest_is_still_printed():
 @pytest.mark.slow
 def test_the_suite_writes_its_other_files_in_an_ascii_locale_with_stdin_closed():
     files = "--json /dev/full --html out.html --markdown out.md"
-    result = shell(f"test --backend gloo --world-size 1 -k 'all_reduce[float32-sum-n37]' {files} <&-", ASCII)
+    result = shell(f"test --backend gloo --world-size 2 -k 'all_reduce[float32-sum-n37]' {files} <&-", ASCII)
     assert result.returncode == 2
     assert result.stderr == f"Error: /dev/full could not be written: {FULL}.\n"
     assert "+ all pass" in result.stdout

@@ -151,7 +151,7 @@ def test_one_line_makes_it_a_pytest_suite(tmp_path):
 def test_under_pytest_too_refusals_alone_are_no_success(tmp_path):
     (tmp_path / "test_mine.py").write_text(
         "import accel_plugins\n"
-        "test = accel_plugins.conformance_tests('gloo', world_size=1, select='all_reduce[int16-sum-n37]')\n"
+        "test = accel_plugins.conformance_tests('gloo', world_size=2, select='all_reduce[int16-sum-n37]')\n"
     )
     result = run(command=[sys.executable, "-m", "pytest"], cwd=tmp_path)
     assert (result.returncode, "Nothing of substance passed" in result.stdout) == (1, True)

@@ -122,7 +122,7 @@ def test_a_receive_whose_batch_never_started_does_not_report_success(kind):
     run_on(kind, main)
 
 
-@on("shm in Python", "relay")
+@on("shm", "shm in Python", "relay")
 def test_a_finalizer_of_an_inputs_storage_may_wait_for_its_call(kind):
     def main(rank, device):
         rank and store().wait(["dropped"])
@@ -172,6 +172,7 @@ def leave_garbage(finalizer):
 
 def test_garbage_with_finalizers_does_not_pile_up_where_the_worker_starts_every_collection():
     def main(rank, size):
+        gc.disable()  # or a collection of its own could move the garbage to the oldest generation
         finalized = threading.Event()
         leave_garbage(finalized.set)
         call_with_timeout("worker", lambda: gc.collect(0), 60)

@@ -95,7 +95,7 @@ def test_a_vendor_keeps_the_slot_even_if_its_hook_runs_later(tmp_path):
 @pytest.mark.slow
 def test_without_a_compiler_the_error_says_so_and_other_backends_still_run(tmp_path):
     variables = {"CXX": "no-such-compiler", "ACCEL_PLUGINS_CACHE": str(tmp_path), "ACCEL_PLUGINS_SIM": "2"}
-    command = ("-m", "accel_plugins", "test", "--world-size", 1, "-k", "barrier")
+    command = ("-m", "accel_plugins", "test", "--world-size", 2, "-k", "barrier")
     on_sim = start(*command, "--device", "sim", "--backend", "simccl", **variables)
     on_gloo = start(*command, "--backend", "gloo", **variables)
     assert "compiler 'no-such-compiler' was not found" in " ".join(finish(on_sim, 2).split())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -93,17 +94,27 @@ class _Batch:
     def _post_what_is_due(self, sends: list[Message]) -> bool:
         recvs: list[Message] = []
         afterwards: Epilogue = []
+        capabilities, has_posted = self._transport.capabilities, False
+        # In a device's memory a header can't be watched for, so it needs a handle of its own.
+        is_apart = capabilities.independent_p2p and not (
+            self._transport.is_on_host or capabilities.stream_ordered
+        )
         for receive in self._take_due():
-            recvs.append(receive.header)
+            data, has_posted = [receive.message] * bool(receive.expected.numel), True
             if receive.waits:
-                afterwards.append(lambda receive=receive: self._follow_header(receive))  # type: ignore[misc]
+                recvs.append(receive.header)
+                afterwards.append(functools.partial(self._follow_header, receive))
+            elif is_apart:
+                self._post([], [receive.header], [functools.partial(self._envelopes.compare, receive)])
+                for message in data:
+                    self._post([], [message], [])
             else:
-                recvs += [receive.message] * bool(receive.expected.numel)
+                recvs += [receive.header, *data]
                 self._envelopes.unchecked[receive] = None
-                afterwards.append(lambda receive=receive: self._conclude(receive))  # type: ignore[misc]
+                afterwards.append(functools.partial(self._conclude, receive))
         if sends or recvs:
             self._post(sends, recvs, afterwards)
-        return bool(recvs)
+        return has_posted
 
     def _take_due(self) -> Iterator[Receive]:
         receives, self._unposted = self._unposted, []

@@ -52,16 +52,19 @@ def is_allowed(step: Step, setting: Setting) -> bool:
         if setting.capabilities and not setting.declares(call.needs, step.ranks):
             return False
     ids = [
-        Case(op=call.op, variant="-".join([call.variant, *_words(step)]), ranks=step.ranks).id
-        for call in calls
+        *(Case(op=call.op, variant=call.variant, ranks=step.ranks).id for call in calls),
+        *_kindred_cases(step),
     ]
     return not any(select(fault, ids, partial_words=False) for fault in setting.known_faults)
 
 
-def _words(step: Step) -> Iterator[str]:
-    """Yield the words by which the suite's other cases name the same things."""
-    yield from step.waits
-    yield from ["input_dropped"] * step.drops_inputs + ["other_thread"] * bool(step.thread)
+def _kindred_cases(step: Step) -> Iterator[str]:
+    """Yield the ids of the cases that try, each by itself, what this step does besides its call."""
+    endings = {"late-poll": "poll" in step.waits, "wait_twice": "wait_twice" in step.waits}
+    endings |= {"input_dropped": step.drops_inputs, "other_thread": bool(step.thread)}
+    for ending in filter(endings.get, endings):
+        call = CallSpec(step.call.op, shape=(4096 if ending == "input_dropped" else 128,), asynchronous=True)
+        yield Case(op=call.op, variant=f"{call.variant}-{ending}").id
 
 
 def _draw(
