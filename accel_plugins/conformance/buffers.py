@@ -33,6 +33,7 @@ class Buffer:
         layout: Layout = "dense",
         tolerance: float = 0.0,
         is_moved: bool = False,
+        rank: int = 0,
     ) -> None:
         self.name = name
         self.is_input = initial is expected
@@ -43,13 +44,15 @@ class Buffer:
         self._start = GUARD_BYTES // expected.itemsize + (layout == "offset")
         self._span = expected.numel() * (2 if layout == "strided" else 1)
         # A device may not keep a bool's byte above 1, so a bool output starts as the opposite of its answer.
-        self._poison = 1 if expected.dtype == torch.bool else POISON
+        # Other guards differ by rank and role, or an overrun that copies one onto another would not show.
+        self._guard = 1 if expected.dtype == torch.bool else 0x10 + 2 * (rank % 32) + self.is_input
         if initial is None and expected.dtype == torch.bool:
             initial = ~expected
         self.nbytes = (2 * self._start + self._span) * expected.itemsize
-        image = torch.full((self.nbytes,), self._poison, dtype=torch.uint8).view(expected.dtype)
-        if initial is not None:
-            self._view(image).copy_(initial)
+        image = torch.full((self.nbytes,), self._guard, dtype=torch.uint8).view(expected.dtype)
+        if initial is None:
+            initial = torch.full((expected.itemsize,), POISON, dtype=torch.uint8).view(expected.dtype)[0]
+        self._view(image).copy_(initial)
         self._memory = image.to(device)
         self.tensor = self._view(self._memory)
 
@@ -79,7 +82,7 @@ class Buffer:
         if self._span > self.expected.numel():
             regions["between the elements of"] = raw[start:end].reshape(-1, 2, itemsize)[:, 1]
         for place, region in regions.items():
-            if changed := np.count_nonzero(region != self._poison):
+            if changed := np.count_nonzero(region != self._guard):
                 return "wrote outside the tensor", f"{changed} byte(s) {place} {self.name} were overwritten"
         return None
 

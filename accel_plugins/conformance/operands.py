@@ -115,7 +115,14 @@ class Operands:
         """Make a tensor on the device. With ``advice``, a wrong value in it is reported as that advice."""
         is_moved = self.call.reduction is None
         buffer = Buffer(
-            name, initial, expected, self.context.device, self._layout, self._data.tolerance, is_moved
+            name,
+            initial,
+            expected,
+            self.context.device,
+            self._layout,
+            self._data.tolerance,
+            is_moved,
+            self.rank,
         )
         if self.call.data == "ties" and initial is not expected:
             advice = advice or "a sum of two terms is not rounded to the nearest float, with ties to even"

@@ -172,3 +172,8 @@ def forgets_the_last_chunk(correct, self, tensors, options):
     chunk = 2**18
     length = len(tensors[0])
     return correct([tensors[0][: length - length % chunk if length > chunk else length]], options)
+
+
+@plant("broadcast", "wrong", "broadcast[int64-n37-root0]", "after tensor were overwritten")
+def copies_one_element_too_many(correct, self, tensors, options):
+    return correct([tensors[0].as_strided((tensors[0].numel() + 1,), (1,))], options)
