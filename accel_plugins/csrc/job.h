@@ -123,7 +123,7 @@ struct Job {
       has_lost_output |= writes(slot) && !error.object() && !memory[slot].deliver(is_async);
     }
     bool is_finished = !device_work && !is_in_python;  // otherwise its stream or its Operation says when
-    for (auto& each : memory) last_references.push_back(std::move(each.tensor));
+    if (!has_lost_output && !error.object() && !device_work) concluder = pthread_self();
     release();
     if (has_lost_output || error.object()) return kUnsuccessful;
     double time = now();
@@ -153,14 +153,13 @@ struct Job {
   size_t unit = 1;
   c10::SmallVector<int64_t, 4> counts;  // of an all-to-all: from each rank, and then for each
   Tensors outputs;
-  // Dropped only once the job is done, since a tensor's finalizer may wait for it.
-  c10::SmallVector<Tensor, 2> last_references;
   std::shared_ptr<DeviceWork> device_work;  // if its end means only that it is queued on a stream
   uint64_t stamp = 0;
   bool is_async = false, is_in_python = false, is_prepared = false, may_block, uses_python;
   int64_t status = ACCEL_ENDED;
 
   std::atomic<int> state = 0;
+  std::atomic<pthread_t> concluder = 0;  // has delivered the result, and lets go of the tensors
   bool has_lost_output = false;
   Target operation, error;  // Python's, once it has had to take part
 

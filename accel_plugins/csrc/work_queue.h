@@ -112,6 +112,7 @@ class WorkQueue {
 
   // Returns whether the job has succeeded. If not, Python's `wait` has the last word.
   bool wait(const JobPtr& job) {
+    if (job->concluder == pthread_self() && !job->is_done()) return true;  // a tensor's finalizer asks
     if (needs_python()) return false;
     WithoutGil released;
     await(job, [&](py::handle) { job->owner->call<void>("note_interruption", job); });
@@ -375,7 +376,6 @@ class WorkQueue {
       }
     }
     if (is_adopted) report(job);
-    if (outcome) job->last_references.clear();
     if (outcome != Job::kSucceeded) raise(job);
   }
 
@@ -397,7 +397,6 @@ class WorkQueue {
       outcome = step(job, patience);
     }
     if (is_adopted) report(job);
-    if (outcome) job->last_references.clear();
   }
 
   // Returns how the job has ended, or 0 if it has not, as when the queue has stopped.
