@@ -4,7 +4,8 @@
     export LD_LIBRARY_PATH=ucx/lib UCX_POSIX_ERROR_HANDLING=y UCX_SYSV_ERROR_HANDLING=y PYTHONPATH=examples
     accel-plugins test --import ucx_backend --backend ucx
 
-`ACCEL_PLUGINS_BETWEEN_ISLANDS=ucx` makes it the way between the hosts of `shm`.
+`ACCEL_PLUGINS_BETWEEN_ISLANDS=ucx` makes it the way between the hosts of `shm`, which then refuses a receive
+from any source.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 import ctypes.util
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -20,9 +21,11 @@ ON_THIS_HOST = {
 
 @pytest.mark.heavy
 @pytest.mark.skipif(not ctypes.util.find_library("ucp"), reason="needs UCX on LD_LIBRARY_PATH")
-@pytest.mark.parametrize("target", ["--backend ucx --world-size 3", "--backend shm --islands 2,1 -k float32"])
+@pytest.mark.parametrize(
+    "target", ["--backend ucx --world-size 3", "--backend shm --islands 2,1 -k 'float32 and not any_source'"]
+)
 def test_it_passes(target):
-    command = [sys.executable, "-m", "accel_plugins", "test", "--import", "ucx_backend", *target.split()]
+    command = [sys.executable, "-m", "accel_plugins", "test", "--import", "ucx_backend", *shlex.split(target)]
     result = subprocess.run(
         command, env=os.environ | ON_THIS_HOST, capture_output=True, text=True, timeout=280
     )
