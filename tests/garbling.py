@@ -12,6 +12,7 @@ class Garbling(StreamOrdered):
             message.tensor.zero_()
 
 
-register(
-    type("Plugin", (Simccl,), {"name": "garbling", "communicator": Garbling, "default_for_device": False})
-)
+@register
+class Plugin(Simccl):
+    name, communicator, default_for_device = "garbling", Garbling, False
+    sharing_environment = {"GARBLING_HOST": "host-{rank}"}

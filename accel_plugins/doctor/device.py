@@ -6,10 +6,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from accel_plugins.api.plugin import bind_device
 from accel_plugins.detection import gaps
 from accel_plugins.detection.probing import CallFailed, IsolatedCall
-from accel_plugins.launch.target import device_plugin
+from accel_plugins.launch.target import bind
 
 
 def find_gaps(device_type: str, imports: Sequence[str], timeout: float) -> list[dict[str, Any]]:
@@ -38,6 +37,5 @@ def find_gaps(device_type: str, imports: Sequence[str], timeout: float) -> list[
 
 
 def _check(device_type: str, names: Sequence[str]) -> dict[str, str]:
-    host = device_plugin(device_type)
-    device = host.bind(0) if host else bind_device(device_type, 0)
+    device = bind(device_type, 0)
     return {name: gaps.check(name, device) for name in names}

@@ -94,9 +94,7 @@ class Ranks:
         if self._folder is None:
             self._folder = Path(tempfile.mkdtemp(prefix="accel-plugins-"))
             for rank, variables in self._coordinator.environments().items():
-                own = {
-                    name: text.replace("{rank}", str(rank)) for name, text in self.target.environment.items()
-                }
+                own = self.target.environment_of(rank)
                 environment = own | variables
                 if self._launched:
                     self._launched.set_environment(environment)

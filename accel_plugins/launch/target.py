@@ -5,12 +5,16 @@ from __future__ import annotations
 import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from accel_plugins.api.errors import SetupError
-from accel_plugins.api.plugin import BasePlugin
+from accel_plugins.api.plugin import BasePlugin, bind_device
 from accel_plugins.loading.registry import registry
 from accel_plugins.support import launcher_variables
 from accel_plugins.support.placement import find_placement
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,9 @@ class Target:
         is_lone = self.device_type != "cpu" and self.devices == 1
         return 0 if is_lone and self.placement and self.placement.owns_lone_device else local_rank
 
+    def environment_of(self, rank: int) -> dict[str, str]:
+        return {name: text.replace("{rank}", str(rank)) for name, text in self.environment.items()}
+
     def __str__(self) -> str:
         return f"{self.backend} on {self.device_type}, {self.world_size} rank{'s' * (self.world_size > 1)}"
 
@@ -98,3 +105,8 @@ def device_plugin(device_type: str, backend: BasePlugin | None = None) -> BasePl
         if plugin.device_type == device_type and plugin.default_for_device
     ]
     return max(hosts, key=lambda plugin: (plugin.installed(), plugin.priority), default=None)
+
+
+def bind(device_type: str, index: int, backend: BasePlugin | None = None) -> torch.device:
+    host = device_plugin(device_type, backend)
+    return host.bind(index) if host else bind_device(device_type, index)

@@ -16,11 +16,11 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 from accel_plugins.api.errors import SetupError
-from accel_plugins.api.plugin import BasePlugin, NativePlugin, Plugin, bind_device
+from accel_plugins.api.plugin import BasePlugin, NativePlugin, Plugin
 from accel_plugins.launch.process import STACK_SIGNAL
 from accel_plugins.launch.reply import Reply
 from accel_plugins.launch.resolve import require_known_to_torch, require_usable
-from accel_plugins.launch.target import Placement, Target, backend_plugin, device_plugin, import_modules
+from accel_plugins.launch.target import Placement, Target, backend_plugin, bind, import_modules
 from accel_plugins.loading.registry import REPLACE_VARIABLE
 
 if TYPE_CHECKING:
@@ -114,8 +114,7 @@ def join(target: Target, rendezvous: Rendezvous) -> None:
     if plugin is not None and plugin.device_type == target.device_type:
         require_usable(probe_here(plugin), target.backend, target.device_type)
     index = target.device_index(place.local_rank)
-    host = device_plugin(target.device_type, plugin)
-    device = host.bind(index) if host else bind_device(target.device_type, index)
+    device = bind(target.device_type, index, plugin)
     # Some vendors' packages take a card when they are imported, so binding comes first.
     if isinstance(plugin, NativePlugin):
         load_native(plugin)

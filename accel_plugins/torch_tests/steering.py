@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from accel_plugins.api.plugin import NativePlugin, bind_device
+from accel_plugins.api.plugin import NativePlugin
 from accel_plugins.launch import Target
-from accel_plugins.launch.target import backend_plugin, device_plugin, import_modules
+from accel_plugins.launch.target import backend_plugin, bind, import_modules
 from accel_plugins.torch_tests.gates import open_gates
 
 #: They touch no device, and take seconds to import.
@@ -70,8 +70,10 @@ class Steering:
             if (wanted := given.get("backend")) in _KEPT:
                 return original(**given)
             rank = given.get("rank", -1)
-            device = self._bind(rank if rank >= 0 else int(os.environ.get("LOCAL_RANK", 0)))
+            rank = rank if rank >= 0 else int(os.environ.get("LOCAL_RANK", 0))
+            os.environ.update(target.environment_of(rank))
             plugin = backend_plugin(target.backend, target.device_type)
+            device = bind(target.device_type, rank % target.devices, plugin)
             if isinstance(plugin, NativePlugin):
                 from accel_plugins.bridge.registration import load_native
 
@@ -89,12 +91,6 @@ class Steering:
             return _watch(self, dist.get_world_size() > 1)
 
         return init_process_group
-
-    def _bind(self, rank: int) -> torch.device:
-        target = self.target
-        index = rank % target.devices
-        host = device_plugin(target.device_type, backend_plugin(target.backend, target.device_type))
-        return host.bind(index) if host else bind_device(target.device_type, index)
 
 
 def _start(steering: Steering, environment: dict[str, str], kind: type[BaseProcess]) -> BaseProcess:

@@ -10,6 +10,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 THEIRS = """
+import os
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
@@ -32,7 +33,7 @@ class Sharded(DTensorTestBase):
 
     @with_comms
     def test_moves_nothing(self):
-        self.assertEqual(dist.get_world_size(), 2)
+        self.assertEqual(os.environ["GARBLING_HOST"], f"host-{self.rank}")
 
     @skip_if_lt_x_gpu(8)
     def test_needs_eight(self):
@@ -88,7 +89,7 @@ def torch_tests(tmp_path, *words):
 
 def test_each_gets_its_verdict_and_relay_tells_whose_fault_it_is(tmp_path):
     (tmp_path / "test_theirs.py").write_text(THEIRS)
-    target = "--backend", "garbling", "--import", "garbling", "--world-size", "2"
+    target = "--backend", "garbling", "--import", "garbling", "--world-size", "2", "--share-devices"
     assert torch_tests(tmp_path, tmp_path, "--device", "sim", *target) == (
         1,
         {
