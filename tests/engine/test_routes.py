@@ -209,3 +209,23 @@ def test_a_blocking_only_library_gets_one_message_at_a_time_and_does_not_deadloc
         check_collectives(rank, size)
 
     run_ranks(main, 3, "toy", plugins=[toy(Blocking, blocking_only=True)])
+
+
+def test_a_long_coalesced_call_is_a_few_collectives():
+    def main(rank, size):
+        pieces = [torch.full([50_000], float(index + rank)) for index in range(30)]
+        wholes, batches = [torch.empty(100_000) for _ in pieces], accel_plugins.get_communicator().batches
+        with dist._coalescing_manager():
+            for whole, piece in zip(wholes, pieces, strict=True):
+                dist.all_gather_into_tensor(whole, piece)
+        assert [each[::50_000].tolist() for each in wholes] == [[index, index + 1] for index in range(30)]
+        with dist._coalescing_manager():
+            for whole, piece in zip(wholes, pieces, strict=True):
+                dist.reduce_scatter_tensor(piece, whole)
+        with dist._coalescing_manager():
+            for piece in pieces:
+                dist.all_reduce(piece)
+        assert [each.unique().item() for each in pieces] == [4 * index + 2 for index in range(30)]
+        return len(batches)
+
+    assert max(run_ranks(main, 2, "toy", plugins=[toy()], env=UNCHECKED)) <= 12

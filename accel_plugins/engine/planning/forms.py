@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from accel_plugins.engine.planning.islands import IslandRouter
 from accel_plugins.engine.planning.router import Router
 from accel_plugins.engine.transport.declaration import Declaration
 
-#: The entries of a coalesced call are joined if they have up to this size on average.
-_FUSED_BYTES = 16 << 10
+#: The entries of a coalesced call are joined up to this size on average, by where its Communicator is
+#: written.
+_FUSED_IN_C, _FUSED_IN_PYTHON = 16 << 10, 256 << 10
 
 
 def plan(
@@ -155,50 +157,61 @@ class _Form:
         return self._dtype()
 
     def all_reduce_coalesced(self) -> object:
-        if not self._can_fuse(self._outputs, len(self._outputs)):
-            return self._one_by_one("all_reduce", len(self._outputs), 1)
-        self._add("all_reduce", joined := self._draft.joined(self._outputs), *self._options)
-        self._draft.spread(self._outputs, joined)
-        return self._shared_by(self._outputs)
+        if runs := self._runs(self._outputs):
+            for run in runs:
+                self._add("all_reduce", joined := self._draft.joined(self._outputs[run]), *self._options)
+                self._draft.spread(self._outputs[run], joined)
+                self._draft.reuse_scratch()
+            return self._shared_by(self._outputs)
+        return self._one_by_one("all_reduce", len(self._outputs), 1)
 
     def all_gather_coalesced(self) -> object:
         return self._one_by_one("all_gather", len(self._inputs), self._size)
 
     def all_gather_into_tensor_coalesced(self) -> object:
-        if not self._can_fuse(self._inputs, len(self._inputs), wholes=self._outputs):
-            return self._one_by_one("all_gather_into_tensor", len(self._inputs), 1)
-        mine = self._draft.joined(self._inputs)
-        self._add("all_gather", joined := self._draft.like(mine, mine.length * self._size), mine)
-        self._draft.spread(self._by_rank(self._outputs), joined)
-        return self._shared_by(self._inputs)
+        if runs := self._runs(self._inputs, wholes=self._outputs):
+            for run in runs:
+                mine = self._draft.joined(self._inputs[run])
+                self._add("all_gather", joined := self._draft.like(mine, mine.length * self._size), mine)
+                self._draft.spread(self._by_rank(self._outputs[run]), joined)
+                self._draft.reuse_scratch()
+            return self._shared_by(self._inputs)
+        return self._one_by_one("all_gather_into_tensor", len(self._inputs), 1)
 
     def reduce_scatter_tensor_coalesced(self) -> object:
-        if not self._can_fuse(self._outputs, len(self._inputs), wholes=self._inputs):
-            return self._one_by_one("reduce_scatter_tensor", len(self._inputs), 1)
-        joined = self._draft.joined(self._by_rank(self._inputs))
-        mine = self._draft.like(joined, joined.length // self._size)
-        self._add("reduce_scatter", mine, joined, *self._options)
-        self._draft.spread(self._outputs, mine)
-        return self._shared_by(self._outputs)
+        if runs := self._runs(self._outputs, wholes=self._inputs):
+            for run in runs:
+                joined = self._draft.joined(self._by_rank(self._inputs[run]))
+                mine = self._draft.like(joined, joined.length // self._size)
+                self._add("reduce_scatter", mine, joined, *self._options)
+                self._draft.spread(self._outputs[run], mine)
+                self._draft.reuse_scratch()
+            return self._shared_by(self._outputs)
+        return self._one_by_one("reduce_scatter_tensor", len(self._inputs), 1)
 
-    def _can_fuse(self, parts: Sequence[Span], number: int, wholes: Sequence[Span] | None = None) -> bool:
-        """Say whether the entries of a coalesced call are to be joined, and so become one collective."""
-        lengths, spans = [part.length for part in parts], (*self._outputs, *self._inputs)
-        can_fuse = (
-            len(parts) == number > 1
+    def _runs(self, parts: Sequence[Span], wholes: Sequence[Span] | None = None) -> list[slice]:
+        """Return the runs of a coalesced call's entries that each become one collective, or none at all."""
+        lengths, room = [part.length for part in parts], SCRATCH_BYTES // self._size
+        average = _FUSED_IN_PYTHON if self._declaration.plugin.compiled_sources is None else _FUSED_IN_C
+        if not (
+            len(parts) > 1
             and (
                 wholes is None or [each.length for each in wholes] == [each * self._size for each in lengths]
             )
-            and len({span.buffer.dtype for span in spans}) == 1
+            and len({span.buffer.dtype for span in (*self._outputs, *self._inputs)}) == 1
             and self._declaration.device.type == "cpu"  # on a device each copy is a launch
-            and 0
-            < sum(part.nbytes for part in parts)
-            <= min(_FUSED_BYTES * number, SCRATCH_BYTES // self._size)
-        )
-        if can_fuse:
-            self._draft.keep_apart(self._outputs, self._inputs)
-            self._draft.choose("joined", "Its entries are so small that copying them costs less than a call.")
-        return can_fuse
+            and 0 < sum(part.nbytes for part in parts) <= average * len(parts)
+            and max(part.nbytes for part in parts) <= room
+        ):
+            return []
+        self._draft.keep_apart(self._outputs, self._inputs)
+        self._draft.choose("joined", "Its entries are so small that copying them costs less than a call.")
+        starts, left = [0], room
+        for index, part in enumerate(parts):
+            if part.nbytes > left:
+                starts, left = [*starts, index], room
+            left -= part.nbytes
+        return [slice(*bounds) for bounds in pairwise([*starts, len(parts)])]
 
     def _by_rank(self, wholes: Sequence[Span]) -> list[Span]:
         """Return rank 0's share of each, then rank 1's, and so on."""
