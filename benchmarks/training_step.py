@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
 from figure import Figure
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -23,17 +24,19 @@ def measure() -> Iterator[Figure]:
     medians = run_on_ranks("training_step:rank_main", (), resolve_target("gloo", "cpu", 2), timeout=600)[0]
     parameters = sum(parameter.numel() for parameter in transformer().parameters())
     print(f"{parameters / 1e6:.1f} M parameters, {BATCH} x {TOKENS} tokens a rank")
-    for method, (gloo, shm, alone) in medians.items():
-        print(f"{method}: gloo {gloo * 1e3:.1f} ms, shm {shm * 1e3:.1f} ms; no wrapper {alone * 1e3:.1f} ms")
+    for method, (gloo, shm, fake, alone) in medians.items():
+        times = {"gloo": gloo, "shm": shm, "fake": fake, "no wrapper": alone}
+        print(f"{method}:", ", ".join(f"{name} {seconds * 1e3:.1f} ms" for name, seconds in times.items()))
         yield Figure(
             f"the time that shm adds to a {method} step, over gloo's",
             (shm - alone) / (gloo - alone),
             at_most=0.35,
         )
+        yield Figure("the same for fake, which is the wrapper's own work", (fake - alone) / (gloo - alone))
 
 
 def rank_main(rank: Rank) -> dict[str, list[float]]:
-    groups = [dist.group.WORLD, dist.new_group(backend="shm")]
+    groups = [dist.group.WORLD, dist.new_group(backend="shm"), dist.new_group(backend="fake")]
     medians = {}
     for method, wrap in (("DDP", with_ddp), ("FSDP2", with_fsdp2)):
         models = [*(wrap(transformer(), group) for group in groups), transformer()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
@@ -16,9 +16,11 @@ from torch import Tensor
 from torch.distributed import ReduceOp, Work
 
 from accel_plugins.api.capabilities import REDUCE_OPS
-from accel_plugins.bridge import callers
+from accel_plugins.bridge import callers, timings
 from accel_plugins.bridge.batch import Batch
 from accel_plugins.bridge.estimates import Estimate
+from accel_plugins.bridge.futures import FinishedFuture
+from accel_plugins.bridge.timings import WorkInfo
 from accel_plugins.bridge.work import EngineWork, LastWork, finished_work, is_registering
 from accel_plugins.engine.call import Reduction, Splits
 from accel_plugins.engine.dispatch.channel import Compiled
@@ -40,6 +42,10 @@ _OPTIONS: Any = SimpleNamespace(
 
 class Adapter:
     """Every operation returns a Work: DDP and functional collectives crash on ``None``."""
+
+    #: For the Work of the compiled path.
+    finished_future = FinishedFuture
+    _completion_hook: Callable[[WorkInfo], object] | None = None
 
     def __init__(self, groups: list[Group]) -> None:
         #: torch keeps one custom backend for each group, so those of further devices are added here.
@@ -90,6 +96,12 @@ class Adapter:
         if found and found[2]:
             found[2].set_make_work(functools.partial(EngineWork, group))
         return found
+
+    def set_completion_hook(self, hook: Callable[[WorkInfo], object]) -> None:
+        if self._completion_hook is not None:
+            raise RuntimeError(f"{self.groups[0].health.label}: the group has a completion hook already.")
+        # While anything is open, the plan cache leaves every call to this class.
+        self._completion_hook = self._open["completion hook"] = hook
 
     def take_over_batch(self) -> None:
         """Go on here with the batch that the plan cache has open on this thread, if it has one."""
@@ -210,7 +222,7 @@ class Adapter:
             for group in self.groups:
                 group.health.note_report()
             raise
-        return work
+        return self._reported(work)
 
     def _start_time_estimate(self) -> None:
         info = self.groups[0].info
@@ -263,11 +275,18 @@ class Adapter:
                 raise
             batch.error = batch.error or error
             return _work_of(batch, group)
-        if operation is None:
-            return EngineWork(group, ()) if is_registering() or not self._finished else self._finished
         if batch is not None:
             batch.operations.append(operation)
+        elif self._completion_hook:
+            timings.report(group, [operation], self._completion_hook)
+        if not is_async:
+            return EngineWork(group, ()) if is_registering() or not self._finished else self._finished
         return EngineWork(group, [operation])
+
+    def _reported(self, work: EngineWork) -> Work:
+        if self._completion_hook:
+            timings.report(work.group, work.operations(), self._completion_hook)
+        return work
 
     def _message(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
         group = self.groups[0] if len(self.groups) == 1 else self.group_for(tensors)
@@ -285,7 +304,7 @@ class Adapter:
         if batch is None:
             try:
                 calls = [(channel.describe(name, tensor, peer, tag), tensor) for tensor in tensors]
-                return EngineWork(group, channel.start(calls, is_batch=False))
+                return self._reported(EngineWork(group, channel.start(calls, is_batch=False)))
             except BaseException:
                 group.health.note_report()
                 raise
@@ -305,7 +324,7 @@ def _splits(of_output: Sequence[int], of_input: Sequence[int]) -> Splits | None:
     return (tuple(of_output), tuple(of_input)) if of_output or of_input else None
 
 
-def _work_of(batch: Batch, group: Group) -> Work:
+def _work_of(batch: Batch, group: Group) -> EngineWork:
     if batch.work is None:
         batch.work = EngineWork(group, batch.started)
     else:

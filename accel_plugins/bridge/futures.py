@@ -146,6 +146,24 @@ class OrderedFuture(Future):
                 self.set_result(error)
 
 
+class FinishedFuture(Future):
+    """For a compiled call that had ended when it was asked for. Only a callback needs the ordered one."""
+
+    def __init__(self, work: Any, outputs: list[torch.Tensor]) -> None:
+        torch._C.Future.__init__(self, [])  # type: ignore[call-arg]
+        self._work = work
+        self.set_result(outputs)
+
+    def wait(self) -> Any:
+        return self._work.get_ordered_future().wait() if callbacks.current() else self.value()
+
+    def then(self, function: Callable[[Future], Any]) -> Future:
+        return self._work.get_ordered_future().then(function)
+
+    def add_done_callback(self, function: Callable[[Future], None]) -> None:
+        self._work.get_ordered_future().add_done_callback(function)
+
+
 def wait_at_end_of_backward(wait: Callable[[], object]) -> None:
     """DDP waits for its futures in C++, where Ctrl-C is not seen. Have backward wait in Python first."""
     if _backward_id and _at_end_of_backward and _backward_id() != -1:
@@ -157,4 +175,4 @@ def _raise_copy(health: Health, error: BaseException) -> None:
     raise unraised(error)
 
 
-torch_internals.hide_from_dynamo(*vars(OrderedFuture).values())
+torch_internals.hide_from_dynamo(*vars(OrderedFuture).values(), *vars(FinishedFuture).values())

@@ -8,11 +8,13 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import Any
 
 from torch import Tensor
 from torch.distributed import Work
 from torch.futures import Future
 
+from accel_plugins.bridge import timings
 from accel_plugins.bridge.callers import is_in_ddp_hook
 from accel_plugins.bridge.futures import OrderedFuture, wait_at_end_of_backward
 from accel_plugins.engine.execution.callbacks import note_wait
@@ -78,7 +80,7 @@ class EngineWork(Work):
                 raise
             note_wait(operation)
             if tracing.is_active():
-                tracing.waited(self.group.recorder, operation.records)
+                self.group.tracer.waited(operation.records)
             seconds = deadline and max(deadline - time.monotonic(), 1e-3)
         return True
 
@@ -115,6 +117,18 @@ class EngineWork(Work):
     def _get_sequence_number(self) -> int:
         return next((operation.records[0].seq for operation in self.operations()), 0)
 
+    def _get_op_type(self) -> Any:
+        return timings.op_type(self.operations())
+
+    def _get_duration(self) -> float:
+        return timings.duration(self.group, self.operations())
+
+    def get_future_result(self) -> Future:
+        """Its value is a ``WorkResult``'s number. Unlike ``get_future``'s, it waits for the call's stream."""
+        future: Future = Future()
+        timings.when_ended(self.group, self.operations(), lambda result: future.set_result(int(result)))
+        return future
+
     def get_future(self) -> Future:
         """C++ callers get this, such as DDP's reducer."""
         self._hold_up_backward()
@@ -122,7 +136,7 @@ class EngineWork(Work):
 
     def get_ordered_future(self) -> Future:
         """Python callers get this as ``get_future``."""
-        if is_in_ddp_hook():
+        if not all(each.done for each in self.operations()) and is_in_ddp_hook():
             self._hold_up_backward()
         return self._ordered()
 

@@ -1,5 +1,9 @@
 // The compiled path: Python plans a call once, and from then on this runs its steps.
 
+#include <ATen/ops/add_cpu_dispatch.h>
+#include <ATen/ops/maximum_cpu_dispatch.h>
+#include <ATen/ops/minimum_cpu_dispatch.h>
+#include <ATen/ops/mul_cpu_dispatch.h>
 #include <torch/csrc/Dtype.h>
 
 #include "with_plan_cache.h"
@@ -37,12 +41,21 @@ Exchange to_exchange(py::handle transfer, py::handle messages) {
   return exchange;
 }
 
+// By their names in `lowering.py`.
+const std::map<std::string, decltype(Combine::kernel)> kKernels{
+    {"sum", [](Tensor& target, const Tensor& a, const Tensor& b) -> Tensor& { return at::cpu::add_out(target, a, b); }},
+    {"product", at::cpu::mul_out},
+    {"min", at::cpu::minimum_out},
+    {"max", at::cpu::maximum_out}};
+
 Step to_step(const py::tuple& step) {
   auto kind = step[0].cast<std::string>();
   auto number = [&](int index) { return step[index].cast<uint64_t>(); };
   auto integer = [&](int index) { return step[index].cast<int64_t>(); };
   if (kind == "allocate") return Allocate{step[1].cast<int>(), number(2)};
   if (kind == "copy") return Copy{to_span(step[1]), to_span(step[2]), step[3].cast<bool>()};
+  if (kind == "combine")
+    return Combine{kKernels.at(step[1].cast<std::string>()), to_span(step[2]), to_span(step[3]), to_span(step[4])};
   if (kind == "exchange") return to_exchange(step[1], step[2]);
   if (kind == "collective")
     return Collective{number(1), to_span(step[2]), to_span(step[3]), number(4), integer(5)};
@@ -67,6 +80,7 @@ Step to_step(const py::tuple& step) {
 ProgramPtr to_program(std::shared_ptr<WorkQueue> queue, py::handle owner, py::handle lowered) {
   auto program = std::make_shared<Program>(Program{std::move(queue), share(owner)});
   program->plan = share(lowered.attr("plan")), program->judge = share(lowered.attr("judge"));
+  program->trace = share(lowered.attr("trace"));
   program->calls = reinterpret_cast<accel_calls*>(get<uintptr_t>(lowered, "calls"));
   for (py::handle step : lowered.attr("steps")) program->steps.push_back(to_step(step.cast<py::tuple>()));
   auto& form = program->header;
@@ -76,7 +90,7 @@ ProgramPtr to_program(std::shared_ptr<WorkQueue> queue, py::handle owner, py::ha
 #define READ(name) program->name = get<decltype(program->name)>(lowered, #name)
   READ(weight), READ(slots), READ(copied_bytes), READ(reads), READ(writes), READ(apart), READ(own_share);
   READ(order), READ(is_scaled), READ(is_logged), READ(uses_python), READ(may_block), READ(only_on_caller);
-  READ(is_private), READ(names_streams), READ(has_fixed_streams);
+  READ(is_private), READ(names_streams), READ(has_fixed_streams), READ(only_polls), READ(param_comms);
 #undef READ
   return program;
 }
@@ -122,6 +136,12 @@ void bind_history(py::module_& module) {
       .def("recent", &History::recent)
       .def("log", &History::log)
       .def("take_log", [](History& history) { return py::bytes(history.take_log()); });
+}
+
+void bind_param_comms(py::module_& module) {
+  py::class_<ParamComms>(module, "ParamComms")
+      .def(py::init<std::string, std::tuple<std::string, std::string>, int, int, int, int, bool, bool>())
+      .def("record", &ParamComms::record<const py::function&>);
 }
 
 void bind_jobs(py::module_& module) {
@@ -219,8 +239,13 @@ void bind_plan_cache(py::module_& module) {
   };
   work.def("wait", wait, py::arg("timeout") = py::none());
   // torch's own bindings of these warn, or turn an exception or a future into a plainer object.
-  work.def("get_future", [](CompiledWork& work) { return work.for_future().attr("get_ordered_future")(); });
-  for (const char* name : {"exception", "is_success", "result", "source_rank", "synchronize"}) {
+  work.def("get_future", [](py::object self) {
+    auto& work = self.cast<CompiledWork&>();
+    if (!work.ends_soon()) return work.in_python().attr("get_ordered_future")();
+    return work.adapter().call<py::object>("finished_future", self, work.jobs[0]->outputs);
+  });
+  for (const char* name : {"exception", "is_success", "result", "source_rank", "synchronize", "get_future_result",
+                           "get_ordered_future", "_get_duration", "_get_op_type"}) {
     work.def(name, [name](CompiledWork& work) { return work.in_python().attr(name)(); });
   }
 
@@ -248,7 +273,9 @@ void bind_plan_cache(py::module_& module) {
 
 PYBIND11_MODULE(compiled_path, module) {
   pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  message_class = py::module_::import("accel_plugins").attr("Message");
   bind_history(module);
+  bind_param_comms(module);
   bind_jobs(module);
   bind_queue(module);
   bind_plan_cache(module);

@@ -15,6 +15,9 @@ namespace {
 
 struct DeviceWork;
 
+// `api/communicator.py`'s, which outlives every job.
+py::handle message_class;
+
 // One collective, or one batch of messages. Only the thread that has claimed it may advance it.
 struct Job {
   enum Progress { kPending, kEnded, kFailed, kDisputed };
@@ -156,6 +159,7 @@ struct Job {
   std::shared_ptr<DeviceWork> device_work;  // if its end means only that it is queued on a stream
   uint64_t stamp = 0;
   bool is_async = false, is_in_python = false, is_prepared = false, may_block, uses_python;
+  bool is_small = false;  // its steps take less time than it does to hand it to another thread
   int64_t status = ACCEL_ENDED;
 
   std::atomic<int> state = 0;
@@ -226,6 +230,16 @@ struct Job {
     char *output = find(step.output).data(), *input = find(step.input).data();
     accel_collective call{step.code, output, input, step.count * unit, step.root};
     return program->calls->collective(program->calls, &call, &ticket_);
+  }
+
+  int64_t start(const Combine& step) {
+    auto borrow = [&](const Span& span) {
+      Region region = find(span);
+      return region.memory->borrow(region.offset, region.nbytes, span.dtype);
+    };
+    Tensor target = borrow(step.target);
+    step.kernel(target, borrow(step.first), borrow(step.second));
+    return ACCEL_ENDED;
   }
 
   int64_t start(const Compute& step) {
@@ -336,10 +350,8 @@ struct Job {
     if (transfer) {
       py::gil_scoped_acquire gil;
       py::list sides[2];
-      for (auto& each : list) {
-        sides[each.is_receive].append(
-            py::make_tuple(view(each.region, each.like.span.dtype), each.peer, each.tag));
-      }
+      for (auto& each : list)
+        sides[each.is_receive].append(message_class(view(each.region, each.like.span.dtype), each.peer, each.tag));
       return keep(owner->call<py::object>("transfer", transfer->object(), sides[0], sides[1]));
     }
     c10::SmallVector<accel_message, 8> messages;

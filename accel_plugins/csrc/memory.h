@@ -11,7 +11,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "target.h"
+#include "strided.h"
 
 namespace {
 
@@ -161,6 +161,11 @@ class Memory {
     return at::from_blob(data + offset, {count}, [owner](void*) {}, at::TensorOptions(dtype));
   }
 
+  // Returns a tensor for a kernel, which must not keep it.
+  Tensor borrow(size_t offset, size_t length, at::ScalarType dtype) const {
+    return at::from_blob(data + offset, {int64_t(length / c10::elementSize(dtype))}, at::TensorOptions(dtype));
+  }
+
   // Returns part of a tensor on a device.
   Tensor part(size_t offset, size_t length) const {
     int64_t count = length / tensor.itemsize(), start = offset / tensor.itemsize();
@@ -218,11 +223,10 @@ class Memory {
   void copy(bool is_back) {
     if (!own_ || !hold_ || !nbytes) return;
     if (!is_strided()) return void(std::memcpy(is_back ? origin_ : data, is_back ? data : origin_, nbytes));
-    c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
     auto options = at::TensorOptions(tensor.scalar_type());
     Tensor theirs = at::from_blob(origin_, sizes_, strides_, options),
            ours = at::from_blob(data, sizes_, options);
-    is_back ? theirs.copy_(ours) : ours.copy_(theirs);
+    is_back ? copy_strided(theirs, ours) : copy_strided(ours, theirs);
   }
 
   char* origin_ = nullptr;

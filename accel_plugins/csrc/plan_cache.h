@@ -85,8 +85,10 @@ class PlanCache {
     if (!program || !program->queue->accepts(*program, options.asyncOp)) return nullptr;
     auto job = std::make_shared<Job>(program);
     Record& record = job->add_record(*program);
+    size_t nbytes = 0;
     for (auto* tensor : tensors) {
       if (!job->memory.emplace_back(*tensor).is_held()) return nullptr;
+      nbytes += tensor->nbytes();
       note_sizes(record, tensor->sizes());
     }
     if (request.ranks) note_sizes(record, request.output_splits), note_sizes(record, request.input_splits);
@@ -95,10 +97,21 @@ class PlanCache {
     if (program->header.per_count.size()) job->counts = extent->counts;
     job->headers.push_back(program->header.fill(job->unit, job->counts));
     for (auto* tensor : options.asyncOp ? request.outputs : TensorRefs()) job->add_output(*tensor);
-    program->queue->submit(job, options.asyncOp, options.timeout.count() / 1000.0);
+    job->is_small = nbytes <= kSmallBytes;
+    auto submit = [&] { program->queue->submit(job, options.asyncOp, options.timeout.count() / 1000.0); };
+    if (at::hasCallbacks()) {
+      program->param_comms.record(program->queue->next_seq(), copies(request.outputs), copies(request.inputs),
+                                  request.output_splits.vec(), request.input_splits.vec(), options.asyncOp,
+                                  [&](bool wants_arguments) {
+                                    submit();
+                                    trace(*program, job->records[0], options.asyncOp, 0, wants_arguments);
+                                  });
+    } else {
+      submit();
+    }
     if (!options.asyncOp) return finished_;
     auto work = c10::make_intrusive<CompiledWork>(adapter_);
-    work->jobs.push_back(std::move(job));
+    work->jobs.push_back(std::move(job)), work->is_collective = true;
     return work;
   }
 
@@ -110,7 +123,7 @@ class PlanCache {
     if (!program) return nullptr;
     Listed listed{name, tensor, tensor.numel(), peer, tag, program};
     Open* batch = own_batch();
-    if (!batch) return start({listed}, c10::make_intrusive<CompiledWork>(adapter_));
+    if (!batch) return start({listed}, c10::make_intrusive<CompiledWork>(adapter_), false);
     batch->messages.push_back(listed);
     return batch->work;
   }
@@ -129,7 +142,7 @@ class PlanCache {
     if (!batch || batch->messages.empty()) return nullptr;
     WorkPtr work;
     try {
-      work = start(batch->messages, batch->work);
+      work = start(batch->messages, batch->work, true);
     } catch (...) {
       pop_batch();
       throw;
@@ -183,6 +196,7 @@ class PlanCache {
 
   // As in `engine/dispatch/channel.py`.
   static constexpr size_t kMostWeight = 16384, kWeightOfProgram = 8;
+  static constexpr size_t kSmallBytes = 64 << 10;
 
   static Tensors copies(const TensorRefs& tensors) {
     Tensors copied;
@@ -247,8 +261,9 @@ class PlanCache {
     return program;
   }
 
-  WorkPtr start(const List& messages, c10::intrusive_ptr<CompiledWork> work) {
+  WorkPtr start(const List& messages, c10::intrusive_ptr<CompiledWork> work, bool is_batch) {
     c10::SmallVector<JobPtr, 2> jobs;
+    Records records;
     c10::SmallVector<Memory::Range, 8> ranges;
     for (auto& [name, tensor, count, peer, tag, program] : messages) {
       // A batch's earlier tensors may have changed since their calls.
@@ -271,7 +286,7 @@ class PlanCache {
       }
       if (batch.data.is_receive) job.add_output(tensor);
       note_sizes(job.add_record(*program, tag), tensor.sizes());
-      job.add_message(program, count);
+      job.add_message(program, count), records.push_back(job.records.back());
     }
     if (Memory::overlap(ranges)) return nullptr;
     // A start may wait for the peer, so all ranks take the queues in one order.
@@ -281,7 +296,26 @@ class PlanCache {
     // A receive may have a second step, which the peer's send waits for.
     std::stable_partition(jobs.begin(), jobs.end(), [](auto& job) { return job->outputs.size(); });
     work->jobs = std::move(jobs);
+    if (at::hasCallbacks()) trace(messages, records, is_batch);
     return work;
+  }
+
+  static void trace(const Program& program, const RecordPtr& record, bool is_async, uint64_t batch,
+                    bool wants_arguments) {
+    py::gil_scoped_acquire gil;
+    program.trace->object()(record, is_async, batch, wants_arguments);
+  }
+
+  // In the order in which they were started.
+  static void trace(const List& messages, const Records& records, bool is_batch) {
+    std::map<uint64_t, size_t> places;
+    for (size_t place : c10::irange(records.size())) places[records[place]->seq] = place;
+    for (auto& each : places) {
+      const Listed& message = messages[each.second];
+      message.program->param_comms.record(each.first, {message.tensor}, {}, {}, {}, true, [&](bool wants) {
+        trace(*message.program, records[each.second], true, is_batch ? places.begin()->first : 0, wants);
+      });
+    }
   }
 
   Open* own_batch() {

@@ -7,7 +7,7 @@
 #include <array>
 #include <variant>
 
-#include "target.h"
+#include "param_comms.h"
 
 namespace {
 
@@ -33,6 +33,12 @@ struct Collective {
   Span output, input;
   uint64_t count;
   int64_t root;
+};
+
+// Reduces two parts on the host, by one of torch's kernels.
+struct Combine {
+  Tensor& (*kernel)(Tensor& target, const Tensor& first, const Tensor& second);
+  Span target, first, second;
 };
 
 // Calls a Python function on tensors. It ends before it returns.
@@ -73,7 +79,7 @@ struct Batch {
 // Starts an `Operation` whose whole job is Python's.
 struct Start {};
 
-using Step = std::variant<Allocate, Copy, Collective, Compute, Exchange, Compare, Batch, Start>;
+using Step = std::variant<Allocate, Copy, Collective, Combine, Compute, Exchange, Compare, Batch, Start>;
 
 // As in `engine/dispatch/headers.py`.
 using Header = std::array<uint64_t, 2>;
@@ -111,7 +117,8 @@ class WorkQueue;
 // `lowering.Program` says what its members mean.
 struct Program {
   std::shared_ptr<WorkQueue> queue;
-  Shared owner, plan, judge, make_work;
+  Shared owner, plan, judge, make_work, trace;
+  ParamComms param_comms;
   accel_calls* calls = nullptr;
   std::vector<Step> steps;
   HeaderForm header;
@@ -119,7 +126,7 @@ struct Program {
   std::vector<int> reads, writes, apart;
   int64_t own_share = -1, order = 0;
   std::optional<Count> launches;
-  bool is_scaled = false, is_logged = false, uses_python = false, may_block = false;
+  bool is_scaled = false, is_logged = false, uses_python = false, may_block = false, only_polls = false;
   bool only_on_caller = false, is_private = false, names_streams = false, has_fixed_streams = false;
 };
 

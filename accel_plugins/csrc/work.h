@@ -31,18 +31,30 @@ class CompiledWork : public Work {
   Tensors result() override { return call<Tensors>("result"); }
   uint64_t getSequencenumber() const override { return call<uint64_t>("_get_sequence_number"); }
 
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+  float getDuration() const override { return call<float>("_get_duration"); }
+  bool hasFutureResult() const { return true; }  // older releases lack it
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
     py::gil_scoped_acquire gil;
-    return for_future().cast<WorkPtr>()->getFuture();
+    return in_python().cast<WorkPtr>()->getFutureResult();
   }
 
-  // With the GIL. A small call ends in less time than it takes to wake the threads that complete a future.
-  py::object for_future() const {
-    if (!is_in_python_) {
-      py::gil_scoped_release release;
-      all([](auto& job) { return job->queue->help(job, kBriefSeconds); });
-    }
-    return in_python();
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    py::gil_scoped_acquire gil;
+    if (!ends_soon()) return in_python().cast<WorkPtr>()->getFuture();
+    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    future->markCompleted(jobs[0]->outputs);
+    return future;
+  }
+
+  // With the GIL. Returns whether it is one collective on the host, whose outputs are now in place. A small
+  // one ends in less time than it takes to wake the threads that complete a future.
+  bool ends_soon() const {
+    if (is_in_python_ || !is_collective || jobs[0]->device_work) return false;
+    py::gil_scoped_release release;
+    const JobPtr& job = jobs[0];
+    return job->queue->ends_within(job, job->is_small ? kBriefSeconds : 0) && !job->check_for_lost_output() &&
+           std::all_of(job->outputs.begin(), job->outputs.end(), [](auto& each) { return each.is_cpu(); });
   }
 
   // With the GIL.
@@ -57,15 +69,18 @@ class CompiledWork : public Work {
     return work_.object();
   }
 
+  const Target& adapter() const { return *adapter_; }
+
   void move_to_python(py::object work) const {
     if (!is_in_python_.exchange(true)) work_.set(std::move(work));
   }
 
   // One for each queue, in the order in which to wait. A batch has none until it has ended.
   c10::SmallVector<JobPtr, 2> jobs;
+  bool is_collective = false;
 
  private:
-  static constexpr double kBriefSeconds = 50e-6;
+  static constexpr double kBriefSeconds = 200e-6;
 
   template <class Condition>
   bool all(Condition condition) const {

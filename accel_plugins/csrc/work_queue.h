@@ -52,6 +52,7 @@ class WorkQueue {
   }
 
   bool has_stopped() const { return is_stopped_ || forks != forks_; }
+  uint64_t next_seq() const { return history_->count + 1; }
   size_t backlog() const { return size_; }
   pthread_t thread_inside() const { return turn_; }
 
@@ -95,9 +96,11 @@ class WorkQueue {
       if (job->end(Job::kUnsuccessful)) report(job);
       return job->is_on_caller ? raise(job) : void();
     }
-    // A message that can't block starts at once, since its peer may be waiting for it.
+    // A message that can't block starts at once, since its peer may be waiting for it. So does a small call
+    // that no waiter could run, as far as it goes without waiting.
     bool is_free = is_concurrent ? unstarted_.empty() : job->messages.size() && !size_;
-    bool starts_here = job->is_on_caller || (is_free && !job->may_block && (!job->is_in_python || place));
+    bool starts_here = job->is_on_caller || (is_free && !job->may_block && (!job->is_in_python || place)) ||
+                       (job->program->only_polls && !size_ && job->is_small);
     job->place = jobs_.insert(jobs_.end(), job), ++size_;
     submitted_ += !job->is_on_caller;
     starts_here = starts_here && claim(*job);
@@ -113,7 +116,7 @@ class WorkQueue {
   // Returns whether the job has succeeded. If not, Python's `wait` has the last word.
   bool wait(const JobPtr& job) {
     if (job->concluder == pthread_self() && !job->is_done()) return true;  // a tensor's finalizer asks
-    if (needs_python()) return false;
+    if (needs_python() || at::hasCallbacks()) return false;
     WithoutGil released;
     await(job, [&](py::handle) { job->owner->call<void>("note_interruption", job); });
     if (!(job->state & Job::kSucceeded) || job->check_for_lost_output()) return false;
@@ -139,6 +142,13 @@ class WorkQueue {
                         [&] { return is_stopped_ || !claims_ || job->is_done(); });
     }
     return job->is_done();
+  }
+
+  // Returns whether the job has succeeded within about this time, on any thread.
+  bool ends_within(const JobPtr& job, double patience) {
+    double deadline = now() + patience;
+    if (patience && !help(job, patience)) yield_until([&] { return job->is_done(); }, deadline - now());
+    return job->state & Job::kSucceeded;
   }
 
   void hurry(Job& job) {
@@ -253,15 +263,15 @@ class WorkQueue {
   static constexpr double kOnlyStart = -1;        // as a patience: don't wait at all
   static constexpr size_t kPollsPerSlice = 16;
 
-  // Only Python keeps a callback's order, writes a profiler's record, or refuses a call from inside a call.
-  bool needs_python() const { return callbacks_ || at::hasCallbacks() || turn_ == pthread_self(); }
+  // Only Python keeps a callback's order, or refuses a call from inside a call.
+  bool needs_python() const { return callbacks_ || turn_ == pthread_self(); }
 
   // A waiter could not be got out of a call that blocks, by Ctrl-C, and leave it running.
   bool can_run(const Job& job) const { return !job.may_block || server_ == pthread_self(); }
 
   template <class Condition>
-  static bool yield_until(Condition condition) {
-    for (double end = now() + kYieldSeconds; !condition(); std::this_thread::yield()) {
+  static bool yield_until(Condition condition, double seconds = kYieldSeconds) {
+    for (double end = now() + seconds; !condition(); std::this_thread::yield()) {
       if (now() > end) return false;
     }
     return true;

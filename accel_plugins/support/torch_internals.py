@@ -10,12 +10,20 @@ from typing import Any
 import torch
 
 _HAS_CALLBACKS = "_ZN2at12hasCallbacksEv"
+#: They add an event with given times, return a thread's profiler, and give that to another thread.
+RANGES = (
+    "_ZN5torch8autograd8profiler40reportBackendEventToActiveKinetoProfilerElllN2at11RecordScopeE"
+    "RKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEESB_",
+    "_ZN3c1020ThreadLocalDebugInfo7currentEv",
+    "_ZN3c1020ThreadLocalDebugInfo22_forceCurrentDebugInfoESt10shared_ptrIS0_E",
+)
 RESIZABLE_FLAG = "StorageImpl::resizable_"
 _FRAMES = "_C._dynamo.eval_frame"
 #: Every release's ``StorageImpl`` is at least this long.
 _STORAGE_BYTES = 64
 _OPTIONAL = {
     _HAS_CALLBACKS: "Execution Traces lack the SDK's records unless the profiler runs too",
+    **dict.fromkeys(RANGES, "a profile shows only the launch of an asynchronous call"),
     **dict.fromkeys(
         [f"{_FRAMES}._FrameExecStrategy", f"{_FRAMES}._FrameAction", f"{_FRAMES}.set_code_exec_strategy"],
         "after a graph break, torch.compile traces the SDK's own code",
@@ -36,8 +44,8 @@ _OPTIONAL = {
 def find(name: str) -> Any:
     """Return the listed attribute of ``torch``, or ``None`` if this release lacks it."""
     assert name in _OPTIONAL, f"list {name} with what depends on it"
-    if name == _HAS_CALLBACKS:
-        return _has_callbacks()
+    if name.startswith("_ZN"):
+        return _cpp_function(name)
     if name == RESIZABLE_FLAG:
         return _resizable_flag()
     found: Any = torch
@@ -78,10 +86,10 @@ def _resizable_flag() -> Callable[[Any], ctypes.c_bool] | None:
     return None
 
 
-def _has_callbacks() -> Any:
+def _cpp_function(symbol: str) -> Any:
     try:
-        check = ctypes.PyDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))[_HAS_CALLBACKS]
+        function = ctypes.PyDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))[symbol]
     except (OSError, AttributeError):
         return None
-    check.restype = ctypes.c_bool
-    return check
+    function.restype = ctypes.c_bool
+    return function

@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import gc
+import math
 import os
 import pickle
+import random
 import signal
 import time
 import weakref
@@ -13,7 +15,9 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import allow_inflight_collective_as_graph_input_ctx
 
+import accel_plugins
 from accel_plugins.engine.supervision import health
 from accel_shm import Shm
 from accel_shm.communicator import ShmCommunicator
@@ -21,7 +25,7 @@ from bare_communicators import meet
 from python_frames import engine_frames, everyday_calls
 from ranks import COMPILED, run_ranks
 from timing import soon
-from toy_backends import init, store
+from toy_backends import TransferOnly, init, store, toy
 
 
 def run(main, size=2, backend="shm", **options):
@@ -72,11 +76,13 @@ def test_calls_keep_their_order_and_their_numbers_as_they_change_between_the_pat
         if rank == 1:
             store().wait(["queued"])
         for step in range(12):
-            # C++ leaves a transposed tensor to Python. Each rank has it at other times.
-            view = total.t() if step % (3 + rank) == 2 else total
-            works.append(
-                dist.all_reduce(view, dist.ReduceOp.SUM if step % 2 else dist.ReduceOp.MAX, async_op=True)
-            )
+            # C++ leaves a call to Python while torch registers each Work. Each rank has that at other times.
+            with allow_inflight_collective_as_graph_input_ctx(step % (3 + rank) == 2):
+                works.append(
+                    dist.all_reduce(
+                        total, dist.ReduceOp.SUM if step % 2 else dist.ReduceOp.MAX, async_op=True
+                    )
+                )
         store().set("queued", "")
         dist.broadcast(total, 0)
         assert total.unique().tolist() == [64] and all(work.is_completed() for work in works)
@@ -208,6 +214,66 @@ def test_small_sends_start_from_copies_as_in_python():
         tensors = [torch.full([4096], float(rank)) for _ in range(100)]
         ops = [dist.P2POp(op, tensor, 1 - rank) for op in (dist.isend, dist.irecv) for tensor in tensors]
         assert dist.batch_isend_irecv(ops)[0].wait() and torch.cat(tensors).unique().tolist() == [1 - rank]
+
+    run(main)
+
+
+def test_the_future_of_a_call_that_has_ended_is_made_in_cpp_and_keeps_its_callbacks_in_order():
+    def main(rank, size):
+        everyday_calls(rank, size)
+        first, order = dist.all_reduce(total := torch.ones(2), async_op=True), []
+        dist.barrier()
+        with engine_frames() as frames:
+            future = first.get_future()
+            assert future.done() and future.wait()[0] is total and total.tolist() == [2, 2]
+        assert frames <= {"current"}
+        if rank == 1:
+            store().wait(["attached"])
+        second = dist.all_reduce(total, async_op=True).get_future().then(lambda _: order.append(2))
+        doubled = future.then(lambda done: order.append(1) or done.value()[0].numel())
+        store().set("attached", "")
+        assert torch.futures.wait_all([second, doubled]) == [None, 2]
+        return order
+
+    assert run(main)[0] == [1, 2]
+
+
+def test_a_small_call_on_a_python_transport_starts_on_its_caller_and_never_waits_there():
+    def main(rank, size):
+        dist.all_reduce(total := torch.ones(1))
+        batches = accel_plugins.get_communicator().batches
+        if rank == 1:
+            store().wait(["returned"])
+        with engine_frames() as frames:
+            batches.clear()
+            work = dist.all_reduce(total, async_op=True)
+        store().set("returned", "")
+        assert "transfer" in frames and work.wait() and (total.item(), len(batches)) == (4, 1)
+
+    class Abortable(TransferOnly):
+        def abort(self):
+            self.inner.abort()
+
+    run(main, 2, "toy", plugins=[toy(Abortable, abort=True, independent_p2p=True)])
+
+
+def test_any_layout_is_copied_to_dense_memory_and_back():
+    def main(rank, size):
+        chooser = random.Random(0)
+        for dtype in (torch.uint8, torch.bfloat16, torch.float32, torch.int64, torch.complex128) * 30:
+            shape = [chooser.choice([1, 2, 5, 33, 70]) for _ in range(chooser.randint(2, 3))]
+            order, steps = chooser.sample(range(len(shape)), len(shape)), chooser.choices([1, 1, 2], k=3)
+            values = torch.arange(math.prod(shape)).remainder(101).view(shape).to(dtype)
+            whole = values.clone() if rank == 0 else torch.zeros_like(values)
+            expected, index = whole.clone(), tuple(slice(None, None, step) for step in steps[: len(shape)])
+            expected[index] = values[index]
+            dist.broadcast(whole[index].permute(order), 0)
+            assert torch.equal(whole, expected)
+            dist.all_gather(
+                parts := [values[index].permute(order).contiguous().zero_() for _ in "ab"],
+                whole[index].permute(order),
+            )
+            assert all(torch.equal(part, values[index].permute(order)) for part in parts)
 
     run(main)
 

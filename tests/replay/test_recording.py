@@ -16,7 +16,7 @@ from torch.profiler import ExecutionTraceObserver, profile
 from accel_plugins.engine.supervision import tracing
 from accel_plugins.replay.calls import TraceError
 from accel_plugins.replay.player import Player
-from ranks import run_ranks
+from ranks import COMPILED, IN_PYTHON, run_ranks
 from sim_ranks import run_on_sim
 from trace_files import outline, plan_of
 
@@ -42,12 +42,12 @@ def recording(folder, rank, kind="observer"):
         yield
 
 
-def record(job, folder, world_size, backend, kind="observer"):
+def record(job, folder, world_size, backend, kind="observer", env=None):
     def main(rank, world_size):
         with recording(folder, rank, kind):
             job(rank, world_size)
 
-    run_ranks(main, world_size, backend)
+    run_ranks(main, world_size, backend, env=env)
     return plan_of(folder)
 
 
@@ -200,9 +200,23 @@ def test_gloos_records_give_the_same_calls_and_say_what_they_lack(on_relay, tmp_
     replay(plan, "gloo", tmp_path / "again")
 
 
-def test_a_profile_without_shapes_is_refused(tmp_path):
+def test_a_profile_without_shapes_needs_the_compiled_paths_records(tmp_path):
+    job = lambda *_: dist.all_reduce(torch.ones(5)), tmp_path, 1, "relay", "profiler without shapes"
     with pytest.raises(TraceError, match="record_shapes=True"):
-        record(lambda *_: dist.all_reduce(torch.ones(1)), tmp_path, 1, "relay", "profiler without shapes")
+        record(*job, env=IN_PYTHON)
+    assert outline(record(*job, env=COMPILED), 0)[0].endswith(" all_reduce(float32[5], sum) on [0]")
+
+
+def test_splits_that_the_profiler_shortens_come_from_the_backends_own_record(tmp_path):
+    def job(rank, _):
+        dist.all_to_all_single(torch.ones(3), torch.ones(3), [3], [3])
+
+    whole = outline(record(job, tmp_path, 1, "shm", "profiler", COMPILED), 0)
+    trace = json.loads((path := tmp_path / "rank0.json").read_text())
+    (event,) = (each for each in trace["traceEvents"] if each["name"] == "record_param_comms")
+    event["args"]["In split size"] = "[1, ..., 1]"
+    path.write_text(json.dumps(trace))
+    assert outline(plan_of(tmp_path), 0) == whole == ["do all_to_all_single(float32[3]) <- [3] on [0]"]
 
 
 def test_a_group_in_another_order_is_replayed_between_the_same_ranks(tmp_path):

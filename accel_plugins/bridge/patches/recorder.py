@@ -33,17 +33,24 @@ def _with_ours_as_pickle(original: Callable[..., bytes]) -> Callable[..., bytes]
         includeCollectives: bool | None = None,
         includeStackTraces: bool | None = None,
         onlyActive: bool | None = None,
+        backend: str | None = None,
     ) -> bytes:
-        trace = pickle.loads(original(includeCollectives, includeStackTraces, onlyActive))
-        return pickle.dumps(dump.added_to(trace, includeCollectives is not False, bool(onlyActive)))
+        trace = pickle.loads(
+            original(includeCollectives, includeStackTraces, onlyActive, *filter(None, [backend]))
+        )
+        return pickle.dumps(dump.added_to(trace, includeCollectives is not False, bool(onlyActive), backend))
 
     return dump_all
 
 
 def _with_ours_as_json(original: Callable[..., bytes]) -> Callable[..., bytes]:
     @functools.wraps(original)
-    def dump_all(includeCollectives: bool | None = None, onlyActive: bool | None = None) -> bytes:
-        trace = json.loads(original(includeCollectives, onlyActive))
-        return json.dumps(dump.added_to(trace, includeCollectives is not False, bool(onlyActive))).encode()
+    def dump_all(
+        includeCollectives: bool | None = None, onlyActive: bool | None = None, backend: str | None = None
+    ) -> bytes:
+        trace = json.loads(original(includeCollectives, onlyActive, *filter(None, [backend])))
+        return json.dumps(
+            dump.added_to(trace, includeCollectives is not False, bool(onlyActive), backend)
+        ).encode()
 
     return dump_all

@@ -36,9 +36,8 @@ def see_through_holders() -> None:
         replace_method(name, _noting_what_is_held)
     for name in vars(EngineWork).keys() & vars(Work).keys():
         if not name.startswith("__") and name != "_pybind11_conduit_v1_":
-            setattr(
-                Work, name, _Forwarded(vars(Work)[name], name.replace("get_future", "get_ordered_future"))
-            )
+            our_name = "get_ordered_future" if name == "get_future" else name
+            setattr(Work, name, _Forwarded(vars(Work)[name], our_name))
 
 
 class _Forwarded:

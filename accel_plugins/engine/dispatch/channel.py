@@ -21,6 +21,7 @@ from accel_plugins.engine.execution.operation import Operation
 from accel_plugins.engine.execution.streams import Streams
 from accel_plugins.engine.execution.work_queue import WorkQueue
 from accel_plugins.engine.supervision.recorder import Record, Recorder
+from accel_plugins.engine.supervision.tracing import Tracer
 from accel_plugins.engine.threads import Abandoned, call_with_timeout
 from accel_plugins.engine.transport import devices
 from accel_plugins.engine.transport.tensors import has_storage
@@ -54,9 +55,9 @@ class Channel:
     settle_device: Callable[[torch.device | None], None]
     connect: Callable[[], None]
 
-    def __init__(self, queue: WorkQueue, recorder: Recorder, timeout: float) -> None:
+    def __init__(self, queue: WorkQueue, recorder: Recorder, tracer: Tracer, timeout: float) -> None:
         self.queue, self.health, self.declaration = queue, queue.health, queue.declaration
-        self.recorder, self.timeout = recorder, timeout
+        self.recorder, self.tracer, self.timeout = recorder, tracer, timeout
         self.transports: list[Transport] = []
         self._capabilities = self.declaration.capabilities
         self._plans: dict[Any, Any] = {}
@@ -93,7 +94,11 @@ class Channel:
 
     def is_blocked(self) -> bool:
         """Say whether a call has not returned, or a stream waits for one."""
-        return self.queue.is_blocked() or any(streams.oldest() for streams in self._all_streams())
+        return self.queue.is_blocked() or self.is_on_stream()
+
+    def is_on_stream(self) -> bool:
+        """Note which calls have left their streams, and say whether any has not."""
+        return any([streams.oldest() for streams in self._all_streams()])  # noqa: C419 (each must be asked)
 
     def owes_results(self) -> bool:
         """Say whether a stream-ordered library has yet to finish a call that the program takes for made."""

@@ -103,8 +103,8 @@ class CollectiveChannel(Channel):
         reduction: Reduction | None,
         root: int | None,
         splits: Splits | None,
-    ) -> Operation | None:
-        """Make a collective call. Return ``None`` if nothing is left to wait for."""
+    ) -> Operation:
+        """Make a collective call. One that is not asynchronous has been waited for."""
         queue, tensors = self.queue, (*outputs, *inputs)
         if self.health.failure is not None:
             raise self.health.error()
@@ -127,10 +127,12 @@ class CollectiveChannel(Channel):
         if self.compares_later and plan.header:
             self.recorder.collectives.log(plan.header.fill(sizes), record.seq)
         operation = Operation(queue, [record], outputs)
-        if not tracing.is_active():
-            return self._start(plan, operation, run, tensors, sizes, is_async)
-        with tracing.operation(self.recorder, record, is_async):
-            return self._start(plan, operation, run, tensors, sizes, is_async)
+        if tracing.is_active():
+            launch = functools.partial(self._start, plan, operation, run, tensors, sizes, is_async)
+            self.tracer.trace(record, (outputs, inputs), is_async, launch=launch)
+        else:
+            self._start(plan, operation, run, tensors, sizes, is_async)
+        return operation
 
     def _start(
         self,
@@ -140,7 +142,7 @@ class CollectiveChannel(Channel):
         tensors: Sequence[Tensor],
         sizes: Sizes,
         is_async: bool,
-    ) -> Operation | None:
+    ) -> None:
         queue, streams, (record,) = self.queue, plan.streams, operation.records
         here = (plan.only_queues or not is_async) and queue.can_run_here()
         try:
@@ -171,13 +173,12 @@ class CollectiveChannel(Channel):
             operation.finish(self.health.error(record) if self.health.failure else error)
             raise
         if is_async:
-            return operation
+            return
         try:
             operation.wait()
         except BaseException:
             queue.withdraw(operation)
             raise
-        return None
 
     def _origin(self, plan: Plan, call: Call) -> agreement.Origin | None:
         """Keep a call that races with callbacks from meeting a different call on another rank."""
@@ -307,7 +308,7 @@ class CollectiveChannel(Channel):
 
         is_scaled = plan.serves is not None and not sizes.counts
         members = {"header": plan.header, "is_logged": self.compares_later, "is_scaled": is_scaled}
-        return lowering.program(call, plan.summary, plan.route, judge=guard and judge, **members)
+        return lowering.program(call, plan.summary, plan.route, self.tracer, judge=guard and judge, **members)
 
     def _route(self, call: Call, is_uneven: bool = False) -> Route:
         route = forms.plan(call, self._layout.own, self._layout.wire, self._layout.islands, is_uneven)

@@ -141,8 +141,7 @@ class MessageChannel(Channel):
                 )
                 record.started = record.created
                 if tracing.is_active():
-                    alone = tracing.UNBATCHED if self._capabilities.supports_coalescing else None
-                    tracing.note(self.recorder, record, batch or alone)
+                    self.tracer.trace(record, ([tensor], ()), True, batch or 0)
                 if is_to_self:
                     operations.append(Operation(self.queue, [record], [tensor.data]))
                     self._post_to_self(operations[-1], tensor)
@@ -283,6 +282,7 @@ class MessageChannel(Channel):
             call,
             self._route,
             None,
+            self.tracer,
             header=HeaderForm.of_message(call),
             is_logged=self.compares_later,
             judge=self._judge,

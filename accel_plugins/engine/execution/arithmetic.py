@@ -58,9 +58,14 @@ def needs_host(limits: DeviceLimits, dtype: torch.dtype, op: str) -> bool:
     return not (limits.computes(dtype) and limits.computes(widest))
 
 
+def is_one_kernel(dtype: torch.dtype, parts: int, op: str) -> bool:
+    """Say whether a single call of torch's kernel for ``op`` gives the result."""
+    return parts == 2 and dtype in _ORDINARY and op != "avg"
+
+
 def reducer(dtype: torch.dtype, parts: int, op: str, limits: DeviceLimits) -> Callable[..., object]:
     """Return ``reduce_on_device`` as a function of an output and so many parts."""
-    if parts == 2 and dtype in _ORDINARY and op != "avg" and not needs_host(limits, dtype, op):
+    if is_one_kernel(dtype, parts, op) and not needs_host(limits, dtype, op):
         kernel = _KERNELS[op]
         return lambda output, first, second: kernel(first, second, out=output)
     return lambda output, *parts: reduce_on_device(output, parts, op, limits)
@@ -95,7 +100,7 @@ def reduce_into(output: Tensor, parts: Sequence[Tensor], op: str) -> None:
     :param op: A name from ``REDUCE_OPS``, other than ``premul_sum``.
     """
     dtype = output.dtype
-    if len(parts) == 2 and dtype in _ORDINARY and op != "avg":
+    if is_one_kernel(dtype, len(parts), op):
         _KERNELS[op](parts[0], parts[1], out=output)
     elif len(parts) == 1:
         output.copy_(parts[0])

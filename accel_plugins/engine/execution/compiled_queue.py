@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from itertools import starmap
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -24,6 +23,7 @@ from accel_plugins.engine.execution.operation import Operation, Stamps
 from accel_plugins.engine.execution.pins import pinned
 from accel_plugins.engine.execution.streams import DeviceWork, Streams
 from accel_plugins.engine.execution.work_queue import MAX_BACKLOG, WorkQueue
+from accel_plugins.engine.supervision import tracing
 from accel_plugins.engine.supervision.health import unraised
 from accel_plugins.engine.supervision.recorder import History, Record
 from accel_plugins.engine.transport import devices
@@ -49,7 +49,7 @@ def _load(library: Path) -> ModuleType:
     module = compiler.load_module(library)
     module.Record.is_owed, module.Record.__str__ = Record.is_owed, Record.__str__
     module.start_stamps(Stamps.take() + 1000)  # other threads may take a few more before the next line
-    Stamps.take = module.next_stamp
+    Stamps.take, tracing.Tracer.ParamComms = module.next_stamp, module.ParamComms
     return module
 
 
@@ -128,8 +128,10 @@ class CompiledQueue(WorkQueue):
     def start(self, operation: Operation) -> Handle | None:
         return super().start(operation)
 
-    def transfer(self, function: Callable[..., Handle | None], sends: Any, recvs: Any) -> Handle | None:
-        return function([*starmap(Message, sends)], [*starmap(Message, recvs)])
+    def transfer(
+        self, function: Callable[..., Any], sends: list[Message], recvs: list[Message]
+    ) -> Handle | None:
+        return function(sends, recvs)
 
     def compute(self, function: Callable[..., Any], arguments: Sequence[Tensor | bytes | None]) -> Any:
         return function(*arguments)

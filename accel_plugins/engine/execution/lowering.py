@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from accel_plugins.engine.call import Call
-from accel_plugins.engine.execution import interpreter
+from accel_plugins.engine.execution import arithmetic, interpreter
 from accel_plugins.engine.execution.launches import launch_order
 from accel_plugins.engine.execution.route import (
     Allocate,
@@ -25,6 +25,8 @@ from accel_plugins.engine.execution.route import (
     Span,
     Step,
 )
+from accel_plugins.engine.supervision.recorder import Record
+from accel_plugins.engine.supervision.tracing import Tracer
 from accel_plugins.engine.transport.fit import roles
 from accel_plugins.engine.transport.transport import Transport
 
@@ -45,6 +47,7 @@ class Program:
     :param header: Gives each call's. With ``is_logged`` the ranks compare theirs afterwards.
     :param judge: Is given a job's records, the headers that have come and its tensors, if those headers are
         not as expected. Returns whether the job is to go on. If not, it has run another route. It may raise.
+    :param trace: Is told of each call while something observes it, as ``Tracer.note`` is.
     :param calls: The address of the Communicator's ``accel_calls``.
     :param slots: How many buffers the steps name. ``reads`` to ``own_share`` are as in the route.
     :param is_scaled: Lengths and offsets are multiples of a call's unit.
@@ -52,6 +55,7 @@ class Program:
     :param order: A batch's queues are taken in the order of these.
     :param launches: Counts what must be launched before it, on any channel.
     :param may_block: A step may wait for a peer, beyond any time that it is given.
+    :param only_polls: Though it has steps in Python, each returns at once, with a handle if need be.
     :param only_on_caller: It depends on its caller's stream, or place among the launches.
     :param is_private: Nothing aborts it, so it runs on the queue's thread, on copies of its tensors.
     """
@@ -61,6 +65,8 @@ class Program:
     header: tuple[Sequence[int], ...]
     is_logged: bool
     judge: Callable[..., bool] | None
+    param_comms: Any
+    trace: Callable[[Record, bool, int, bool], None]
     steps: list[tuple[Any, ...]]
     calls: int
     slots: int = 0
@@ -74,6 +80,7 @@ class Program:
     launches: ctypes.c_long | None
     uses_python: bool
     may_block: bool
+    only_polls: bool
     only_on_caller: bool
     is_private: bool
     names_streams: bool
@@ -86,11 +93,13 @@ class Lowering:
     def __init__(self, transport: Transport, fallback: Transport | None, is_concurrent: bool = False) -> None:
         self._transport, self._fallback, self._is_concurrent = transport, fallback, is_concurrent
         self.steps: list[tuple[Any, ...]] = []
-        self._uses_python = self._waits_in_python = False
+        self._uses_python = self._waits_in_python = self._polls_in_python = False
         if not transport.capabilities.abort and (is_concurrent or not transport.is_on_host):
             raise NeedsPython
 
-    def program(self, call: Call, summary: str, route: Route | None, **members: Any) -> Program:
+    def program(
+        self, call: Call, summary: str, route: Route | None, tracer: Tracer, **members: Any
+    ) -> Program:
         transport, calls = self._transport, self._transport.compiled_calls
         launches, is_private = launch_order(transport.declaration), not transport.capabilities.abort
         if (self._uses_python and not transport.is_on_host) or (launches and is_private):
@@ -105,11 +114,15 @@ class Lowering:
         return Program(
             plan=(call, summary),
             weight=call.weight,
+            param_comms=tracer.param_comms(call),
+            trace=tracer.note,
             steps=self.steps,
             calls=calls.address if calls else 0,
             launches=launches.queued.size if launches else None,
             uses_python=self._uses_python,
-            may_block=may_block and not self._is_concurrent,
+            # A waiter leaves Python to the queue's thread, where a Ctrl-C can't cut it short.
+            may_block=(may_block or self._polls_in_python) and not self._is_concurrent,
+            only_polls=self._polls_in_python and not (may_block or self._is_concurrent),
             only_on_caller=bool(launches) or not transport.is_on_host,
             is_private=is_private,
             names_streams=bool(calls and calls.stream and not self._is_concurrent),
@@ -137,7 +150,9 @@ class Lowering:
         codes = [carrier.compiled_code("transfer", dtype, None) for dtype in dtypes if dtype]
         calls = carrier.compiled_calls if carrier is self._transport and None not in codes else None
         is_in_c = calls is not None and not (self._is_concurrent and (calls.may_block or calls.stream))
-        return None if is_in_c else self.in_python(carrier.transfer), [
+        returns_at_once = carrier.capabilities.independent_p2p
+        self._polls_in_python |= returns_at_once and not is_in_c
+        return None if is_in_c else self.in_python(carrier.transfer, not returns_at_once), [
             (code or 0, (*place[:3], dtype), *rest)
             for code, dtype, (place, *rest) in zip(codes, dtypes, edges, strict=True)
         ]
@@ -155,6 +170,10 @@ class Lowering:
                 return "copy", place_of(target), place_of(source), True
             case Exchange():
                 return "exchange", *self.messages(edges_of(step), step.on_fallback)
+            case Reduce(target, parts, "sum" | "product" | "min" | "max", False) if transport.is_on_host and (
+                arithmetic.is_one_kernel(target.buffer.dtype, len(parts), step.op)
+            ):
+                return "combine", step.op, *map(place_of, (target, *parts))
             case Native() | Reduce() | Scale() | Divide():
                 with contextlib.suppress(NeedsPython):
                     return self._collective(step)

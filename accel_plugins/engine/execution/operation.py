@@ -135,7 +135,7 @@ class Operation(Latch):
             self.status, self.outputs = _FAILED, ()
         elif not is_on_stream:
             for record in self.records:
-                if not record.is_awaited:  # otherwise it is on its caller's stream, and ends there
+                if not (record.is_awaited or record.finished):  # the first ends on its caller's stream
                     record.finished = time.monotonic()
         self.done, self.native = True, None
         del in_use  # only now, since a tensor's finalizer may wait for this operation

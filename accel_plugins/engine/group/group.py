@@ -32,9 +32,11 @@ from accel_plugins.engine.group.connect import Connector, Note, goes_by_edges
 from accel_plugins.engine.group.device import DeviceChoice
 from accel_plugins.engine.planning.layout import Layout, among, island_name
 from accel_plugins.engine.supervision import dump
+from accel_plugins.engine.supervision.completions import Completions
 from accel_plugins.engine.supervision.health import Health, log
 from accel_plugins.engine.supervision.heartbeat import Participant
 from accel_plugins.engine.supervision.recorder import History, Record, Recorder
+from accel_plugins.engine.supervision.tracing import Tracer
 from accel_plugins.engine.supervision.watchdog import Watch
 from accel_plugins.engine.threads import Abandoned, call_with_timeout, is_programs_thread
 from accel_plugins.engine.transport.declaration import Declaration
@@ -134,6 +136,10 @@ class Group:
         for channel in self._channels:
             channel.set_timeout(seconds)
 
+    def is_busy(self) -> bool:
+        """Note which calls have left their streams, and say whether any call has yet to end."""
+        return any([each.queue.backlog() | each.is_on_stream() for each in self._channels])  # noqa: C419
+
     def wait_for_collectives(self, patience: float = float("inf")) -> None:
         """Block the host until every collective that was started has ended, or has failed."""
         if self._watches:
@@ -188,9 +194,14 @@ class Group:
         self.recorder = Recorder(plugin.name, info.name, info.rank, info.global_ranks, history)
         self._devices = GroupDevices(lambda: layout.own.device)
         self.callbacks = Callbacks(self._devices.make_current, health, self.recorder)
+        self.completions = Completions(health, self._devices.make_current, self.is_busy)
+        capabilities = plugin.capabilities
+        self.tracer = Tracer(
+            self.recorder, self.completions, capabilities.supports_coalescing, capabilities.stream_ordered
+        )
         timeout = info.timeout.total_seconds()
         queue = self._queue("collectives", self.recorder.collectives, timeout, layout.island, False)
-        self.collectives = CollectiveChannel(layout, queue, self.recorder, timeout)
+        self.collectives = CollectiveChannel(layout, queue, self.recorder, self.tracer, timeout)
         carriers = []
         for carrier in layout.carriers():
             by_edges = goes_by_edges(carrier, notes)
@@ -225,7 +236,7 @@ class Group:
     ) -> MessageChannel:
         timeout = self.collectives.timeout
         queue = self._queue("p2p", self.recorder.messages, timeout, carrier, is_concurrent)
-        return MessageChannel(self._layout, edge, queue, self.recorder, timeout)
+        return MessageChannel(self._layout, edge, queue, self.recorder, self.tracer, timeout)
 
     def _queue(
         self, name: str, history: History, timeout: float, declaration: Declaration, is_concurrent: bool
@@ -346,6 +357,7 @@ class Group:
         self._connector.release()
         unused = [transport for channel in reversed(self._channels) for transport in channel.stop()]
         self.callbacks.stop(GRACE_SECONDS)
+        self.completions.stop(GRACE_SECONDS)
         self.health.release()
         self._deferred = None
         for transport in unused:

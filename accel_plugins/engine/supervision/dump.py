@@ -118,9 +118,11 @@ def finish(timeout: float) -> None:
         _newest.pause(timeout)
 
 
-def added_to(trace: dict[str, Any], with_entries: bool, only_active: bool) -> dict[str, Any]:
-    """Return a dump of torch's own recorder, with every live group's records in it too."""
-    if not (recorders := list(live)):
+def added_to(
+    trace: dict[str, Any], with_entries: bool, only_active: bool, backend: str | None
+) -> dict[str, Any]:
+    """Return a dump of torch's own recorder, with the live groups of one backend, or of all, in it too."""
+    if not (recorders := [each for each in list(live) if backend in (None, each.backend)]):
         return trace
     ours = _contents(recorders)
     merged = trace | {"pg_config": trace.get("pg_config", {}) | ours["pg_config"]}

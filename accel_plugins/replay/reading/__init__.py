@@ -12,7 +12,8 @@ from accel_plugins.replay.calls import MissingDetail, RankTrace, TraceError
 from accel_plugins.replay.reading import execution_trace, nccl_annotations, profiler_trace
 from accel_plugins.replay.reading.files import Unpacked, unpack
 from accel_plugins.replay.reading.json_stream import JsonStream
-from accel_plugins.replay.reading.layers import TraceRecord, one_event_per_call
+from accel_plugins.replay.reading.layers import Layer, TraceRecord, group_name, one_event_per_call
+from accel_plugins.replay.reading.records import PARAM_COMMS
 
 _NAMED_FILES = 3
 #: What is raised when a value in a well-formed JSON file isn't of the shape that its place calls for.
@@ -98,17 +99,28 @@ def _read_records(
     names: tuple[str, ...],
     read: Callable[[dict[str, Any], RankTrace], TraceRecord | None],
 ) -> list[TraceRecord]:
-    records = []
+    records: list[TraceRecord] = []
+    shortened: dict[object, tuple[str, MissingDetail]] = {}
     for number, item in enumerate(stream.items(), 1):
         if not isinstance(item, dict):
             continue
         if not trace.is_execution_trace:
             profiler_trace.note_settings(item, trace)
         if isinstance(name := item.get("name"), str) and name.startswith(names):
-            with _blaming(trace, f"record {number} ({name[:60]})"):
-                if record := read(item, trace):
-                    records.append(record)
-    return records
+            with _blaming(trace, part := f"record {number} ({name[:60]})"):
+                try:
+                    records += filter(None, [read(item, trace)])
+                except MissingDetail as error:
+                    if name != PARAM_COMMS or trace.is_execution_trace:
+                        raise
+                    shortened.setdefault(item["args"].get("Process Group Name"), (part, error))
+    # An SDK backend writes NCCL's record too, but its own says more.
+    ours = {group_name(record) for record in records if record.layer is Layer.SDK}
+    for group, (part, detail) in shortened.items():
+        with _blaming(trace, part):
+            if group not in ours:
+                raise detail
+    return [each for each in records if each.layer is not Layer.NATIVE or group_name(each) not in ours]
 
 
 @contextmanager

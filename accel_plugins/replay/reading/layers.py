@@ -40,6 +40,10 @@ class TraceRecord:
         return self.order, self.layer.value
 
 
+def group_name(record: TraceRecord) -> object:
+    return record.event.group_name if isinstance(record.event, Wait) else record.event.group.name
+
+
 def one_event_per_call(records: list[TraceRecord]) -> list[TracedCall | Wait]:
     """Merge each call's records, in the order in which the calls began.
 
