@@ -6,6 +6,7 @@ import json
 import random
 import re
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -298,3 +299,16 @@ def test_a_damaged_record_of_a_real_job_gives_a_plan_or_a_refusal(tmp_path):
         except TraceError:
             refused += 1
     assert 30 < refused < 150
+
+
+@pytest.mark.parametrize("kind", ["observer", "profiler"])
+def test_stored_traces_without_nccls_records_are_read_whole(kind):
+    """They are a real job's, cut down to the records of communication."""
+    steps = outline(plan_of(Path(__file__).with_name("format_1") / kind), 1)
+    assert [line.removesuffix(" on [0, 1]") for line in steps] == [
+        "start all_reduce(float32[5], max)",
+        "wait all_reduce(float32[5], max)",
+        "do broadcast(float32[3], root 1)",
+        "start recv(float32[7], peer 0, tag 4)",
+        "wait recv(float32[7], peer 0, tag 4)",
+    ]
