@@ -140,3 +140,18 @@ def test_a_rank_that_leaves_in_good_order_fails_only_those_that_wait_for_it(back
         return None
 
     run_ranks(main, 3, backend)
+
+
+def test_ranks_that_start_on_one_core_keep_their_affinity():
+    def main(rank, size):
+        allowed, total = os.sched_getaffinity(0), torch.ones(1)
+        for _ in range(20):
+            os.sched_setaffinity(0, [min(allowed)])
+            dist.barrier()
+            assert os.sched_getaffinity(0) == {min(allowed)}
+            os.sched_setaffinity(0, allowed)
+            for _ in range(50):
+                dist.all_reduce(total, dist.ReduceOp.MAX)
+            assert os.sched_getaffinity(0) == allowed
+
+    run_ranks(main, 2, "shm")

@@ -21,6 +21,7 @@
 #include <vector>
 
 #include "copy.h"
+#include "cores.h"
 
 // Two cache lines, since some processors fetch them in pairs.
 constexpr size_t kLine = 128;
@@ -76,6 +77,7 @@ class Signal {
 // What a rank says of itself.
 struct alignas(kLine) Member {
   std::atomic<bool> is_reader, has_left;
+  Seat seat;
 };
 
 // Hands out the parts of the segment, which starts as zeros. Every rank asks for the same ones.
@@ -107,6 +109,7 @@ struct Group {
     for (int spins = has_own_core ? 100 : 0; spins--; relax()) {
       if (signal.read() != seen) return true;
     }
+    if (has_own_core) keep_apart();
     for (double time = now(); signal.read() == seen; time = now()) {
       raise_if_aborted();
       if (time >= deadline) return false;
@@ -140,6 +143,17 @@ struct Group {
   std::atomic<bool> is_aborted = false;
 
  private:
+  void keep_apart() const {
+    Seat& own = members[rank].seat;
+    double time = now();
+    own.note(time);
+    // The higher of two ranks moves.
+    if (std::none_of(members, members + rank, [&](Member& each) { return each.seat.is_beside(own); })) return;
+    cpu_set_t taken{};
+    for (int peer = 0; peer < size; ++peer) CPU_SET(members[peer].seat.core(), &taken);
+    move_off(taken, time);
+  }
+
   int read_from(int peer, void* target, const void* source, size_t nbytes) const {
     iovec local{target, nbytes}, remote{const_cast<void*>(source), nbytes};
     ssize_t count = process_vm_readv(pids[peer], &local, 1, &remote, 1, 0);
