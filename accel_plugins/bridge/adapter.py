@@ -43,8 +43,6 @@ _OPTIONS: Any = SimpleNamespace(
 class Adapter:
     """Every operation returns a Work: DDP and functional collectives crash on ``None``."""
 
-    #: For the Work of the compiled path.
-    finished_future = FinishedFuture
     _completion_hook: Callable[[WorkInfo], object] | None = None
 
     def __init__(self, groups: list[Group]) -> None:
@@ -57,6 +55,7 @@ class Adapter:
         #: On the compiled path, what sees each call first and keeps those that have a program.
         self.plan_cache: Any = None
         if (compiled := groups[0].compiled) and self._finished:
+            compiled.set_finished_future(FinishedFuture)
             self.plan_cache = compiled.PlanCache(weakref.proxy(self), self._finished, self._open.size)
 
     def _must_find_batches(self) -> bool:

@@ -40,6 +40,8 @@ def prepare_bridge(plugin: Plugin) -> None:
     patches.apply("lazy_bits:pass_to_engine")
     patches.apply("coalescing:keep_to_their_threads")
     patches.apply("recorder:add_to_dumps")
+    patches.apply("profiling:add_ranges")
+    patches.apply("profiling:take_completion_hooks")
     note_self_recording(plugin.name)
     patches.apply("reconfiguring:let_rank_and_size_change")
     patches.apply("timeouts:reach_our_backends")

@@ -96,7 +96,7 @@ def _info(operations: Sequence[Operation]) -> WorkInfo:
 
 
 def _have_succeeded(operations: Sequence[Operation]) -> bool:
-    return all(each.finished for each in _records(operations))
+    return all(each.has_succeeded() for each in operations)
 
 
 def _records(operations: Sequence[Operation]) -> list[Record]:

@@ -43,7 +43,10 @@ Exchange to_exchange(py::handle transfer, py::handle messages) {
 
 // By their names in `lowering.py`.
 const std::map<std::string, decltype(Combine::kernel)> kKernels{
-    {"sum", [](Tensor& target, const Tensor& a, const Tensor& b) -> Tensor& { return at::cpu::add_out(target, a, b); }},
+    {"sum",
+     [](Tensor& target, const Tensor& a, const Tensor& b) -> Tensor& {
+       return at::cpu::add_out(target, a, b);
+     }},
     {"product", at::cpu::mul_out},
     {"min", at::cpu::minimum_out},
     {"max", at::cpu::maximum_out}};
@@ -55,7 +58,8 @@ Step to_step(const py::tuple& step) {
   if (kind == "allocate") return Allocate{step[1].cast<int>(), number(2)};
   if (kind == "copy") return Copy{to_span(step[1]), to_span(step[2]), step[3].cast<bool>()};
   if (kind == "combine")
-    return Combine{kKernels.at(step[1].cast<std::string>()), to_span(step[2]), to_span(step[3]), to_span(step[4])};
+    return Combine{kKernels.at(step[1].cast<std::string>()), to_span(step[2]), to_span(step[3]),
+                   to_span(step[4])};
   if (kind == "exchange") return to_exchange(step[1], step[2]);
   if (kind == "collective")
     return Collective{number(1), to_span(step[2]), to_span(step[3]), number(4), integer(5)};
@@ -239,13 +243,15 @@ void bind_plan_cache(py::module_& module) {
   };
   work.def("wait", wait, py::arg("timeout") = py::none());
   // torch's own bindings of these warn, or turn an exception or a future into a plainer object.
+  static py::handle finished_future;
+  module.def("set_finished_future", [](py::object type) { finished_future = type.release(); });
   work.def("get_future", [](py::object self) {
     auto& work = self.cast<CompiledWork&>();
     if (!work.ends_soon()) return work.in_python().attr("get_ordered_future")();
-    return work.adapter().call<py::object>("finished_future", self, work.jobs[0]->outputs);
+    return finished_future(self, work.jobs[0]->outputs);
   });
-  for (const char* name : {"exception", "is_success", "result", "source_rank", "synchronize", "get_future_result",
-                           "get_ordered_future", "_get_duration", "_get_op_type"}) {
+  for (const char* name : {"exception", "is_success", "result", "source_rank", "synchronize",
+                           "get_future_result", "get_ordered_future", "_get_duration", "_get_op_type"}) {
     work.def(name, [name](CompiledWork& work) { return work.in_python().attr(name)(); });
   }
 

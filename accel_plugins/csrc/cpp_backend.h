@@ -198,10 +198,13 @@ class CppBackend : public Backend {
 };
 
 void bind_cpp_backend(py::module_& module) {
-  // torch's own bindings would turn these two answers into plainer objects.
+  // torch's own bindings would turn these answers into plainer objects, or lack them.
   py::class_<CppWork, Work, c10::intrusive_ptr<CppWork>>(module, "CppWork")
       .def("exception", [](const CppWork& work) { return work.target().attr("exception")(); })
-      .def("get_future", [](const CppWork& work) { return work.target().attr("get_ordered_future")(); });
+      .def("get_future", [](const CppWork& work) { return work.target().attr("get_ordered_future")(); })
+      .def("get_future_result", [](const CppWork& work) { return work.target().attr("get_future_result")(); })
+      .def("_get_duration", [](const CppWork& work) { return work.target().attr("_get_duration")(); })
+      .def("_get_op_type", [](const CppWork& work) { return work.target().attr("_get_op_type")(); });
 
   py::class_<CppBackend, Backend, c10::intrusive_ptr<CppBackend>>(module, "CppBackend")
       .def(py::init([](const py::object& target) { return c10::make_intrusive<CppBackend>(target); }))

@@ -351,7 +351,8 @@ struct Job {
       py::gil_scoped_acquire gil;
       py::list sides[2];
       for (auto& each : list)
-        sides[each.is_receive].append(message_class(view(each.region, each.like.span.dtype), each.peer, each.tag));
+        sides[each.is_receive].append(
+            message_class(view(each.region, each.like.span.dtype), each.peer, each.tag));
       return keep(owner->call<py::object>("transfer", transfer->object(), sides[0], sides[1]));
     }
     c10::SmallVector<accel_message, 8> messages;

@@ -163,7 +163,8 @@ class Memory {
 
   // Returns a tensor for a kernel, which must not keep it.
   Tensor borrow(size_t offset, size_t length, at::ScalarType dtype) const {
-    return at::from_blob(data + offset, {int64_t(length / c10::elementSize(dtype))}, at::TensorOptions(dtype));
+    return at::from_blob(data + offset, {int64_t(length / c10::elementSize(dtype))},
+                         at::TensorOptions(dtype));
   }
 
   // Returns part of a tensor on a device.

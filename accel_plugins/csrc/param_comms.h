@@ -16,7 +16,8 @@ struct ParamComms {
               Sizes input_splits, [[maybe_unused]] bool is_async, Run run) const {
     auto number = std::make_tuple(seq, is_p2p);
     if (outputs.empty() && inputs.empty()) {
-      RECORD_PARAM_COMMS(number, group, rank, name.c_str(), 0, 0, at::kByte, Sizes(), Sizes(), start, stride, size);
+      RECORD_PARAM_COMMS(number, group, rank, name.c_str(), 0, 0, at::kByte, Sizes(), Sizes(), start, stride,
+                         size);
       return void(run(guard.isActive() && guard.needsInputs()));
     }
     const Tensors& read = is_in_place ? outputs : inputs;
@@ -27,8 +28,8 @@ struct ParamComms {
                                           total(outputs), dtype, input_splits, output_splits, start, stride,
                                           size, is_async);
 #else
-    RECORD_PARAM_COMMS_DATA(number, group, read, outputs, rank, name.c_str(), total(read), total(outputs), dtype,
-                            input_splits, output_splits, start, stride, size);
+    RECORD_PARAM_COMMS_DATA(number, group, read, outputs, rank, name.c_str(), total(read), total(outputs),
+                            dtype, input_splits, output_splits, start, stride, size);
 #endif
     run(guard.isActive() && guard.needsInputs());
   }

@@ -21,7 +21,8 @@ void copy_plane(char** data, const int64_t* strides, int64_t length, int64_t row
       std::memcpy(data[0] + row * to_row, data[1] + row * from_row, length * kItemBytes);
     return;
   }
-  if (length < std::min(rows, kSide)) std::swap(length, rows), std::swap(to, to_row), std::swap(from, from_row);
+  if (length < std::min(rows, kSide))
+    std::swap(length, rows), std::swap(to, to_row), std::swap(from, from_row);
   int64_t height = std::min(rows, kSide), width = kTile / std::max<int64_t>(height, 1);
   for (int64_t top = 0; top < rows; top += height) {
     for (int64_t left = 0; left < length; left += width) {
@@ -36,7 +37,8 @@ void copy_plane(char** data, const int64_t* strides, int64_t length, int64_t row
 }
 
 void copy_strided(const Tensor& target, const Tensor& source) {
-  static constexpr std::array planes{copy_plane<1>, copy_plane<2>, copy_plane<4>, copy_plane<8>, copy_plane<16>};
+  static constexpr std::array planes{copy_plane<1>, copy_plane<2>, copy_plane<4>, copy_plane<8>,
+                                     copy_plane<16>};
   auto pair = at::TensorIteratorConfig().add_output(target).add_const_input(source).build();
   pair.for_each(at::TensorIterator::loop2d_t(*planes.at(__builtin_ctz(target.itemsize()))));
 }

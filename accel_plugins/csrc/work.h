@@ -69,8 +69,6 @@ class CompiledWork : public Work {
     return work_.object();
   }
 
-  const Target& adapter() const { return *adapter_; }
-
   void move_to_python(py::object work) const {
     if (!is_in_python_.exchange(true)) work_.set(std::move(work));
   }

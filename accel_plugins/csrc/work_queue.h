@@ -108,7 +108,12 @@ class WorkQueue {
     bool is_urgent = job->may_block || job->is_unstarted;
     lock.unlock();
     if (job->is_on_caller) return run_here(job);
-    if (starts_here) advance(job, kOnlyStart);
+    if (starts_here) {
+      // The server may go on with the tensors that are made now.
+      std::optional<c10::InferenceMode> as_on_the_server;
+      if (!job->is_in_python) as_on_the_server.emplace(false);
+      advance(job, kOnlyStart);
+    }
     // Otherwise the server's next look is soon enough. The caller may well wait first, and run it itself.
     if (is_urgent) hurry(*job);
   }

@@ -50,6 +50,22 @@ def _():
     return os.waitpid(child, 0)[1] & 0x7F == signal.SIGSEGV
 
 
+@fault_of("profiling:add_ranges")
+def _():
+    with torch.profiler.profile() as profile:
+        dist.all_reduce(torch.ones(1), async_op=True).wait()
+    return not any(
+        event.name.endswith(":all_reduce") and "::" not in event.name for event in profile.events()
+    )
+
+
+@fault_of("profiling:take_completion_hooks")
+def _():
+    with pytest.raises(TypeError, match="No constructor"):
+        torch._C._distributed_c10d.WorkInfo()
+    return True
+
+
 @fault_of("names:name_our_backends")
 def _():
     return dist.group.WORLD._get_backend_name() == "custom"

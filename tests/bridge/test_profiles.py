@@ -1,6 +1,7 @@
 """What the profiler, completion hooks and a Work's result say about when calls ran."""
 
 import json
+import os
 import time
 from datetime import timedelta
 
@@ -176,6 +177,19 @@ def test_a_works_result_tells_a_timeout_from_an_error(env):
         WorkResult.COMM_ERROR,
         WorkResult.TIMEOUT,
     ]
+
+
+def test_a_kernel_that_fails_is_no_success():
+    def main(rank, device):
+        warm_up(rank, tensor := torch.ones(4, device=device))
+        if rank:
+            time.sleep(0.2)
+            os._exit(1)
+        result = dist.all_reduce(tensor, async_op=True).get_future_result().wait()
+        dist.group.WORLD.abort()
+        return result
+
+    assert WorkResult(run_on("simccl", main, may_die=[1])[0]) == WorkResult.COMM_ERROR
 
 
 def test_a_dump_may_name_its_backend():

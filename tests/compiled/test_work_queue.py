@@ -10,7 +10,9 @@ import random
 import signal
 import time
 import weakref
+from dataclasses import replace
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -233,6 +235,10 @@ def test_the_future_of_a_call_that_has_ended_is_made_in_cpp_and_keeps_its_callba
         doubled = future.then(lambda done: order.append(1) or done.value()[0].numel())
         store().set("attached", "")
         assert torch.futures.wait_all([second, doubled]) == [None, 2]
+        (last := dist.all_reduce(total, async_op=True)).wait()
+        dist.destroy_process_group()
+        gc.collect()
+        assert last.get_future().then(lambda done: done.value()[0].tolist()).wait() == [8, 8]
         return order
 
     assert run(main)[0] == [1, 2]
@@ -255,6 +261,31 @@ def test_a_small_call_on_a_python_transport_starts_on_its_caller_and_never_waits
             self.inner.abort()
 
     run(main, 2, "toy", plugins=[toy(Abortable, abort=True, independent_p2p=True)])
+
+
+def test_the_callers_inference_mode_does_not_reach_a_transport_that_ends_on_another_thread():
+    class Bouncing(TransferOnly):
+        def transfer(self, sends, recvs):
+            copies = [replace(each, tensor=torch.empty_like(each.tensor)) for each in recvs]
+            handle = super().transfer(sends, copies)
+
+            def wait(seconds):
+                has_ended = handle is None or handle.wait(seconds)
+                for message, copy in zip(recvs, copies, strict=True) if has_ended else ():
+                    message.tensor.copy_(copy.tensor.add_(0))
+                return has_ended
+
+            return SimpleNamespace(wait=wait)
+
+        def abort(self):
+            self.inner.abort()
+
+    def main(rank, size):
+        with torch.inference_mode():
+            dist.all_reduce(total := torch.ones(4), async_op=True).wait()
+        assert total.tolist() == [2] * 4
+
+    run(main, 2, "toy", plugins=[toy(Bouncing, abort=True, independent_p2p=True)])
 
 
 def test_any_layout_is_copied_to_dense_memory_and_back():

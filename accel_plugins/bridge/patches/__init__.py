@@ -92,6 +92,12 @@ PATCHES = {
     "device_module:supply_streams": Patch(
         None, "FSDP and distributed checkpoint fail on a device whose module has no streams or events."
     ),
+    "profiling:add_ranges": Patch(
+        None, "A range that another thread ends after the profiler has stopped is written to freed memory."
+    ),
+    "profiling:take_completion_hooks": Patch(
+        None, "A completion hook takes an object that only C++ can make, so no Python backend can call it."
+    ),
     "recorder:add_to_dumps": Patch(
         None, "The flight recorder's dumps hold only the groups of torch's own backends."
     ),

@@ -146,6 +146,11 @@ class Operation(Latch):
     def has_failed(self) -> bool:
         return self.status is _FAILED
 
+    def has_succeeded(self) -> bool:
+        """Say whether it has ended, on its stream too, and no failure can have spoilt it."""
+        is_spoilt = self.status is _ON_STREAM and self.device_work and self._is_unconfirmed(self.device_work)
+        return all(record.finished for record in self.records) and not (self.has_failed() or is_spoilt)
+
     @property
     def is_abandoned(self) -> bool:
         """It has failed, and its Communicator may go on using its memory."""
@@ -236,8 +241,12 @@ class Operation(Latch):
     def _is_known_good(self, device_work: DeviceWork) -> bool:
         """A failed kernel leaves its stream too. Of any but a receive, the group answers for that."""
         record, health = self.records[0], self.owner.health
-        is_unconfirmed = record.finished > device_work.streams.confirmed_at and health.kind != "SUCCESS"
-        return bool(record.finished) and (record.is_owed or health.is_reported or not is_unconfirmed)
+        is_excused = record.is_owed or health.is_reported
+        return bool(record.finished) and (is_excused or not self._is_unconfirmed(device_work))
+
+    def _is_unconfirmed(self, device_work: DeviceWork) -> bool:
+        has_failed = self.owner.health.kind != "SUCCESS"
+        return has_failed and self.records[0].finished > device_work.streams.confirmed_at
 
     def _unpin(self) -> None:
         for pin in self.pins:

@@ -194,7 +194,7 @@ class Group:
         self.recorder = Recorder(plugin.name, info.name, info.rank, info.global_ranks, history)
         self._devices = GroupDevices(lambda: layout.own.device)
         self.callbacks = Callbacks(self._devices.make_current, health, self.recorder)
-        self.completions = Completions(health, self._devices.make_current, self.is_busy)
+        self.completions = Completions(health, self._devices.make_current, self.is_busy, self._check_streams)
         capabilities = plugin.capabilities
         self.tracer = Tracer(
             self.recorder, self.completions, capabilities.supports_coalescing, capabilities.stream_ordered
@@ -267,6 +267,11 @@ class Group:
     def _check(self, plugin: Plugin) -> None:
         for channel in self._channels:
             channel.check(plugin)
+
+    def _check_streams(self) -> None:
+        for plugin in self._plugins:
+            if plugin.capabilities.stream_ordered:
+                self._check(plugin)
 
     def _running(self) -> list[Record]:
         self.callbacks.expire(self.collectives.timeout)

@@ -18,11 +18,18 @@ _Entry = tuple[Sequence[Record], Callable[[], object]]
 class Completions:
     """One group's. Its thread runs only while somebody is listening.
 
-    :param sweep: Notes which of the group's calls have left their streams, and says whether any has not.
+    :param sweep: Notes which of the group's calls have left their streams, and says whether any call is left.
+    :param check: Raises if one of them has failed, since such a kernel leaves its stream too.
     """
 
-    def __init__(self, health: Health, prepare: Callable[[], None], sweep: Callable[[], bool]) -> None:
-        self._health, self._sweep = health, sweep
+    def __init__(
+        self,
+        health: Health,
+        prepare: Callable[[], None],
+        sweep: Callable[[], bool],
+        check: Callable[[], object],
+    ) -> None:
+        self._health, self._sweep, self._check = health, sweep, check
         self._worker = Worker("completions", prepare, health.fail_in_thread)
         self._added: deque[_Entry] = deque()
 
@@ -34,7 +41,7 @@ class Completions:
     def stop(self, timeout: float) -> None:
         """Tell the listeners of a group that has stopped, and end the thread."""
         self._worker.stop(timeout)
-        self._sweep = bool
+        self._sweep = self._check = bool
 
     def _poll(self) -> None:
         waiting: list[_Entry] = []
@@ -42,18 +49,19 @@ class Completions:
             with contextlib.suppress(IndexError):
                 while True:
                     waiting.append(self._added.popleft())
-            is_over = not self._is_busy()
-            entries, waiting = waiting, []
-            for records, listener in entries:
-                if is_over or all(record.finished for record in records):
-                    listener()
-                else:
-                    waiting.append((records, listener))
+            is_over, entries, waiting = not self._ask(self._sweep), waiting, []
+            ended: list[_Entry] = []
+            for entry in entries:
+                (ended if is_over or all(record.finished for record in entry[0]) else waiting).append(entry)
+            if ended:
+                self._ask(self._check)
+            for _, listener in ended:
+                listener()
             time.sleep(_POLL_SECONDS * bool(waiting))
 
-    def _is_busy(self) -> bool:
+    def _ask(self, question: Callable[[], object]) -> bool:
         try:
-            return self._health.failure is None and self._sweep()
-        except RuntimeError as error:  # the device itself has failed
+            return self._health.failure is None and bool(question())
+        except Exception as error:
             self._health.fail_with(error, None)
             return False

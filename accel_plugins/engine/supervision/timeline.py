@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from accel_plugins.engine.supervision.recorder import Record, Recorder
-from accel_plugins.engine.threads import call_with_timeout
+from accel_plugins.engine.threads import start_daemon
 from accel_plugins.support import torch_internals
 
 #: A group's messages may overlap, and get up to so many rows.
@@ -83,11 +83,19 @@ def _add_row(row: list[_Range], group: str) -> None:
     profiler, epoch = current(), time.time() - time.monotonic()
     scope = ctypes.c_uint8(torch._C._profiler.RecordScope.USER_SCOPE.value)
 
+    row.reverse()
+
     def add() -> None:
         take_over(ctypes.byref(profiler))
-        for start, end, name in row:
+        while row:
+            start, end, name = row.pop()
             times = (ctypes.c_int64(round((epoch + each) * 1e6)) for each in (start, end))
             texts = [_String(text, len(text)) for text in (name.encode(), group.encode())]
             report(*times, ctypes.c_int64(-1), scope, *map(ctypes.byref, texts))
 
-    call_with_timeout("profile", add, float("inf"))
+    thread = start_daemon("profile", add)
+    try:
+        thread.join()
+    finally:
+        del row[:]  # after a Ctrl-C too, it must have ended before the profiler does
+        thread.join()
