@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from accel_plugins.conformance.context import Context
     from accel_plugins.launch import Ranks
 
-LEVELS = ("collectives", "frameworks", "faults", "triples")
+LEVELS = ("collectives", "frameworks", "one-sided", "faults", "triples")
 
 
 def levels_named(name: str) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ _CAN_REORDER_RANKS = "sort_ranks" in inspect.signature(dist.new_group).parameter
 
 
 def modules_of(level: str) -> list[str]:
-    package = importlib.import_module(f"{__package__}.cases.{level}")
+    package = importlib.import_module(f"{__package__}.cases.{level.replace('-', '_')}")
     names = [f"{package.__name__}.{module.name}" for module in pkgutil.iter_modules(package.__path__)]
     return [name for name in names if hasattr(importlib.import_module(name), "cases")]
 
