@@ -17,6 +17,7 @@ from accel_plugins.autoload import register
 
 if TYPE_CHECKING:
     from accel_plugins.bridge.factory import get_communicator
+    from accel_plugins.bridge.pool import empty
     from accel_plugins.bridge.recovery import lost_ranks
     from accel_plugins.bridge.standalone import create_group
     from accel_plugins.ccl.communicator import CclCommunicator
@@ -46,6 +47,7 @@ _LAZY_EXPORTS = {
     "Setting": "accel_plugins.conformance.setting",
     "conformance_tests": "accel_plugins.conformance.pytest_entry",
     "create_group": "accel_plugins.bridge.standalone",
+    "empty": "accel_plugins.bridge.pool",
     "reduce_into": "accel_plugins.engine.execution.arithmetic",
     "Detection": "accel_plugins.detection.choice",
     "default_backend": "accel_plugins.detection.choice",
@@ -89,6 +91,7 @@ __all__ = [
     "create_group",
     "default_backend",
     "detect",
+    "empty",
     "get_communicator",
     "init_process_group",
     "lost_ranks",

@@ -170,6 +170,8 @@ class Capabilities:
     :param raises_on_stream: With ``stream_ordered``: a call that fails or is aborted makes the device raise
         at its next synchronisation. Otherwise a failure ends the process, unless the program handles it.
     :param max_tag: With ``tags``: returns the library's largest. A larger or a negative one is refused.
+    :param shares_memory: The Communicator has ``share_memory``, from which the SDK makes a pool, symmetric
+        memory and windows.
     """
 
     ops: Mapping[str, Support | Sequence[Support]] = field(default_factory=dict)
@@ -194,6 +196,7 @@ class Capabilities:
     ordered_launches: bool = False
     raises_on_stream: bool = False
     max_tag: Callable[[], int] | None = None
+    shares_memory: bool = False
 
     def supports(self, op: str) -> Sequence[Support]:
         """Return every ``Support`` declared for ``op``."""

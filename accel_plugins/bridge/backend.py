@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._C._distributed_c10d import ErrorType
@@ -22,6 +22,9 @@ from accel_plugins.bridge.release import bridge_name
 from accel_plugins.bridge.work import EngineWork
 from accel_plugins.engine.group.group import Group
 from accel_plugins.loading import compiler
+
+if TYPE_CHECKING:
+    from accel_plugins.one_sided.peers import Peers
 
 _SHRINK_ABORT = 1
 _NO_COMPILER = "use torch 2.14 or later, which needs no compiler"
@@ -64,10 +67,45 @@ class EngineBackend(Adapter):
         self._made_in: Store | None = None
         self._abort_hooks: dict[int, Callable[[], None]] = {}
         self._is_suspended = False
+        self._peers: dict[Group, Peers] = {}
 
     @property
     def supports_time_estimate(self) -> bool:
         return (self.name, self.groups[0].info.device.type) in estimates.cost_models
+
+    @property
+    def supports_window(self) -> bool:
+        from accel_plugins.one_sided.peers import refusal
+
+        return any(refusal(group) is None for group in self.groups)
+
+    def peers(self, device: torch.device | None = None) -> Peers:
+        """Return the one-sided part of a device's group. By default that is an accelerator's, if any."""
+        from accel_plugins.one_sided.peers import Peers
+
+        wanted = [each for each in self.groups if device and each.info.device.type == device.type]
+        group = max(wanted or self.groups, key=lambda each: each.info.device.type != "cpu")
+        if group not in self._peers:
+            made = Peers(group, lambda output, input: self.all_gather_single(output, input).wait())
+            return made if group.health.failure else self._peers.setdefault(group, made)
+        return self._peers[group]
+
+    def supports_tensor_alloc(self, device: object) -> bool:
+        """C++ passes only an index, so for another type of device ``allocate_tensor`` is ``torch.empty``."""
+        return any(group.plugin.capabilities.shares_memory for group in self.groups)
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        device = torch.device(device)
+        return self.peers(device).empty(size, dtype, device)
+
+    def new_window(self, tensor: torch.Tensor | None = None) -> Any:
+        from accel_plugins.one_sided import extension
+        from accel_plugins.one_sided.window import Window
+
+        window = Window(self.peers(None if tensor is None else tensor.device))
+        if tensor is not None:
+            window.tensor_register(tensor)
+        return extension.load().Window(window)
 
     def for_torch(self) -> Any:
         """Return the c10d ``Backend`` that forwards to this object."""
@@ -100,6 +138,7 @@ class EngineBackend(Adapter):
         """End this group, and return the backend of a new one without these group ranks."""
         aborts, is_world = bool(flags & _SHRINK_ABORT), self._is_world()
         groups = self.membership.shrunk(excluded, aborts, is_world, self.timeout, pg_options)
+        self._close_peers()
         return EngineBackend(groups, self._patience).for_torch()
 
     def get_reconfigure_handle(self) -> str:
@@ -115,6 +154,7 @@ class EngineBackend(Adapter):
             self.token = self.membership.reconfigure(options.uuid, options.handles, self._is_world(), *times)
         finally:
             self.rank, self.size = self.membership.place() or (self.rank, self.size)
+            self._close_peers()
         _alive[self], self._is_suspended, self._finds_batches = wrapper, False, self._must_find_batches()
         for group in self.groups:
             group.health.abort_hooks = self._abort_hooks
@@ -157,6 +197,7 @@ class EngineBackend(Adapter):
         for group in self.groups:
             if unseen := group.shutdown(because=_SUSPENDED):
                 raise unseen
+        self._close_peers()
 
     def resume(self) -> None:
         """Connect again. Every rank must call this."""
@@ -235,11 +276,22 @@ class EngineBackend(Adapter):
         child._made_in, self._last_child = store, weakref.ref(child)
         return child.for_torch()
 
+    def _close_peers(self) -> None:
+        """Those of the groups that have ended."""
+        for group in [each for each in self._peers if each.health.failure is not None]:
+            self._peers.pop(group).close()
+
     def _forget(self) -> None:
+        self._close_peers()
         self._made_in, self._is_suspended, self._abort_hooks = None, False, {}
         _alive.pop(self, None)
         if self.plan_cache:
             self.plan_cache.clear()
+
+
+def live_backends() -> list[EngineBackend]:
+    """Return those that torch has been given and that have not ended, the oldest first."""
+    return list(_alive)
 
 
 def wrap(target: Any) -> Any:

@@ -43,6 +43,8 @@ def prepare_bridge(plugin: Plugin) -> None:
     note_self_recording(plugin.name)
     patches.apply("reconfiguring:let_rank_and_size_change")
     patches.apply("timeouts:reach_our_backends")
+    patches.apply("symmetric_memory:register_on_first_use")
+    patches.apply("symmetric_memory:add_reductions")
     slot = torch._C._get_privateuse1_backend_name()
     if hasattr(torch, slot) and (plugin.any_device or plugin.device_type == slot):
         patches.apply("device_module:supply_streams")

@@ -137,6 +137,16 @@ class CppBackend : public Backend {
   WorkPtr recv(Tensors& tensors, int peer, int tag) override { return start("recv", tensors, peer, tag); }
   WorkPtr recvAnysource(Tensors& tensors, int tag) override { return start("recv_anysource", tensors, tag); }
 
+  bool supportsTensorAlloc(c10::DeviceIndex index) override {
+    return target_.call<bool>("supports_tensor_alloc", int(index));
+  }
+  Tensor allocateTensor(long size, at::TensorOptions options) override {
+    using namespace py::literals;
+    py::gil_scoped_acquire gil;
+    auto dtype = c10::typeMetaToScalarType(options.dtype());
+    return target().attr("allocate_tensor")(size, "dtype"_a = dtype, "device"_a = options.device()).cast<Tensor>();
+  }
+
   void startCoalescing() override { target_.call<void>("start_coalescing"); }
   WorkPtr endCoalescing() override { return start("end_coalescing"); }
 

@@ -235,6 +235,8 @@ class Build:
 #: The bridge for torch 2.8 to 2.13, and the engine's part of the compiled path.
 CPP_BRIDGE = Build(SOURCES / "cpp_backend.cpp", python_module=True)
 COMPILED_PATH = Build(SOURCES / "compiled_path.cpp", python_module=True)
+#: What torch's symmetric memory and windows need.
+ONE_SIDED = Build(SOURCES / "one_sided.cpp", python_module=True)
 
 
 def builds_for(plugin: BasePlugin) -> list[Build]:

@@ -234,6 +234,10 @@ def _communicator_problems(communicator: type[Communicator], capabilities: Capab
     for method, member in hooks.items():
         if not implements(communicator, method):
             yield f"`{member}` is set, but `{owner}.{method}` is missing. Write it, or drop that."
+    if capabilities.shares_memory and inspect.isfunction(
+        inspect.getattr_static(communicator, "share_memory")
+    ):
+        yield f"`{owner}.share_memory` is called without a group. Make it a staticmethod."
     if capabilities.acquires and getattr(communicator, "_acquires_itself", False):
         yield f"`capabilities.acquires` is set, but `{owner}` calls `acquire` itself. Drop it."
     for method in (*_METHODS, *hooks):
@@ -254,6 +258,8 @@ def _declared_hooks(capabilities: Capabilities) -> dict[str, str]:
     hooks = dict.fromkeys(("acquire", "release") if capabilities.acquires else (), "capabilities.acquires")
     if each_support(capabilities.local_reductions):
         hooks["reduce_into"] = "capabilities.local_reductions"
+    if capabilities.shares_memory:
+        hooks["share_memory"] = "capabilities.shares_memory"
     for op in capabilities.ops:
         if any(support.allocates for support in capabilities.supports(op)):
             hooks["allocate"] = f"capabilities.ops[{op!r}].allocates"

@@ -41,6 +41,7 @@ class Shm(Plugin):
         independent_p2p=True,
         always_check=True,
         checks_messages=True,
+        shares_memory=True,
     )
 
     def installed(self) -> bool:

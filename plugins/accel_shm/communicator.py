@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from accel_plugins import Communicator, CompiledCalls, GroupInfo, Handle, Message
+from accel_shm import regions
 from accel_shm.library import NOTE_BYTES, Calls, code, load
 from accel_shm.segment import Layout, Segment
 
@@ -21,6 +22,10 @@ class ShmCommunicator(Communicator):
         load()  # before the peers count on this rank
         self._segment = Segment(group, layout := Layout.of(group))
         self._calls = Calls(self._segment, layout)
+
+    @staticmethod
+    def share_memory(device: torch.device, nbytes: int, handle: bytes | None) -> tuple[Tensor, bytes]:
+        return regions.allocate(nbytes) if handle is None else (regions.map_from_peer(nbytes, handle), handle)
 
     def compiled_calls(self) -> CompiledCalls:
         return self._calls

@@ -8,6 +8,7 @@ import functools
 import os
 import struct
 import subprocess
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
@@ -38,12 +39,14 @@ _METHODS = (
 )
 _OPS = ("sum", "product", "min", "max", "avg", "band", "bor", "bxor")
 _KINDS = ("float16", "bfloat16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64")
-_ENDED, _PENDING, _ABORTED, _DEPARTED, _UNREADABLE, _MISMATCH = range(6)
+_ENDED, _PENDING, _ABORTED, _DEPARTED, _UNREADABLE, _MISMATCH, _UNMAPPABLE = range(7)
 
 _DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
 # `accel_collective`, `accel_message` and `Envelope`.
 _COLLECTIVE, _MESSAGE, _ENVELOPE = struct.Struct("QPPQq"), struct.Struct("QPQqqq"), struct.Struct("qQQ")
 _SLICE_SECONDS = 0.05
+#: A peer that takes longer over a piece has been stopped, as by a debugger.
+_PIECE_SECONDS = 0.5
 
 
 class _Library:
@@ -64,6 +67,10 @@ class _Library:
         self.abort = bind("abort", None, keeps_gil=False)
         self.leave, self.free = bind("leave", None), bind("free", None)
         self.mismatch = bind("mismatch", c_void_p)
+        self.is_writing, self.shut_out = bind("is_writing", c_bool, c_int), bind("shut_out", None, c_int)
+        self.add_region = bind("add_region", c_int, c_int)
+        self.map = bind("map", c_int, c_void_p, c_int64, c_uint64, c_uint64)
+        self.remove_region, self.unmap = bind("remove_region", None), bind("unmap", None)
 
 
 @functools.cache
@@ -124,8 +131,10 @@ class Calls:
             return ConnectionAbortedError("the group was aborted")
         if problem == _DEPARTED:
             return self._segment.departure(peer)
-        if problem == _UNREADABLE and number in (errno.ESRCH, errno.EFAULT):
+        if problem in (_UNREADABLE, _UNMAPPABLE) and number in (errno.ESRCH, errno.EFAULT, errno.ENOENT):
             return self._segment.departure(peer, "died or failed while its tensor was being read")
+        if problem == _UNMAPPABLE:
+            return self._segment.departure(peer, f"a pool that can't be mapped ({os.strerror(number)})")
         if problem == _UNREADABLE:
             how = f"memory that can no longer be read ({os.strerror(number)}). Set {peer_memory.VARIABLE}=0"
             return self._segment.departure(peer, how)
@@ -157,7 +166,15 @@ class Calls:
         self._note(transfer, self._library.wait(self.address, transfer.ticket, timeout))
 
     def abort(self) -> None:
-        self._library.abort(self.address)
+        """Return once no peer can write to the tensor of a call, which is then the program's again."""
+        library, segment, deadline = self._library, self._segment, time.monotonic() + _PIECE_SECONDS
+        library.abort(self.address)
+        for peer in segment.peers:
+            while library.is_writing(self.address, peer) and segment.is_alive(peer):
+                if time.monotonic() > deadline:
+                    library.shut_out(self.address, peer)
+                    break
+                time.sleep(0.001)
 
     def close(self) -> None:
         if not self._segment.is_aborted:

@@ -109,14 +109,10 @@ class Segment:
             self._next_look = now + _LOOK_SECONDS
             for peer in self.peers:
                 # The lock first: a rank that leaves writes its state before it lets go.
-                if (not self._holds_lock(peer) and self._state(peer) != _LEFT) or self._state(
-                    peer
-                ) == _FAILED:
+                if (not self.is_alive(peer) and self._state(peer) != _LEFT) or self._state(peer) == _FAILED:
                     self._death = now, peer
         if self._death and now > self._death[0] + _DEATH_GRACE_SECONDS:
-            dead = [
-                peer for peer in self.peers if self._state(peer) == _PRESENT and not self._holds_lock(peer)
-            ]
+            dead = [peer for peer in self.peers if self._state(peer) == _PRESENT and not self.is_alive(peer)]
             raise self.departure(dead[0], "died") if dead else self.departure(self._death[1], "failed")
 
     def abort(self) -> None:
@@ -144,28 +140,25 @@ class Segment:
 
     def _create(self, group: GroupInfo, nbytes: int) -> None:
         try:
-            with tempfile.TemporaryFile(dir=FOLDER) as file:
-                # Claiming the pages now turns a later SIGBUS into an error here.
-                os.posix_fallocate(file.fileno(), 0, nbytes)
-                self._map(os.dup(file.fileno()))
+            self._map(new_file(nbytes))
         except OSError as error:
             raise SetupError(
                 f"shm needs {nbytes >> 10} KiB of {FOLDER} for this group: {error.strerror}. "
                 "Make room (in Docker, with --shm-size), destroy unused groups, or use the backend 'relay'."
             ) from error
         path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
-        group.store.set("segment", json.dumps([_host(), path, _identity(self._descriptor)]))
+        group.store.set("segment", json.dumps([host(), path, _identity(self._descriptor)]))
 
     def _open(self, group: GroupInfo) -> None:
         _await_key(group, "segment")
         if (announced := json.loads(group.store.get("segment"))) is None:
             raise SetupError("")
-        host, path, identity = announced
+        their_host, path, identity = announced
         ranks = f"ranks {group.global_ranks[0]} and {group.global_ranks[group.rank]}"
-        if host != _host():
+        if their_host != host():
             raise SetupError(
                 f"shm needs an island's ranks on one host and in one container, but {ranks} are not: "
-                f"{host[0]} and {_host()[0]}. Give them different ACCEL_PLUGINS_ISLAND names, or none."
+                f"{their_host[0]} and {host()[0]}. Give them different ACCEL_PLUGINS_ISLAND names, or none."
             )
         try:
             # Rank 0 may have died since, and its number or its descriptor's may be in use again.
@@ -191,12 +184,20 @@ class Segment:
     def _set(self, word: int, value: int) -> None:
         _WORD.pack_into(self.memory, _offset(self.rank, word), value)
 
-    def _holds_lock(self, rank: int) -> bool:
+    def is_alive(self, rank: int) -> bool:
         found = fcntl.fcntl(
             self._lock_holder, fcntl.F_OFD_GETLK, _LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, rank, 1, 0)
         )
         # A child that C code has forked still holds its dead parent's lock.
         return _LOCK.unpack(found)[0] != fcntl.F_UNLCK and os.access(f"/proc/{self.pids[rank]}", os.F_OK)
+
+
+def new_file(nbytes: int) -> int:
+    """Return the descriptor of shared memory that has no name, and that only this user may open."""
+    with tempfile.TemporaryFile(dir=FOLDER) as file:
+        # Claiming the pages now turns a later SIGBUS into an error here.
+        os.posix_fallocate(file.fileno(), 0, nbytes)
+        return os.dup(file.fileno())
 
 
 def _offset(rank: int, word: int) -> int:
@@ -218,7 +219,7 @@ def _identity(file: int | str) -> list[int]:
     return [status.st_dev, status.st_ino]
 
 
-def _host() -> list[str]:
+def host() -> list[str]:
     """Two processes with the same answer see the same ``/proc``."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return [socket.gethostname(), boot, os.readlink("/proc/self/ns/pid")]

@@ -70,7 +70,12 @@ class Simccl(Plugin):
         if settings.is_narrow():
             return _NARROW
         common = functools.partial(
-            Capabilities, supports_splitting=True, abort=True, multi_host=False, checks_messages=True
+            Capabilities,
+            supports_splitting=True,
+            abort=True,
+            multi_host=False,
+            checks_messages=True,
+            shares_memory=True,
         )
         if settings.is_minimal():
             return common(

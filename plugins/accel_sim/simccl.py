@@ -15,6 +15,8 @@ from accel_shm.communicator import ShmCommunicator
 from accel_sim import device_module, settings
 
 _READY_TAG = 1
+#: As in all of the device's new memory.
+_POISON = 0xFF
 _FOLDS: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum}
 
 
@@ -48,6 +50,13 @@ class HostDriven(Communicator):
         outgoing = [replace(each, tensor=each.tensor.cpu()) for each in sends]
         incoming = [replace(each, tensor=torch.empty_like(each.tensor, device="cpu")) for each in recvs]
         return _Upload(self._wire.transfer(outgoing, incoming), incoming, recvs, self.group.device)
+
+    @staticmethod
+    def share_memory(device: torch.device, nbytes: int, handle: bytes | None) -> tuple[Tensor, bytes]:
+        host, its_handle = ShmCommunicator.share_memory(torch.device("cpu"), nbytes, handle)
+        if handle is None:
+            host.fill_(_POISON)
+        return torch.ops.accel_sim.device_view(host, device), its_handle
 
     def check(self) -> None:
         self._wire.check()

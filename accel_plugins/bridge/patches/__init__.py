@@ -92,6 +92,12 @@ PATCHES = {
     "device_module:supply_streams": Patch(
         None, "FSDP and distributed checkpoint fail on a device whose module has no streams or events."
     ),
+    "symmetric_memory:register_on_first_use": Patch(
+        None, "Symmetric memory has no way to load a device's allocator when it is first needed."
+    ),
+    "symmetric_memory:add_reductions": Patch(
+        None, "Symmetric memory's all_reduces have kernels only for CUDA."
+    ),
     "recorder:add_to_dumps": Patch(
         None, "The flight recorder's dumps hold only the groups of torch's own backends."
     ),

@@ -35,7 +35,9 @@ def build(imports: tuple[str, ...], into: Path | None) -> None:
     builds = [compiler.Build(TABLE_SOURCE, is_tuned=True)]  # also for a table that a script registers
     for plugin in registry.plugins():
         try:
-            builds += compiler.builds_for(plugin) if plugin.installed() else []
+            if plugin.installed():
+                builds += compiler.builds_for(plugin)
+                builds += [compiler.ONE_SIDED] * plugin.capabilities.shares_memory
         except Exception as error:  # one broken plugin must not keep the others slow
             click.echo(f"Passing over {plugin.name}: {error}", err=True)
     for each in dict.fromkeys(builds):

@@ -53,7 +53,7 @@ class Board {
         gates_(carver.take<Gate>(group.size)),
         slots_(carver.take<char>(2 * group.size * slot_bytes)) {}
 
-  // Where to write before the next meeting.
+  // Where to write before the next meeting. A note has one more byte, for a flag.
   char* own_slot() const { return slot(group_.rank, showings_); }
   char* own_note() const { return gates_[group_.rank].notes[rounds_ & 1]; }
 
@@ -91,7 +91,7 @@ class Board {
   // One cache line brings a rank's arrival and its note.
   struct alignas(kLine) Gate {
     Signal arrivals;
-    char notes[2][kNoteBytes];
+    char notes[2][kNoteBytes + 1];
   };
 
   // Two ranks swap slots, so that each writes to the lines that it has just brought into its own cache.

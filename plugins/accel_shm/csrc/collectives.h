@@ -1,5 +1,5 @@
 // The collectives. Cache-sized chunks go through the board's slots, or each rank reads what it needs straight
-// from its peers' tensors.
+// from its peers' tensors: through a mapping if they are in regions, and otherwise through the kernel.
 //
 // What was read counts only once its owner, told that the read is over, has answered from inside the same
 // call. That shows that it was alive under that process id, and had not given the tensor back to its user.
@@ -11,6 +11,7 @@
 #include "board.h"
 #include "pace.h"
 #include "reduction.h"
+#include "regions.h"
 
 // In the order of `library.py`.
 enum Method {
@@ -35,15 +36,16 @@ class Collectives {
         size_(group.size),
         row_bytes_(slot_bytes / std::max(size_ - 1, 1) / 64 * 64),
         parts_(size_),
-        lent_(size_) {}
+        lent_(size_),
+        mappings_(group) {}
 
   void start(const accel_collective& call) {
     code_ = Code::of(call.code);
     output_ = static_cast<char*>(call.output), input_ = static_cast<const char*>(call.input);
     part_bytes_ = call.count * code_.itemsize, root_ = call.root;
-    bool is_in_place = code_.method == kBroadcast || code_.method == kReduce || code_.method == kAllReduce;
-    bool is_large = part_bytes_ * (is_in_place ? 1 : size_) >= kLargeBytes && part_bytes_ >= kLeastPartBytes;
-    rounds_ = is_large && may_read_ && size_ > 1 ? either_way() : through_slots();
+    rounds_ = part_bytes_ < kLeastPartBytes || size_ == 1 ? through_slots()
+              : any_has_regions_                          ? mapped_if_all_lend()
+                                                          : unmapped();
     is_meeting_ = false;
   }
 
@@ -59,6 +61,12 @@ class Collectives {
     }
   }
 
+  // For an abort, once no thread is in `run`: keeps the piece that a peer is writing out of the tensor.
+  void shut_out(int peer) {
+    size_t end = group_.members[peer].writes_up_to, start = end - std::min(end, kWrittenBytes);
+    if (end && loan_) loan_.region->make_private(output_ + start, end - start);
+  }
+
  private:
   // Up to here it is quicker for every rank to reduce everything than to share the work in a second round.
   static constexpr size_t kOneRoundBytes = 16 << 10;
@@ -67,6 +75,14 @@ class Collectives {
   // A piece of a slot, and what is read from all peers together, stay in a core's cache until they are
   // reduced.
   static constexpr size_t kReducedBytes = 128 << 10, kScratchBytes = 256 << 10;
+  // What a rank announces that it writes to its peers, and the steps that then stay in its first cache.
+  static constexpr size_t kWrittenBytes = 256 << 10, kStepBytes = 4 << 10;
+
+  Rounds unmapped() {
+    bool is_in_place = code_.method == kBroadcast || code_.method == kReduce || code_.method == kAllReduce;
+    bool is_large = part_bytes_ * (is_in_place ? 1 : size_) >= kLargeBytes;
+    return is_large && may_read_ ? either_way() : through_slots();
+  }
 
   Rounds through_slots() {
     switch (code_.method) {
@@ -93,9 +109,12 @@ class Collectives {
 
   Rounds notes() {
     std::memcpy(board_.own_note(), input_, Board::kNoteBytes);
+    board_.own_note()[Board::kNoteBytes] = Regions::any();
     co_yield kMeeting;
+    any_has_regions_ = false;
     for (int rank = 0; rank < size_; ++rank) {
       std::memcpy(output_ + rank * Board::kNoteBytes, board_.note(rank), Board::kNoteBytes);
+      any_has_regions_ |= board_.note(rank)[Board::kNoteBytes];
     }
   }
 
@@ -185,6 +204,69 @@ class Collectives {
     }
   }
 
+  Rounds mapped_if_all_lend() {
+    bool has_all_parts =
+        code_.method == kScatter || code_.method == kAllToAll || code_.method == kReduceScatter;
+    size_t nbytes = part_bytes_ * (has_all_parts ? size_ : 1);
+    loan_ = Regions::lend(input_, nbytes);
+    // Peers can as well read this rank's share of its output.
+    if (char* share; !loan_ && code_.method == kAllGather &&
+                     (loan_ = Regions::lend(share = output_ + rank_ * part_bytes_, nbytes))) {
+      for (size_t start = 0, length; (length = piece(start, kReadBytes)); start += length) {
+        copy(share + start, input_ + start, length);
+        co_yield kBreak;
+      }
+      input_ = share;
+    }
+    std::memcpy(board_.own_note(), &loan_.location, sizeof(Location));
+    co_yield kMeeting;
+    auto location_of = [&](int rank) {
+      Location location;
+      return std::memcpy(&location, board_.note(rank), sizeof location), location;
+    };
+    auto is_source = [&](int rank) { return !is_from_root() || rank == root_; };
+    bool all_lend = true;
+    for (int rank = 0; rank < size_; ++rank) all_lend &= !is_source(rank) || location_of(rank).inode;
+    std::vector<std::shared_ptr<char>> mapped;
+    for (int rank = 0; all_lend && rank < size_; ++rank) {
+      bool is_mapped = rank != rank_ && is_source(rank);
+      if (is_mapped) mapped.push_back(mappings_.find(rank, location_of(rank), nbytes));
+      lent_[rank] = is_mapped ? mapped.back().get() : input_;
+    }
+    if (!all_lend) loan_.end();
+    Rounds rounds = !all_lend ? unmapped() : code_.method >= kAllReduce ? reduce_mapped() : read_parts(true);
+    while (rounds.resume()) co_yield rounds.stop();
+    if (!all_lend) co_return;
+    co_yield kMeeting;  // all reads and writes are over
+    co_yield kMeeting;  // and no rank had aborted by then, so no tensor had changed
+    loan_.end();
+  }
+
+  // In an all_reduce each rank reduces one share, which nobody else touches, and writes it to every tensor.
+  Rounds reduce_mapped() {
+    if (code_.method == kReduce && rank_ != root_) co_return;
+    bool writes = code_.method == kAllReduce;
+    Share mine = own_share();
+    std::atomic<size_t>& writes_up_to = group_.members[rank_].writes_up_to;
+    for (size_t start = mine.start, end = start + mine.nbytes; start < end; start += kWrittenBytes) {
+      size_t stop = std::min(start + kWrittenBytes, end);
+      // In this order, and an abort in the other: either this rank sees the abort, or that sees the writer.
+      if (writes) writes_up_to = stop;
+      bool is_hopeless = std::any_of(group_.members, group_.members + size_,
+                                     [](const Member& member) { return member.has_aborted.load(); });
+      for (size_t at = start; !is_hopeless && at < stop; at += kStepBytes) {
+        size_t length = std::min(kStepBytes, stop - at);
+        char* target = output_ + at - (writes ? 0 : mine.start);
+        reduce_into(target, input_ + at, length, [&](int peer) { return lent_[peer] + at; });
+        for (int places = 1; writes && places < size_; ++places)
+          copy(const_cast<char*>(lent_[group_.after(places)]) + at, target, length);
+      }
+      writes_up_to = 0;
+      if (is_hopeless) co_return;  // that rank never comes to the last meeting
+      co_yield kBreak;
+    }
+  }
+
   Rounds either_way() {
     const char* mine = input_ ? input_ : output_;
     Pace& pace = two_copies_[code_.method][Pace::range(part_bytes_)];
@@ -201,7 +283,7 @@ class Collectives {
     double start = now();
     Rounds rounds = !all_lend                    ? through_slots()
                     : code_.method >= kAllReduce ? read_and_reduce()
-                                                 : read_parts();
+                                                 : read_parts(false);
     while (rounds.resume()) co_yield rounds.stop();
     if (all_lend) {
       co_yield kMeeting;  // all reads are over
@@ -210,15 +292,15 @@ class Collectives {
     pace.note(!all_lend, now() - start, part_bytes_);
   }
 
-  Rounds read_parts() {
-    bool is_from_root = code_.method == kBroadcast || code_.method == kScatter;
+  Rounds read_parts(bool are_mapped) {
     size_t offset = code_.method == kScatter || code_.method == kAllToAll ? rank_ * part_bytes_ : 0;
     if (!output_ || (code_.method == kBroadcast && rank_ == root_)) co_return;
-    for (int places = 0; places < (is_from_root ? 1 : size_); ++places) {
-      int source = is_from_root ? root_ : group_.after(places);
-      char* target = output_ + (is_from_root ? 0 : source * part_bytes_);
+    for (int places = 0; places < (is_from_root() ? 1 : size_); ++places) {
+      int source = is_from_root() ? root_ : group_.after(places);
+      char* target = output_ + (is_from_root() ? 0 : source * part_bytes_);
       for (size_t start = 0, length; (length = piece(start, kReadBytes)); start += length) {
-        group_.read(source, target + start, lent_[source] + offset + start, length);
+        const char* part = lent_[source] + offset + start;
+        are_mapped ? copy(target + start, part, length) : group_.read(source, target + start, part, length);
         co_yield kBreak;
       }
     }
@@ -227,8 +309,7 @@ class Collectives {
   // In an all_reduce each rank reduces one share in place, which nobody else reads until all have done so.
   Rounds read_and_reduce() {
     if (code_.method == kReduce && rank_ != root_) co_return;
-    Share mine{code_.method == kReduceScatter ? rank_ * part_bytes_ : 0, part_bytes_};
-    if (code_.method == kAllReduce) mine = share(rank_, part_bytes_);
+    Share mine = own_share();
     char* target = output_ + (code_.method == kAllReduce ? mine.start : 0);
     size_t step = std::max(kScratchBytes / (size_ - 1) / 4096 * 4096, kLeastPartBytes);
     auto scratch = std::make_unique_for_overwrite<char[]>(step * (size_ - 1) + 64);
@@ -265,6 +346,13 @@ class Collectives {
 
   size_t piece(size_t start, size_t most) const { return std::min(most, part_bytes_ - start); }
   const char* own_part() const { return input_ + rank_ * part_bytes_; }
+  bool is_from_root() const { return code_.method == kBroadcast || code_.method == kScatter; }
+
+  // The part of the inputs that this rank reduces.
+  Share own_share() const {
+    if (code_.method == kAllReduce) return share(rank_, part_bytes_);
+    return {code_.method == kReduceScatter ? rank_ * part_bytes_ : 0, part_bytes_};
+  }
 
   // Shares are whole cache lines, so that no two ranks write to one.
   Share share(int rank, size_t nbytes) const {
@@ -295,6 +383,8 @@ class Collectives {
   const int rank_, size_;
   const size_t row_bytes_;
   bool may_read_ = true;
+  // As of the last exchange of notes, which precedes each call. It saves other groups a meeting.
+  bool any_has_regions_ = true;
   Pace two_copies_[kReduceScatter + 1][Pace::kRanges], streaming_[Pace::kRanges];
 
   // The call that is under way.
@@ -307,4 +397,6 @@ class Collectives {
   bool is_meeting_;
   std::vector<const void*> parts_;
   std::vector<const char*> lent_;
+  Loan loan_;
+  Mappings mappings_;
 };

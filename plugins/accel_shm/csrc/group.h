@@ -28,7 +28,7 @@ constexpr size_t kLine = 128;
 constexpr size_t kReadBytes = 4 << 20;
 
 // `library.py` has the same numbers, and the words for each.
-enum Problem { kAborted = 2, kDeparted, kUnreadable, kMismatch, kNoMemory };
+enum Problem { kAborted = 2, kDeparted, kUnreadable, kMismatch, kUnmappable, kNoMemory };
 
 // Is thrown, and becomes a status.
 struct Failure {
@@ -75,7 +75,9 @@ class Signal {
 
 // What a rank says of itself.
 struct alignas(kLine) Member {
-  std::atomic<bool> is_reader, has_left;
+  std::atomic<bool> is_reader, has_left, has_aborted;
+  // Where the piece ends that it is writing to its peers' tensors, or 0.
+  alignas(kLine) std::atomic<size_t> writes_up_to;
 };
 
 // Hands out the parts of the segment, which starts as zeros. Every rank asks for the same ones.

@@ -1,8 +1,8 @@
 // Sends and receives, through a ring for each ordered pair of ranks. Data moves only while some thread starts
 // or waits for a transfer.
 //
-// A large message may use a rendezvous: the receiver reads it with `process_vm_readv`, and the sender then
-// confirms that the buffer was still valid.
+// A large message may use a rendezvous: the receiver reads it through a mapping of its region or with
+// `process_vm_readv`, and the sender then confirms that the buffer was still valid.
 
 #pragma once
 
@@ -22,7 +22,7 @@ class Messages {
   // Takes the rest of the segment. A few ranks share spares in pairs. In a larger group each sender may have
   // its own.
   Messages(Group& group, Carver& carver, bool has_own_spares)
-      : group_(group), bells_(carver.take<Bell>(group.size)) {
+      : group_(group), bells_(carver.take<Bell>(group.size)), mappings_(group) {
     size_t size = group.size, others = size - 1, directions = std::max(size * others, size_t(1));
     auto* ends = carver.take<Ring::Ends>(directions);
     // By sender and receiver.
@@ -119,6 +119,8 @@ class Messages {
     std::shared_ptr<char[]> aside;
     char* target = nullptr;  // the buffer of a receive that was posted for an early message
     const char* lent = nullptr;
+    Loan loan;                     // of a send from a region
+    std::shared_ptr<char> mapped;  // where its receiver reads it
     size_t moved = 0;
     double seconds = 0;  // that both ranks have spent on a large one
     bool is_whole = false;
@@ -211,6 +213,7 @@ class Messages {
 
   void complete(Parcel& parcel) {
     parcel.is_whole = true;
+    parcel.loan.end();
     if (parcel.target) std::memcpy(parcel.target, parcel.data, parcel.moved);
     if (parcel.remaining) --*parcel.remaining;
   }
@@ -241,9 +244,11 @@ class Messages {
       size_t room;
       std::tie(record, room) = end.ring.room(rest);
       if (!record) break;
-      *record = {parcel.envelope, Record::kFollows, std::min(rest, room), parcel.data};
-      if (!parcel.moved && should_lend(peer, parcel)) {
-        record->where = Record::kLent;
+      *record = {parcel.envelope, Record::kFollows, std::min(rest, room), {parcel.data}};
+      if (!parcel.moved && total > most_copied_) parcel.loan = Regions::lend(parcel.data, total);
+      if (parcel.loan || (!parcel.moved && should_lend(peer, parcel))) {
+        record->where = parcel.loan ? Record::kInRegion : Record::kLent;
+        if (parcel.loan) record->location = parcel.loan.location;
         end.lent.push_back(std::move(end.parcels.front()));
         end.parcels.pop_front();
       } else {
@@ -299,8 +304,10 @@ class Messages {
       if (!record) break;
       if (end.parcels.empty()) end.parcels.push_back(match(peer, record->envelope));
       Parcel& parcel = *end.parcels.front();
-      if (record->where == Record::kLent) {
-        parcel.lent = record->address;
+      if (record->where == Record::kInRegion)
+        parcel.mapped = mappings_.find(peer.rank, record->location, parcel.envelope.nbytes());
+      if (parcel.mapped || record->where == Record::kLent) {
+        parcel.lent = parcel.mapped ? parcel.mapped.get() : record->address;
         end.ring.consume();
         ring_bell(peer);
         return true;
@@ -325,7 +332,8 @@ class Messages {
     Parcel& parcel = *end.parcels.front();
     size_t length = std::min(parcel.envelope.nbytes() - parcel.moved, kReadBytes);
     parcel.seconds += timed(parcel.envelope.nbytes(), [&] {
-      group_.read(peer.rank, parcel.data + parcel.moved, parcel.lent + parcel.moved, length);
+      int reads_from = parcel.mapped ? group_.rank : peer.rank;
+      group_.read(reads_from, parcel.data + parcel.moved, parcel.lent + parcel.moved, length);
     });
     if ((parcel.moved += length) < parcel.envelope.nbytes()) return;
     weigh(peer, parcel);
@@ -345,7 +353,7 @@ class Messages {
 
   // Ranks that share a core would also pay for a context switch for each piece, which these times don't show.
   void weigh(Peer& peer, const Parcel& parcel) {
-    if (!parcel.seconds || !group_.weighs_ways || !group_.has_own_core) return;
+    if (!parcel.seconds || parcel.mapped || !group_.weighs_ways || !group_.has_own_core) return;
     int range = Pace::range(parcel.moved);
     peer.two_copies[range].note(!parcel.lent, parcel.seconds, parcel.moved);
     peer.in.ring.ends->wants_copies[range] = peer.two_copies[range].is_next();
@@ -372,6 +380,7 @@ class Messages {
   size_t most_copied_;
 
   std::mutex mutex_;
+  Mappings mappings_;
   std::vector<Peer> peers_;
   ByTag from_anyone_;
   // How many messages each has still to end.

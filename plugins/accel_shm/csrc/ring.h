@@ -4,6 +4,7 @@
 
 #include "group.h"
 #include "pace.h"
+#include "regions.h"
 
 // What a message is. Sender and receiver must agree on all of it.
 struct Envelope {
@@ -17,13 +18,16 @@ struct Envelope {
 // One piece of a message.
 struct alignas(64) Record {
   // Where the piece is. Any other value is the number of a spare.
-  enum Where : int64_t { kFollows = -1, kLent = -2 };
+  enum Where : int64_t { kFollows = -1, kLent = -2, kInRegion = -3 };
 
   Envelope envelope;
   int64_t where;
   uint64_t nbytes;
-  const char* address;  // of a lent message, in its sender's memory
-  double seconds;       // that the sender took to copy a large one's piece
+  union {
+    const char* address;  // of a lent message, in its sender's memory
+    Location location;    // of one that is in a region
+  };
+  double seconds;  // that the sender took to copy a large one's piece
 };
 
 class Ring {

@@ -69,9 +69,18 @@ accel_calls* shm_open_calls(char* memory, size_t nbytes, int rank, int size, con
 }
 
 void shm_abort(accel_calls* self) {
-  shm(self).group.is_aborted = true;
+  Group& group = shm(self).group;
+  group.is_aborted = true, group.members[group.rank].has_aborted = true;
   shm(self).messages->abort();
   std::lock_guard lock(shm(self).in_collective);
+}
+
+// After an abort a peer starts no further piece, but it may be in the middle of one.
+bool shm_is_writing(accel_calls* self, int peer) { return shm(self).group.members[peer].writes_up_to; }
+
+void shm_shut_out(accel_calls* self, int peer) {
+  std::lock_guard lock(shm(self).in_collective);
+  shm(self).collectives->shut_out(peer);
 }
 
 void shm_leave(accel_calls* self) { shm(self).group.members[shm(self).group.rank].has_left = true; }
@@ -79,4 +88,18 @@ void shm_leave(accel_calls* self) { shm(self).group.members[shm(self).group.rank
 const Envelope* shm_mismatch(accel_calls* self) { return shm(self).messages->mismatch; }
 
 void shm_free(accel_calls* self) { delete &shm(self); }
+
+// This and `shm_map` return an errno, or 0.
+int shm_add_region(char** start, int descriptor) { return (*start = Regions::add(descriptor)) ? 0 : errno; }
+
+void shm_remove_region(const char* start) { Regions::remove(start); }
+
+int shm_map(char** start, Mapping** mapping, int64_t pid, uint64_t descriptor, uint64_t inode) try {
+  *mapping = new Mapping(pid, {inode, descriptor, 0}, true);
+  return *start = (*mapping)->start, 0;
+} catch (int error) {
+  return error;
+}
+
+void shm_unmap(Mapping* mapping) { delete mapping; }
 }

@@ -32,6 +32,9 @@ struct Block {
       : memory(c10::GetDefaultCPUAllocator()->allocate(size)), size(size), stream(stream), capture(capture) {
     poison();
   }
+  // Memory that other processes may have mapped. It is never poisoned or reused.
+  Block(c10::DataPtr shared, size_t size, c10::Stream stream)
+      : memory(std::move(shared)), size(size), stream(stream), capture() {}
   void poison() { std::memset(memory.get(), kPoison, size); }
   uintptr_t address() const { return reinterpret_cast<uintptr_t>(memory.get()) | kDeviceBit; }
 
@@ -70,6 +73,18 @@ class Heap {
     auto block = std::move(blocks_.extract(reinterpret_cast<uintptr_t>(address)).mapped());
     usage_[block->stream.device_index()].current -= block->size;
     if (block.use_count() > 1 && !block->has_other_streams) freed_in_use_.push_back(block);
+  }
+
+  void* adopt(std::shared_ptr<Block> block) {
+    Lock lock(mutex);
+    blocks_[block->address()] = block;
+    return reinterpret_cast<void*>(block->address());
+  }
+
+  void disown(void* address) {
+    Lock lock(mutex);
+    auto entry = blocks_.extract(reinterpret_cast<uintptr_t>(address));
+    lock.unlock();  // the memory's owner may need the GIL to free it
   }
 
   std::shared_ptr<Block> find(const void* pointer) {
@@ -151,6 +166,20 @@ inline at::Tensor host_view(const at::Tensor& tensor) {
                                                     tensor.storage_offset());
   view._set_conj(tensor.is_conj());
   view._set_neg(tensor.is_neg());
+  return view;
+}
+
+// The other way round: a sim tensor of bytes on a CPU storage's memory, as a driver maps a peer's.
+inline at::Tensor device_view(const c10::Storage& host, c10::Device device) {
+  auto disown = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
+  c10::DataPtr shared(host.mutable_data(), new c10::Storage(host), disown, c10::Device(c10::kCPU));
+  touch(device.index());
+  void* address = heap.adopt(std::make_shared<Block>(std::move(shared), host.nbytes(), current_stream(device)));
+  c10::DataPtr data(address, address, [](void* address) { heap.disown(address); }, device);
+  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(c10::Storage::use_byte_size_t(), host.nbytes(), std::move(data)),
+      c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), caffe2::TypeMeta::Make<uint8_t>());
+  view.unsafeGetTensorImpl()->set_sizes_contiguous({int64_t(host.nbytes())});
   return view;
 }
 

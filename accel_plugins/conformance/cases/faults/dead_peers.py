@@ -45,14 +45,14 @@ def cases(setting: Setting) -> Iterator[Case]:
 def dies_while_awaited(trial: Trial, name: str) -> None:
     call = _prepare(trial, name)
     if trial.rank == trial.scenario.victim:
-        _die(trial, meanwhile=lambda: time.sleep(1))
-    _survive(trial, name, call)
+        die(trial, meanwhile=lambda: time.sleep(1))
+    survive(trial, name, call)
 
 
 def dies_midway(trial: Trial, name: str) -> None:
     call = _prepare(trial, name, _STREAMED_COUNT)
     if trial.rank == trial.scenario.victim:
-        _die(trial, meanwhile=call)
+        die(trial, meanwhile=call)
     give_up = time.monotonic() + 2 * trial.timeout
 
     def repeat() -> None:
@@ -60,7 +60,7 @@ def dies_midway(trial: Trial, name: str) -> None:
             call()
             trial.synchronize()
 
-    _survive(trial, name, repeat)
+    survive(trial, name, repeat)
 
 
 def dies_leaving_a_child(trial: Trial, name: str) -> None:
@@ -71,8 +71,8 @@ def dies_leaving_a_child(trial: Trial, name: str) -> None:
             os.setsid()
             time.sleep(PROMPT_SECONDS + 1)
             os._exit(0)
-        _die(trial, meanwhile=lambda: time.sleep(1))
-    _survive(trial, name, call)
+        die(trial, meanwhile=lambda: time.sleep(1))
+    survive(trial, name, call)
 
 
 def recovery(trial: Trial, name: str) -> None:
@@ -87,7 +87,7 @@ def shrink(trial: Trial, name: str) -> None:
     assert victim is not None
     trial.backend_that_claims("shrinking")
     if trial.rank == victim:
-        _die(trial, meanwhile=lambda: time.sleep(1))
+        die(trial, meanwhile=lambda: time.sleep(1))
     trial.attempt(call)
     with contextlib.suppress(SetupError):
         if (lost := lost_ranks()) != [victim]:
@@ -103,7 +103,7 @@ def _prepare(trial: Trial, name: str, *count: int) -> Callable[[], object]:
     return calls.prepare(trial, name, trial.scenario.victim, *count)
 
 
-def _die(trial: Trial, meanwhile: Callable[[], object]) -> None:
+def die(trial: Trial, meanwhile: Callable[[], object]) -> None:
     def kill() -> None:
         trial.process.store.set("dying", "")
         os.kill(os.getpid(), signal.SIGKILL)
@@ -114,7 +114,7 @@ def _die(trial: Trial, meanwhile: Callable[[], object]) -> None:
             trial.synchronize()
 
 
-def _survive(trial: Trial, name: str, call: Callable[[], object]) -> None:
+def survive(trial: Trial, name: str, call: Callable[[], object]) -> None:
     death = _watch_for_death(trial)
     ending = trial.attempt(call)
     delay = ending.ended - death.result()
