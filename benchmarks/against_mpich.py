@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,14 +24,19 @@ from accel_plugins import SetupError
 SIZES = (MIB, 4 * MIB, 16 * MIB, 64 * MIB)
 
 
-def measure() -> Iterator[Figure]:
+def under_mpiexec(script: str) -> Any:
+    """Run a script on two ranks with a folder, and return what it has pickled there as ``times``."""
     mpiexec = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     if not (mpiexec and importlib.util.find_spec("mpi4py")):
         raise SetupError("it needs `pip install mpich mpi4py`.")
     with tempfile.TemporaryDirectory() as folder:
-        command = [mpiexec, "-n", "2", sys.executable, __file__, folder]
+        command = [mpiexec, "-n", "2", sys.executable, script, folder]
         subprocess.run(command, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True, timeout=600)
-        ratios = show(pickle.loads(Path(folder, "times").read_bytes()), ["MPICH", "shm"])
+        return pickle.loads(Path(folder, "times").read_bytes())
+
+
+def measure() -> Iterator[Figure]:
+    ratios = show(under_mpiexec(__file__), ["MPICH", "shm"])
     yield Figure("shm's speedup over MPICH, mean from 1 to 64 MiB", mean(ratios), at_least=1.7)
     worst = min((cell for cell in ratios if not cell.endswith(" 1 MiB")), key=ratios.__getitem__)
     yield Figure(f"shm's speedup over MPICH, worst cell from 4 MiB ({worst})", ratios[worst], at_least=0.85)

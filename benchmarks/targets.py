@@ -37,6 +37,9 @@ ROWS = {
     "groups": "many_groups:measure",
     "islands": "islands:measure",
     "one_copy": "one_copy:measure",
+    "pool": "pool:measure",
+    "pool_mpich": "pool:against_mpich",
+    "pool_fsdp2": "pool:fsdp2",
     "deaths": "deaths:measure",
     "tracing": "tracing_overhead:measure",
 }

@@ -25,7 +25,7 @@ def empty(
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, ProcessGroup):
         raise SetupError("this rank is in no such group. Call init_process_group first, or ask on a member.")
-    like = torch.empty(*size, dtype=dtype, device="meta")  # type: ignore[call-overload]
+    like = torch.empty(*size, dtype=dtype, device="meta")  # type: ignore[arg-type]
     device = _device_of(group)
     backend = group._get_backend(device)
     backend = getattr(backend, "wrapped_pg", backend)

@@ -123,10 +123,12 @@ class Peers:
         goodbyes, self._goodbyes, self._pools = self._goodbyes, [], {}
         if goodbyes and not self.health.is_disowned:
             device = goodbyes[self.rank].storage.device
-            # The current stream may be held up by a call that will never end.
-            with contextlib.suppress(RuntimeError):  # the device itself has failed
-                with torch.Stream(device) if has_streams(device) else contextlib.nullcontext():
-                    goodbyes[self.rank].write(0, 1)
+            with (
+                contextlib.suppress(RuntimeError),  # the device itself has failed
+                # The current stream may be held up by a call that will never end.
+                torch.Stream(device) if has_streams(device) else contextlib.nullcontext(),
+            ):
+                goodbyes[self.rank].write(0, 1)
 
     def _zeros(self, count: int) -> list[Words]:
         def offer() -> tuple[Offer, None]:

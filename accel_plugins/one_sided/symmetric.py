@@ -23,7 +23,7 @@ _OLD_SIGNAL_PAD_BYTES = 2048
 
 
 class Allocator:
-    """Serves one type of device. Nothing is cached, since peers may write to a buffer that its owner has freed.
+    """Serves one type of device. It caches nothing, since peers may write to a buffer that has been freed.
 
     :param find_plugin: Returns the backend that allocates, since ``symm_mem.empty`` names no group.
     :param find_peers: Takes a group's name.
@@ -36,7 +36,7 @@ class Allocator:
         self._held: dict[int, tuple[torch.UntypedStorage, str | None]] = {}
 
     def alloc(self, nbytes: int, index: int, group_name: str | None) -> int:
-        device = with_index(torch.device(self._device_type, None if index < 0 else index))
+        device = with_index(torch.device(self._device_type + f":{index}" * (index >= 0)))
         plugin = self._find_plugin() if group_name is None else self._usable(group_name).group.plugin
         storage = Block(new_segment(plugin, device, max(nbytes, 1)), 0, nbytes).storage()
         self._held[storage.data_ptr()] = storage, group_name

@@ -70,10 +70,12 @@ class Window:
     def signal(self, peer_rank: int) -> None:
         self._state().signals.send(peer_rank, _PUTS)
 
-    def wait_signal(self, peer_rank: int, async_op: bool, timeout: timedelta) -> SignalWork | None:
+    def wait_signal(self, peer_rank: int, async_op: bool, timeout: timedelta) -> SignalWork:
         signals = self._state().signals
         work = SignalWork(self._peers, signals, signals.expect(peer_rank, _PUTS), _seconds(timeout))
-        return work if async_op else work.wait(timedelta(0))
+        if not async_op:
+            work.wait(timedelta(0))
+        return work
 
     def map_remote_tensor(self, rank: int) -> Tensor:
         self.check_peer(rank)

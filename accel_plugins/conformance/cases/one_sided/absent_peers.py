@@ -1,4 +1,4 @@
-"""A peer dies, stalls or leaves while its memory is mapped. Waits must end, and its memory must stay sound."""
+"""A peer dies, stalls or leaves while its memory is mapped. Waits must end, and the memory stay sound."""
 
 from __future__ import annotations
 

@@ -6,6 +6,7 @@ import copy
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -160,7 +161,7 @@ def _levels_off(context: Context) -> None:
 
 
 def _outlives_group(context: Context) -> None:
-    group = dist.new_group(list(context.ranks))
+    group: Any = dist.new_group(list(context.ranks))
     tensor = empty(_LARGE, group=group).copy_(torch.ones(_LARGE))
     dist.all_reduce(tensor, group=group)
     context.synchronize()
