@@ -39,17 +39,25 @@ def measure() -> Iterator[Figure]:
         for name, most in (("all_reduce", 1.3), ("all_gather", 1.5)):
             what = f"{name} over add_ with {ranks} ranks, mean from 4 to 64 MiB"
             yield Figure(f"unpooled {what}", mean(times, f"{name}, unpooled", "add_"))
-            yield Figure(f"pooled {what}", mean(times, name, "add_"), **({"at_most": most} if ranks == 2 else {}))
+            yield Figure(
+                f"pooled {what}", mean(times, name, "add_"), **({"at_most": most} if ranks == 2 else {})
+            )
 
 
 def against_mpich() -> Iterator[Figure]:
     show(times := under_mpiexec(__file__), "2 ranks")
-    yield Figure("pooled all_reduce's speedup over MPICH, mean from 4 to 64 MiB", mean(times, "MPICH", "shm"), at_least=5)
+    yield Figure(
+        "pooled all_reduce's speedup over MPICH, mean from 4 to 64 MiB",
+        mean(times, "MPICH", "shm"),
+        at_least=5,
+    )
 
 
 def fsdp2() -> Iterator[Figure]:
     for ranks in (2, 4):
-        without, pooled = run_on_ranks("pool:fsdp2_steps", (), resolve_target("shm", "cpu", ranks), timeout=600)[0]
+        without, pooled = run_on_ranks(
+            "pool:fsdp2_steps", (), resolve_target("shm", "cpu", ranks), timeout=600
+        )[0]
         print(f"{ranks} ranks: {without * 1e3:.1f} ms without the pool, {pooled * 1e3:.1f} ms with it")
         yield Figure(f"an FSDP2 step with the pool over one without, {ranks} ranks", pooled / without)
 

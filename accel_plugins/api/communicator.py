@@ -197,9 +197,10 @@ class Communicator:
     def share_memory(device: torch.device, nbytes: int, handle: bytes | None) -> tuple[Tensor, bytes]:
         """Return this many ``uint8`` that other processes can map, and a handle. Declare ``shares_memory``.
 
-        Without a ``handle`` it allocates them. With one that a peer's call returned, it maps that memory. No
-        other rank takes part, and any thread may call it. The memory outlives every group: it lasts until
-        each process has dropped its tensor or died, and the device has run what was queued for it.
+        Without a ``handle`` it allocates them. With one that a peer's call returned, it maps that memory, or
+        raises if the peer has dropped its tensor or died. No other rank takes part, and any thread may call
+        it. The memory outlives every group: it lasts until each process has dropped its tensor or died, and
+        the device has run what was queued for it.
 
         :raises torch.OutOfMemoryError: If there is no room. The pool then frees what it can, and asks again.
         """

@@ -53,8 +53,8 @@ class Block:
         self.segment, self.start, self.nbytes = segment, start, nbytes
         #: Those that ``record_stream`` has named.
         self.streams: set[torch.Stream] = set()
-        #: What ``rendezvous`` has returned for it, by the token of each group.
-        self.handles: dict[str, Any] = {}
+        #: What ``rendezvous`` has returned for it, by each group's ``Peers``.
+        self.handles: dict[Any, Any] = {}
         #: Peers have tensors on it, and may write to it for ever. Its bytes are never used again.
         self.is_exposed = False
 
@@ -64,6 +64,16 @@ class Block:
         blocks[storage.data_ptr()] = self
         weakref.finalize(storage, on_free, self).atexit = False
         return storage
+
+
+def check_origin(segment: Segment, plugin: Plugin, device: torch.device) -> None:
+    """Raise unless peers on this backend can map the segment."""
+    if communicator_class(segment.plugin).share_memory != communicator_class(plugin).share_memory:
+        raise ValueError(
+            f"the tensor's memory is from the backend {segment.plugin.name!r}, not {plugin.name!r}"
+        )
+    if segment.device != device:
+        raise ValueError(f"the tensor is on {segment.device}, not on {device}")
 
 
 def block_of(tensor: Tensor) -> Block | None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,12 +11,9 @@ from torch import Tensor, UntypedStorage
 
 from accel_plugins.api.errors import SetupError
 from accel_plugins.engine.group.group import Group
-from accel_plugins.engine.transport.devices import is_capturing
-from accel_plugins.loading.validation import communicator_class
-from accel_plugins.one_sided.memory import Block, Segment, tensor_on, with_index
-from accel_plugins.one_sided.pool import Pool, new_segment
+from accel_plugins.one_sided.memory import Block, Segment, check_origin, with_index
+from accel_plugins.one_sided.pool import Pools, new_segment
 from accel_plugins.one_sided.words import Words
-from accel_plugins.support.synchronizing import has_streams
 
 
 def refusal(group: Group) -> str | None:
@@ -50,9 +45,10 @@ class Peers:
     def __init__(self, group: Group, all_gather: Callable[[Tensor, Tensor], object]) -> None:
         self.group, self.health, self._all_gather = group, group.health, all_gather
         self.rank, self.size = group.info.rank, group.info.size
-        self._pools: dict[object, Pool] = {}
-        #: One word for each rank, which it sets when it leaves.
-        self._goodbyes: list[Words] = []
+        self._pools = Pools(group.plugin)
+        #: Memory that can be mapped for as long as this rank is in the group, and each rank's handle of its.
+        self._presence: Segment | None = None
+        self._presences: list[str] = []
 
     @property
     def device(self) -> torch.device:
@@ -68,30 +64,23 @@ class Peers:
         if reason := refusal(self.group):
             raise SetupError(f"{self.health.label}: {what} can't be used, since {reason}.")
 
-    def has_pool(self, device: torch.device) -> bool:
-        return self.group.plugin.capabilities.shares_memory and device.type == self.group.info.device.type
-
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         self.raise_if_stopped()
-        device = with_index(device)
-        # A graph would go on using memory that the pool has given to another tensor.
-        if numel <= 0 or not self.has_pool(device) or (has_streams(device) and is_capturing(device)):
-            return torch.empty(numel, dtype=dtype, device=device)
-        key = torch.accelerator.current_stream(device) if has_streams(device) else device
-        pool = self._pools.get(key) or self._pools.setdefault(key, Pool(self.group.plugin, device))
-        return tensor_on(pool.allocate(numel * dtype.itemsize), dtype, [numel])
+        if self.group.plugin.capabilities.shares_memory and device.type == self.group.info.device.type:
+            return self._pools.empty(numel, dtype, with_index(device))
+        return torch.empty(numel, dtype=dtype, device=device)
 
     def map_all(self, offer: Callable[[], tuple[Offer, Any]]) -> tuple[list[UntypedStorage], list[Any]]:
         """A collective: return each rank's memory and note. If one rank fails, all raise.
 
         :param offer: Returns this rank's memory, and a note that JSON can hold.
         """
-        own: list[Offer] = []
+        own: list[Segment] = []
 
         def describe() -> Any:
             (block, start, nbytes), note = offer()
-            self._check_origin(block.segment)
-            own.append(Offer(block, block.start + start, nbytes))
+            check_origin(block.segment, self.group.plugin, self.device)
+            own.append(block.segment)
             block.is_exposed = True
             return block.segment.handle.hex(), block.segment.nbytes, block.start + start, nbytes, note
 
@@ -99,7 +88,7 @@ class Peers:
 
         def map_each() -> None:
             for rank, (handle, size, start, nbytes, _) in enumerate(described):
-                segment = own[0].block.segment
+                segment = own[0]
                 if rank != self.rank:
                     segment = Segment(self.group.plugin, self.device, size, bytes.fromhex(handle))
                 storages.append(segment.storage(start, nbytes))
@@ -109,41 +98,27 @@ class Peers:
 
     def new_words(self, count: int) -> list[Words]:
         """A collective: return so many words of each rank's, all 0."""
-        if not self._goodbyes:
-            self._goodbyes = self._zeros(1)
-            atexit.register(self.close)
-        return self._zeros(count)
 
-    def has_left(self, rank: int) -> bool:
-        return any(words.read(0) for words in self._goodbyes[rank : rank + 1])
-
-    def close(self) -> None:
-        """Free what the pools keep, and end the peers' waits for this rank."""
-        atexit.unregister(self.close)
-        goodbyes, self._goodbyes, self._pools = self._goodbyes, [], {}
-        if goodbyes and not self.health.is_disowned:
-            device = goodbyes[self.rank].storage.device
-            with (
-                contextlib.suppress(RuntimeError),  # the device itself has failed
-                # The current stream may be held up by a call that will never end.
-                torch.Stream(device) if has_streams(device) else contextlib.nullcontext(),
-            ):
-                goodbyes[self.rank].write(0, 1)
-
-    def _zeros(self, count: int) -> list[Words]:
-        def offer() -> tuple[Offer, None]:
+        def offer() -> tuple[Offer, str]:
+            self._presence = self._presence or new_segment(self.group.plugin, self.device, Words.BYTES)
             segment = new_segment(self.group.plugin, self.device, nbytes := count * Words.BYTES)
             Words(segment.storage()).clear()
-            return Offer(Block(segment, 0, nbytes), 0, nbytes), None
+            return Offer(Block(segment, 0, nbytes), 0, nbytes), self._presence.handle.hex()
 
-        return [Words(storage) for storage in self.map_all(offer)[0]]
+        storages, self._presences = self.map_all(offer)
+        return [Words(storage) for storage in storages]
 
-    def _check_origin(self, segment: Segment) -> None:
-        makers = (communicator_class(each).share_memory for each in (segment.plugin, self.group.plugin))
-        if len(set(makers)) > 1:
-            raise ValueError(f"the tensor's memory is from the backend {segment.plugin.name!r}")
-        if segment.device != self.device:
-            raise ValueError(f"the tensor is on {segment.device}, but the group is on {self.device}")
+    def absence(self, rank: int) -> Exception | None:
+        """Return the vendor's error if a peer has died or left. An idle Communicator need not notice that."""
+        try:
+            if rank != self.rank:
+                Segment(self.group.plugin, self.device, Words.BYTES, bytes.fromhex(self._presences[rank]))
+        except Exception as error:
+            return error
+        return None
+
+    def close(self) -> None:
+        self._pools, self._presence = Pools(self.group.plugin), None
 
     def _on_all_ranks(self, deed: str, function: Callable[[], Any]) -> list[Any]:
         result = failure = None

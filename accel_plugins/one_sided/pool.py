@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from accel_plugins.api.plugin import Plugin
-from accel_plugins.one_sided.memory import Block, Segment, block_of
+from accel_plugins.engine.transport.devices import is_capturing
+from accel_plugins.one_sided.memory import Block, Segment, block_of, tensor_on
 from accel_plugins.support.synchronizing import has_streams
 
 #: No two tensors share a page.
@@ -28,8 +29,24 @@ _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 _lock = threading.RLock()
 
 
+class Pools:
+    """A pool for each stream. Dropping this frees what they keep, and leaves each tensor its segment."""
+
+    def __init__(self, plugin: Plugin) -> None:
+        self._plugin = plugin
+        self._pools: dict[object, Pool] = {}
+
+    def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        # A graph would go on using memory that the pool has given to another tensor.
+        if numel <= 0 or (has_streams(device) and is_capturing(device)):
+            return torch.empty(numel, dtype=dtype, device=device)
+        key = torch.accelerator.current_stream(device) if has_streams(device) else device
+        pool = self._pools.get(key) or self._pools.setdefault(key, Pool(self._plugin, device))
+        return tensor_on(pool.allocate(numel * dtype.itemsize), dtype, [numel])
+
+
 class Pool:
-    """One stream's free memory. Dropping it frees that, and leaves each tensor its segment."""
+    """One stream's free memory."""
 
     def __init__(self, plugin: Plugin, device: torch.device) -> None:
         self._plugin, self._device = plugin, device

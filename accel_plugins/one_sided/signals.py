@@ -27,11 +27,11 @@ _INQUIRY_SECONDS = 0.25
 
 
 class Awaited(NamedTuple):
-    """One signal that is due: the ``count``-th from this peer on this channel."""
+    """One signal that is due: the one with this number from this peer on this channel."""
 
     peer: int
     channel: int
-    count: int  # type: ignore[assignment]
+    number: int
 
 
 class Signals:
@@ -67,7 +67,7 @@ class Signals:
 
     def has_come(self, signal: Awaited) -> bool:
         count = self._words[self._peers.rank].read(signal.channel * self._peers.size + signal.peer)
-        return (count - signal.count) % _WRAP < _WRAP // 2
+        return (count - signal.number) % _WRAP < _WRAP // 2
 
     def barrier(self, channel: int, name: str, timeout: float | None = None) -> None:
         ranks = range(self._peers.size)  # this one too, which waits for its stream
@@ -86,8 +86,17 @@ class Signals:
 
         :param patience: Return ``False`` after this long, and leave the group as it is.
         """
-        start, timeout = time.monotonic(), timeout or self._peers.group.collectives.timeout
-        next_inquiry = _INQUIRY_SECONDS
+        try:
+            return self._wait(signals, name, timeout or self._peers.group.collectives.timeout, patience)
+        except BaseException as error:
+            if not isinstance(
+                error, Exception
+            ):  # the signals are claimed, so later waits would be out of step
+                self._peers.health.interrupt(None)
+            raise
+
+    def _wait(self, signals: Sequence[Awaited], name: str, timeout: float, patience: float | None) -> bool:
+        start, next_inquiry = time.monotonic(), _INQUIRY_SECONDS
         while signals := [each for each in signals if not self.has_come(each)]:
             self._peers.raise_if_stopped()
             if (waited := time.monotonic() - start) > timeout:
@@ -95,7 +104,7 @@ class Signals:
                 what = f"timed out after {timeout:g} s (raise the timeout if it only needs longer)"
                 self._fail(f"{name} {what}. Ranks that never arrived: {absent}", "TIMEOUT")
             if waited > next_inquiry:
-                next_inquiry += _INQUIRY_SECONDS
+                next_inquiry = waited + _INQUIRY_SECONDS
                 self._inquire(signals, name)
             if patience is not None and waited >= patience:
                 return False
@@ -106,17 +115,14 @@ class Signals:
 
     def _inquire(self, signals: Sequence[Awaited], name: str) -> None:
         group = self._peers.group
-        try:
-            group.collectives.check(group.plugin)  # the watchdog takes this group for an idle one
-        except Exception as error:
-            group.health.fail_with(error, None)
-            self._peers.raise_if_stopped()
         if failure := group.health.peer_failure():
             self._fail(f"{name} was abandoned by {failure}", "REMOTE_ERROR")
         for each in signals:
-            if self._peers.has_left(each.peer) and not self.has_come(each):  # it may have sent, and then left
-                rank = group.info.global_ranks[each.peer]
-                self._fail(f"{name} failed: rank {rank} has destroyed the group or exited", "REMOTE_ERROR")
+            if (error := self._peers.absence(each.peer)) and not self.has_come(
+                each
+            ):  # it may have sent first
+                what = f"rank {group.info.global_ranks[each.peer]} has died or destroyed the group"
+                self._fail(f"{name} failed: {what} ({error})", "REMOTE_ERROR")
 
     def _fail(self, what: str, kind: Kind) -> None:
         self._peers.health.fail(what, None, kind)

@@ -64,9 +64,10 @@ class Allocator:
 
 def handle_for(peers: Peers, block: Block | None) -> Any:
     """Return torch's handle, whose ``target`` is a ``Buffers``. The first time, this is a collective."""
-    if block is not None and peers.group.token not in block.handles:
-        block.handles[peers.group.token] = extension.load().SymmetricMemory(Buffers(peers, block))
-    return block and block.handles[peers.group.token]
+    if block is not None and peers not in block.handles:
+        block.handles = {its: each for its, each in block.handles.items() if its.health.failure is None}
+        block.handles[peers] = extension.load().SymmetricMemory(Buffers(peers, block))
+    return block and block.handles[peers]
 
 
 def _signal_pad_size() -> int:

@@ -13,7 +13,24 @@
 
 namespace {
 
-using Values = std::vector<int32_t>;
+thread_local bool uses_regions = false;
+
+template <class T>
+struct Allocator {
+  using value_type = T;
+  T* allocate(size_t count) {
+    if (!uses_regions) return std::allocator<T>().allocate(count);
+    int descriptor = memfd_create("region", 0);
+    return ftruncate(descriptor, count * sizeof(T)) ? nullptr : reinterpret_cast<T*>(Regions::add(descriptor));
+  }
+  void deallocate(T* values, size_t count) {
+    if (uses_regions) return Regions::remove(reinterpret_cast<char*>(values));
+    std::allocator<T>().deallocate(values, count);
+  }
+  bool operator==(const Allocator&) const = default;
+};
+
+using Values = std::vector<int32_t, Allocator<int32_t>>;
 constexpr uint64_t kInt32 = 7 << 16 | 4 << 24;
 
 void require(bool is_true, const char* what, int round) {
@@ -33,6 +50,9 @@ void run_rank(accel_calls* calls, int rank, int size, int rounds) {
   std::mt19937 same_on_all_ranks(1);
   for (int round = 0; round < rounds; ++round) {
     size_t count = 1 + same_on_all_ranks() % (1 << same_on_all_ranks() % 19);
+    // In turn: no rank, every rank, and all but one.
+    uses_regions = round % 3 == 1 || (round % 3 == 2 && rank);
+    if (round % 6 == 1) count += 1 << 16;
     int root = round % size, next = (rank + 1) % size, previous = (rank + size - 1) % size;
     auto of = [&](int rank, size_t i) { return int32_t(i * 7 + rank * 1001 + round); };
     auto sum = [&](size_t i) { return of(0, i) * size + 1001 * size * (size - 1) / 2; };

@@ -96,8 +96,7 @@ def test_every_member_works_or_refuses_clearly():
     assert run_ranks(main, 1, "shm")[0] <= {
         *("shrink", "reconfigure"),  # their arguments here leave no rank
         *("_start_time_estimate", "_end_time_estimate"),  # there is no cost model
-        "new_window",
-        *("mem_allocator", "allocate_tensor", "_register_on_completion_hook", "_enable_collectives_timing"),
+        *("mem_allocator", "_register_on_completion_hook", "_enable_collectives_timing"),
         *("_add_ephemeral_timeout", "recv_anysource"),
     }
 

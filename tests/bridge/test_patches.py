@@ -111,6 +111,22 @@ def _():
     return True
 
 
+@fault_of("symmetric_memory:register_on_first_use")
+def _():
+    import torch.distributed._symmetric_memory as symm_mem
+
+    with pytest.raises(RuntimeError, match="does not support device type cpu"):
+        symm_mem.empty(1)
+    return True
+
+
+@fault_of("symmetric_memory:add_reductions")
+def _():
+    with pytest.raises(NotImplementedError, match="'CPU' backend"):
+        torch.ops.symm_mem.one_shot_all_reduce(torch.ones(1), "sum", "0")
+    return True
+
+
 @pytest.mark.parametrize("patch", FAULTS)
 def test_torch_still_has_the_fault(patch):
     if not patches.PATCHES[patch].is_needed:

@@ -18,10 +18,11 @@ class Fault:
     world_size: int
 
 
-FAULTS = []
+#: Those that the default level catches, and those of the level ``one-sided``.
+FAULTS, ONE_SIDED_FAULTS = [], []
 
 
-def plant(method, verdict, case, says="", world_size=2, on=EngineBackend):
+def plant(method, verdict, case, says="", world_size=2, on=EngineBackend, among=FAULTS):
     """Describe a backend in which ``wrapper(correct, self, *arguments)`` replaces the method.
 
     The case with the id ``case`` must give the ``verdict``, with ``says`` in its message.
@@ -41,7 +42,7 @@ def plant(method, verdict, case, says="", world_size=2, on=EngineBackend):
                 setattr(on, method, faulty)
                 return super().bind(local_rank)
 
-        FAULTS.append(Fault(Planted, verdict, case, says, world_size))
+        among.append(Fault(Planted, verdict, case, says, world_size))
         return wrapper
 
     return register
