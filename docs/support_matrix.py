@@ -22,6 +22,7 @@ FLAGS = {
     "Any source": "any_source",
     "Splits groups": "supports_splitting",
     "Several hosts": "multi_host",
+    "[Pool](one-sided.md)": "shares_memory",
 }
 INTRODUCTION = """\
 # Support matrix

@@ -122,6 +122,8 @@ def _():
 
 @fault_of("symmetric_memory:add_reductions")
 def _():
+    import torch.distributed._symmetric_memory
+
     with pytest.raises(NotImplementedError, match="'CPU' backend"):
         torch.ops.symm_mem.one_shot_all_reduce(torch.ones(1), "sum", "0")
     return True

@@ -28,18 +28,20 @@ def built():
     compiler.ONE_SIDED.make()
 
 
-def run_level(*arguments, env=None):
+def run_level(*arguments, env=None, status=0):
     command = [sys.executable, "-m", "accel_plugins", "test", "--level", "one-sided", *arguments]
     result = subprocess.run(
         command, env={**os.environ, **(env or {})}, capture_output=True, text=True, timeout=280
     )
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == status, result.stdout + result.stderr
     return result.stdout
 
 
 @pytest.mark.parametrize("kind", ["shm", "simccl"])
 def test_the_manuals_calls(kind):
     def main(rank, device):
+        import torch._ops  # so that the closure holds no `torch.ops`, which can't be pickled
+
         tensor = symm_mem.empty(2, 3, device=device).fill_(rank + 1)
         handle = symm_mem.rendezvous(tensor, dist.group.WORLD)
         assert isinstance(handle, symm_mem._SymmetricMemory) and handle.multicast_ptr == 0
@@ -164,6 +166,28 @@ def test_a_sample_of_the_level(backend, device):
     )
 
 
+STREAM_FAULTS = {
+    "pool[stream-record_stream": "pool._watch_record_stream = lambda: None",
+    "pool[stream-other_stream": "pool.has_streams = lambda device: False",
+    "symmetric_memory[stream-signal": """
+def write(self, *arguments, correct=words.Words.write):
+    with torch.Stream("sim"):
+        correct(self, *arguments)
+
+words.Words.write = write
+""",
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("case", STREAM_FAULTS)
+def test_a_planted_fault_of_stream_order_is_caught(case, tmp_path):
+    source = f"import torch\nfrom accel_plugins.one_sided import pool, words\n{STREAM_FAULTS[case]}"
+    (tmp_path / "fault.py").write_text(source)
+    target = "--import", "fault", "--backend", "simccl", "--device", "sim"
+    assert " wrong\n" in run_level(*target, "-k", case, env={"PYTHONPATH": str(tmp_path)}, status=1)
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("device", ["cpu", "sim"])
 def test_a_generated_package_gets_the_whole_level_from_the_one_method(device, tmp_path):
@@ -182,6 +206,7 @@ AcmePlugin.capabilities = dataclasses.replace(AcmePlugin.capabilities, shares_me
 accel_plugins.register(AcmePlugin)
 """)
     env = {"PYTHONPATH": f"{tmp_path}:{generated('transport', device).name}/acme/src"}
+    env |= {"ACCEL_PLUGINS_SIM": "4"} if device == "sim" else {}
     output = run_level(
         "--import", "sharing", "--backend", "acme", "--device", device, "-k", "not fused", env=env
     )
