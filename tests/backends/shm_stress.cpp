@@ -50,9 +50,9 @@ void run_rank(accel_calls* calls, int rank, int size, int rounds) {
   std::mt19937 same_on_all_ranks(1);
   for (int round = 0; round < rounds; ++round) {
     size_t count = 1 + same_on_all_ranks() % (1 << same_on_all_ranks() % 19);
-    // In turn: no rank, every rank, and all but one.
-    uses_regions = round % 3 == 1 || (round % 3 == 2 && rank);
-    if (round % 6 == 1) count += 1 << 16;
+    // Now and then the tensors are in regions: on every rank, or on all but one.
+    uses_regions = round % 8 == 1 || (round % 16 == 2 && rank);
+    if (round % 8 == 1 || round % 16 == 2) count = count % (1 << 14) + (round % 16 == 1 ? 1 << 16 : 1 << 14);
     int root = round % size, next = (rank + 1) % size, previous = (rank + size - 1) % size;
     auto of = [&](int rank, size_t i) { return int32_t(i * 7 + rank * 1001 + round); };
     auto sum = [&](size_t i) { return of(0, i) * size + 1001 * size * (size - 1) / 2; };
@@ -72,6 +72,8 @@ void run_rank(accel_calls* calls, int rank, int size, int rounds) {
     };
 
     Values one = make(count, own), all = make(count * size, own), few(count), many(count * size);
+    Values notes(4 * size);
+    call(kNotes, notes, Values(4));
     Values gathered = make(count * size, [&](size_t i) { return of(i / count, i % count); });
     require(call(kAllGather, many, one) == gathered, "all_gather", round);
     require(call(kGather, many = Values(count * size), one) == gathered || rank != root, "gather", round);

@@ -46,8 +46,12 @@ def mapped_inodes():
         return {int(line.split()[4]) for line in lines if "/dev/shm/#" in line}
 
 
-def shared(count):
-    return ShmCommunicator.share_memory(CPU, 4 * count, None)[0].view(torch.float32)
+def connect_with_ones(rank, size, count):
+    """The ranks learn that there is shared memory when they compare a call, as the engine has them do."""
+    communicator = connect(ShmCommunicator, rank, size)
+    memory, _ = communicator.share_memory(CPU, 4 * count, None)
+    communicator.all_gather_bytes(bytes(16))
+    return communicator, memory.view(torch.float32).fill_(1)
 
 
 @pytest.fixture
@@ -189,7 +193,7 @@ def test_a_forked_child_neither_frees_nor_takes_its_parents_memory():
 @pytest.mark.parametrize("call", ["broadcast", "message"])
 def test_what_was_read_from_a_rank_that_has_given_up_is_never_taken(call):
     def main(rank, size):
-        communicator, tensor = connect(ShmCommunicator, rank, size), shared(MIB).fill_(1)
+        communicator, tensor = connect_with_ones(rank, size, MIB)
         messages = [Message(tensor, 1 - rank)]
         meet("connected", rank, range(size))
         if rank == 1:
@@ -220,7 +224,7 @@ def test_a_peer_that_was_stopped_while_writing_changes_nothing_after_the_abort()
             os.kill(pid, signal.SIGCONT)
 
     def main(rank, size):
-        communicator, tensor = connect(ShmCommunicator, rank, size), shared(4 * MIB).fill_(1)
+        communicator, tensor = connect_with_ones(rank, size, 4 * MIB)
         peer = communicator._segment.pids[1]
         if rank == 0:
             (stopper := threading.Thread(target=stop_in_a_piece, args=(communicator, peer))).start()

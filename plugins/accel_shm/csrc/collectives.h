@@ -383,8 +383,8 @@ class Collectives {
   const int rank_, size_;
   const size_t row_bytes_;
   bool may_read_ = true;
-  // As of the last exchange of notes, which precedes each call. It saves other groups a meeting.
-  bool any_has_regions_ = true;
+  // As of the last exchange of notes, which precedes each call. A group without any is spared a meeting.
+  bool any_has_regions_ = false;
   Pace two_copies_[kReduceScatter + 1][Pace::kRanges], streaming_[Pace::kRanges];
 
   // The call that is under way.
