@@ -18,6 +18,7 @@ from torch import Tensor, UntypedStorage
 from accel_plugins.api.plugin import Plugin
 from accel_plugins.engine.transport.devices import is_capturing
 from accel_plugins.one_sided.memory import Block, Segment, block_of, tensor_on
+from accel_plugins.support import torch_internals
 from accel_plugins.support.synchronizing import has_streams
 
 #: No two tensors share a page.
@@ -143,6 +144,7 @@ def _watch_record_stream() -> torch.library.Library:
         keys = keys.remove(torch.DispatchKey.BackendSelect)
         torch.ops.aten.record_stream.default.redispatch(keys, tensor, stream)
 
+    torch_internals.hide_from_dynamo(record_stream)
     library = torch.library.Library("aten", "IMPL")
     library.impl("record_stream", record_stream, "BackendSelect", with_keyset=True)
     return library

@@ -115,6 +115,7 @@ def test_without_the_method_it_is_an_ordinary_tensor(backend):
     run_ranks(main, 1, backend)
 
 
+@pytest.mark.slow
 def test_memory_levels_off_whatever_the_sizes_and_all_goes_with_the_group():
     def main(rank, size):
         before, group, held = resources(), dist.new_group(), []
@@ -132,6 +133,27 @@ def test_memory_levels_off_whatever_the_sizes_and_all_goes_with_the_group():
         del many, kept, tensor, group
         gc.collect()
         assert not [each for each in resources() - before if "/dev/shm" in str(each)]
+
+    run_ranks(main, 2, "shm")
+
+
+@pytest.mark.slow
+def test_fsdp2_takes_its_buffers_from_the_pool_and_levels_off():
+    def main(rank, size):
+        from torch.distributed.fsdp import fully_shard
+
+        model, before, seen = (
+            torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(3))),
+            mapped_inodes(),
+            [],
+        )
+        for module in (*model, model):
+            fully_shard(module).set_allocate_memory_from_process_group_for_comm(True)
+        for _ in range(12):
+            model(torch.ones(2, 512)).sum().backward()
+            seen.append(mapped_inodes() - before)
+        own = {each.st_ino for each in files().values()}
+        assert seen[-1] & own and seen[-1] - own and seen[-1] == seen[5]
 
     run_ranks(main, 2, "shm")
 

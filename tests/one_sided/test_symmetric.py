@@ -59,6 +59,7 @@ def test_the_manuals_calls(kind):
     run_on(kind, main)
 
 
+@pytest.mark.slow
 def test_a_loop_that_makes_and_drops_them_levels_off():
     def main(rank, size):
         def step():
@@ -103,6 +104,29 @@ def test_ranks_may_be_threads_in_a_group_of_their_own():
         return list(ThreadPoolExecutor(2).map(thread, range(2)))
 
     assert run_ranks(main, 1) == [[[8, 2], [7, 2]] if HAS_WINDOWS else [[2, 2]] * 2]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(dist, "shrink_group"), reason="this release can't shrink a group")
+def test_survivors_meet_again_on_the_same_tensor_after_a_death_in_its_all_reduce():
+    def main(rank, size):
+        tensor = symm_mem.empty(1 << 22)
+        old = symm_mem.rendezvous(tensor, dist.group.WORLD)
+        if rank == 2:
+            soon(0.2, lambda: os.kill(os.getpid(), signal.SIGKILL))
+        with pytest.raises(dist.DistBackendError):
+            while True:
+                dist.all_reduce(tensor)
+        dist.shrink_group([2], shrink_flags=dist.distributed_c10d.SHRINK_ABORT)
+        with pytest.raises(dist.DistBackendError):
+            old.barrier()
+        handle = symm_mem.rendezvous(tensor.fill_(rank + 1), dist.group.WORLD)
+        assert handle.get_buffer(1 - rank, tensor.shape, tensor.dtype).eq(2 - rank).all()
+        handle.barrier()
+        dist.all_reduce(pooled := accel_plugins.empty(1 << 18).fill_(1))
+        assert pooled.eq(2).all()
+
+    run_ranks(main, 3, "shm", may_die=[2])
 
 
 def test_ctrl_c_ends_a_wait_and_the_group():

@@ -13,6 +13,7 @@ from torch._C._distributed_c10d import _resolve_process_group, _SymmetricMemory
 from accel_plugins.api.errors import SetupError
 from accel_plugins.api.plugin import Plugin
 from accel_plugins.bridge.backend import engine_backend, live_backends
+from accel_plugins.support import torch_internals
 
 _lock = threading.Lock()
 _registered: set[str] = set()
@@ -36,6 +37,7 @@ def add_reductions() -> None:
         for key in ("CPU", "PrivateUse1"):
             if not torch._C._dispatch_has_kernel_for_dispatch_key(f"symm_mem::{name}", key):
                 library.impl(name, functools.partial(_reduce, name), key)
+    torch_internals.hide_from_dynamo(_reduce)
 
 
 def _retrying(original: Callable[..., Any], device_of: Callable[..., torch.device]) -> Callable[..., Any]:
