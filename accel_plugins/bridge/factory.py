@@ -38,6 +38,7 @@ def prepare_bridge(plugin: Plugin) -> None:
     patches.apply("names:name_our_backends")
     patches.apply("names:place_tensors_without_shards")
     patches.apply("lazy_bits:pass_to_engine")
+    patches.apply("fused_operators:add_kernels")
     patches.apply("coalescing:keep_to_their_threads")
     patches.apply("recorder:add_to_dumps")
     note_self_recording(plugin.name)

@@ -75,6 +75,15 @@ def _():
     return output.item() == 0
 
 
+@fault_of("fused_operators:add_kernels")
+def _():
+    import torch.distributed._symmetric_memory
+
+    with pytest.raises(NotImplementedError, match="'CPU' backend"):
+        torch.ops.symm_mem.fused_matmul_reduce_scatter(torch.eye(1), torch.eye(1), "sum", 0, "0")
+    return True
+
+
 @fault_of("coalescing:keep_to_their_threads")
 def _():
     with dist._coalescing_manager(), ThreadPoolExecutor(1) as pool:

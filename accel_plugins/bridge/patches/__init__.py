@@ -58,6 +58,9 @@ PATCHES = {
         None,
         "An output with the lazy conjugate or negative bit is replaced by a copy, so its result is lost.",
     ),
+    "fused_operators:add_kernels": Patch(
+        None, "symm_mem's fused operators, which async tensor parallel calls, run only on CUDA and XPU."
+    ),
     "coalescing:keep_to_their_threads": Patch(
         None, "While one thread is in a batch, another's all_reduce on that group returns without running."
     ),
