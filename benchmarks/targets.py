@@ -31,6 +31,7 @@ ROWS = {
     "derived": "collectives:derived_against_native",
     "memory": "extra_memory:measure",
     "training": "training_step:measure",
+    "fused": "fused:measure",
     "import": "import_hook:measure",
     "suite": "suite_time:measure",
     "messages": "many_messages:measure",
