@@ -1,5 +1,9 @@
 """Starts and stops a job on the sim device again and again, and checks every rank's exit status.
 
+    python benchmarks/sim_start_stop.py --runs 200
+
+The job has two ranks, on `simccl` and `relay`, under both schedules and with five endings: a destroy, an
+abort, and an exit with nothing, collectives or a receive pending. Every rank must exit with status 0.
 Ranks are forked from this process, which has done their imports, and leave through the interpreter's exit.
 """
 

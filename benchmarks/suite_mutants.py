@@ -2,6 +2,10 @@
 
     python benchmarks/suite_mutants.py --mutants 200 --seed 31337
 
+A mutant has one operator, bound, offset or constant changed, or one statement dropped, in the code that moves
+or computes data; connecting and the checks of arguments are left alone. It is caught if a case fails with 3
+ranks. A sample of the level's plain calls runs first.
+
 The exit status is 1 if it catches under 97% of those that benchmarks/power/harmless.json doesn't excuse.
 """
 

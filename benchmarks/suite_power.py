@@ -3,6 +3,12 @@
     python benchmarks/suite_power.py --faults 1000 --seed 7
     pip install expecttest && python benchmarks/suite_power.py --torch-tests
 
+A fault is one of 12 ways to spoil a result, in one of 13 operations, under one or two conditions drawn from
+the suite's dimensions: "gather drops the sign of zero if layout is strided and root is last". Those that can
+never change anything are dropped. Each is planted around `torch.distributed` on `shm`, and reads its
+conditions from the call's real arguments. It is caught if a case of its operation is `wrong` with it and
+passes without it, with 4 ranks. torch's own tests are those of `distributed_test.py`.
+
 The exit status is 1 if it catches under 99%.
 """
 

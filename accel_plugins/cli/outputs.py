@@ -1,4 +1,8 @@
-"""The files that a command writes: checked before its run starts, and written one by one when it ends."""
+"""The files that a command writes: checked before its run starts, and written one by one when it ends.
+
+They are UTF-8 in every locale, and are written whatever happens to standard output. One that can't be, as on
+a full disk, is named on standard error and turns status 0 into 2; the others are still written.
+"""
 
 from __future__ import annotations
 
