@@ -47,9 +47,11 @@ def all_gather_matmul(
     else:
         parts = whole.tensor_split(size, dim=int(joins_columns))
         agreement = _agree_on(pieces, group, own)
+        # A library gathers into one tensor, so a list of views would be staged in fresh memory anyway.
+        buffers = [own.new_empty(size * len(own[piece]), own.shape[1]) for piece in pieces]
         arrivals = [
-            group.allgather([[part[piece] for part in parts]], [own[piece]], _gathering(in_background=True))
-            for piece in pieces
+            group._allgather_base(buffer, own[piece], _gathering(in_background=True))
+            for piece, buffer in zip(pieces, buffers, strict=True)
         ]
         if joins_columns:
             starts = [0]
@@ -57,8 +59,10 @@ def all_gather_matmul(
             multiply(own, group.rank() * len(own))
             starts = [rank * len(own) for rank in range(size) if rank != group.rank()]
         _wait(agreement)
-        for piece, arrival in zip(pieces, arrivals, strict=True):
+        for piece, buffer, arrival in zip(pieces, buffers, arrivals, strict=True):
             arrival.wait()
+            for part, rows in zip(parts, buffer.tensor_split(size), strict=True):
+                part[piece].copy_(rows)
             for start in starts:
                 multiply(whole[start:][piece], start + piece.start)
 
