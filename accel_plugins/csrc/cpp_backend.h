@@ -144,7 +144,9 @@ class CppBackend : public Backend {
     using namespace py::literals;
     py::gil_scoped_acquire gil;
     auto dtype = c10::typeMetaToScalarType(options.dtype());
-    return target().attr("allocate_tensor")(size, "dtype"_a = dtype, "device"_a = options.device()).cast<Tensor>();
+    return target()
+        .attr("allocate_tensor")(size, "dtype"_a = dtype, "device"_a = options.device())
+        .cast<Tensor>();
   }
 
   void startCoalescing() override { target_.call<void>("start_coalescing"); }

@@ -47,7 +47,9 @@ class ForwardingMemory : public SymmetricMemory {
     return target_.call<Tensor>("get_signal_pad", rank, sizes.vec(), dtype, offset);
   }
 
-  void barrier(int channel, size_t timeout_ms) override { target_.call<void>("barrier", channel, timeout_ms); }
+  void barrier(int channel, size_t timeout_ms) override {
+    target_.call<void>("barrier", channel, timeout_ms);
+  }
   void put_signal(int peer, int channel, size_t timeout_ms) override {
     target_.call<void>("put_signal", peer, channel, timeout_ms);
   }
@@ -63,7 +65,8 @@ class ForwardingMemory : public SymmetricMemory {
   }
 
   static void** refuse_kernels() {
-    TORCH_CHECK_NOT_IMPLEMENTED(false, "accel-plugins keeps no table of pointers for kernels. Use buffer_ptrs.");
+    TORCH_CHECK_NOT_IMPLEMENTED(false,
+                                "accel-plugins keeps no table of pointers for kernels. Use buffer_ptrs.");
   }
 
   template <class Value>
@@ -89,7 +92,9 @@ class ForwardingAllocator : public symmetric_memory::SymmetricMemoryAllocator {
     py::error_scope pending;  // a tensor may be dropped while an exception is on its way
     target_.call<void>("free", uintptr_t(start));
   }
-  size_t get_alloc_size(void* start) override { return target_.call<size_t>("get_alloc_size", uintptr_t(start)); }
+  size_t get_alloc_size(void* start) override {
+    return target_.call<size_t>("get_alloc_size", uintptr_t(start));
+  }
   bool has_allocation(void* start) { return target_.call<bool>("has_allocation", uintptr_t(start)); }
   c10::intrusive_ptr<SymmetricMemory> rendezvous(void* start, const GroupName& group) override {
     using Handle = std::optional<c10::intrusive_ptr<SymmetricMemory>>;
@@ -171,6 +176,7 @@ PYBIND11_MODULE(one_sided, module) {
 
 #if HAS_WINDOW
   py::class_<ForwardingWindow, Window, c10::intrusive_ptr<ForwardingWindow>>(module, "Window")
-      .def(py::init([](py::object target) { return c10::make_intrusive<ForwardingWindow>(std::move(target)); }));
+      .def(py::init(
+          [](py::object target) { return c10::make_intrusive<ForwardingWindow>(std::move(target)); }));
 #endif
 }

@@ -21,7 +21,8 @@ struct Allocator {
   T* allocate(size_t count) {
     if (!uses_regions) return std::allocator<T>().allocate(count);
     int descriptor = memfd_create("region", 0);
-    return ftruncate(descriptor, count * sizeof(T)) ? nullptr : reinterpret_cast<T*>(Regions::add(descriptor));
+    return ftruncate(descriptor, count * sizeof(T)) ? nullptr
+                                                    : reinterpret_cast<T*>(Regions::add(descriptor));
   }
   void deallocate(T* values, size_t count) {
     if (uses_regions) return Regions::remove(reinterpret_cast<char*>(values));

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import random
 import shutil
@@ -18,7 +19,7 @@ import torch.distributed as dist
 
 import accel_plugins
 from accel_plugins import Message, PluginError, SetupError
-from accel_shm import peer_memory, segment
+from accel_shm import Shm, peer_memory, segment
 from accel_shm.communicator import ShmCommunicator
 from bare_communicators import connect, finish, meet
 from every_backend import run_on
@@ -86,6 +87,21 @@ def test_each_large_call_maps_the_peers_tensor_with_no_permission_to_read_it(env
             assert len(mapped_inodes() - before) == 1, name
 
     run_ranks(main, 2, env=env)
+
+
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_every_kernel_gives_the_same_bits_as_on_ordinary_tensors(size):
+    def main(rank, size):
+        values = torch.randn(70_001, generator=torch.Generator().manual_seed(rank)) * 50
+        for support in Shm.capabilities.supports("all_reduce"):
+            for dtype, op in itertools.product(support.dtypes, support.reduce_ops):
+                ordinary = values.to(getattr(torch, dtype), copy=True)
+                pooled = accel_plugins.empty(ordinary.shape, dtype=ordinary.dtype).copy_(ordinary)
+                for each in (ordinary, pooled):
+                    dist.all_reduce(each, getattr(dist.ReduceOp, op.upper()))
+                assert torch.equal(pooled.view(torch.uint8), ordinary.view(torch.uint8)), (dtype, op)
+
+    run_ranks(main, size, "shm")
 
 
 def test_it_is_a_tensor_like_torch_emptys():

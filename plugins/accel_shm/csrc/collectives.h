@@ -257,9 +257,10 @@ class Collectives {
       for (size_t at = start; !is_hopeless && at < stop; at += kStepBytes) {
         size_t length = std::min(kStepBytes, stop - at);
         char* target = output_ + at - (writes ? 0 : mine.start);
-        reduce_into(target, input_ + at, length, [&](int peer) { return lent_[peer] + at; });
-        for (int places = 1; writes && places < size_; ++places)
-          copy(const_cast<char*>(lent_[group_.after(places)]) + at, target, length);
+        auto of = [&](int peer) { return const_cast<char*>(lent_[peer]) + at; };
+        reduce_into(target, input_ + at, length, of, writes ? of(group_.after(1)) : nullptr);
+        for (int places = 2; writes && places < size_; ++places)
+          copy(of(group_.after(places)), target, length);
       }
       writes_up_to = 0;
       if (is_hopeless) co_return;  // that rank never comes to the last meeting
@@ -373,9 +374,9 @@ class Collectives {
   }
 
   template <class Find>
-  void reduce_into(char* target, const char* own, size_t nbytes, Find part_of) {
+  void reduce_into(char* target, const char* own, size_t nbytes, Find part_of, char* twin = nullptr) {
     for (int rank = 0; rank < size_; ++rank) parts_[rank] = rank == rank_ ? own : part_of(rank);
-    reduce(code_, target, parts_, nbytes);
+    reduce(code_, target, twin, parts_, nbytes);
   }
 
   Group& group_;

@@ -11,7 +11,7 @@
 // In the order of `library.py`.
 enum Op { kSum, kProduct, kMin, kMax, kAvg, kBand, kBor, kBxor };
 
-using Kernel = void (*)(void* output, const void* const* parts, int number, size_t count);
+using Kernel = void (*)(void* output, void* twin, const void* const* parts, int number, size_t count);
 
 template <Op op, class T>
 inline T combine(T one, T other) {
@@ -27,9 +27,11 @@ inline T combine(T one, T other) {
   }
 }
 
-// The output may be one of the parts. A tensor of another's making need not be aligned.
+// The output may be one of the parts, and so may its twin, which gets the same values unless it is null. A
+// tensor of another's making need not be aligned.
 template <Op op, class T>
-[[gnu::always_inline]] inline void fold(void* output, const void* const* parts, int number, size_t count) {
+[[gnu::always_inline]] inline void fold(void* output, void* twin, const void* const* parts, int number,
+                                        size_t count) {
   using Wide = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
   auto load = [](const void* part, size_t index) {
     T value;
@@ -41,39 +43,50 @@ template <Op op, class T>
   const void* last = parts[number - 1];
   for (size_t start = 0; start < count; start += kBlock) {
     size_t length = std::min(kBlock, count - start);
-    auto finish = [&](auto total) __attribute__((always_inline)) {
+    auto finish = [&](auto total, auto... targets) __attribute__((always_inline)) {
 #pragma omp simd
       for (size_t i = 0; i < length; ++i) {
         Wide result = combine<op>(total(i), load(last, start + i));
         T rounded = op == kAvg ? Wide(result / number) : result;
-        std::memcpy(static_cast<char*>(output) + (start + i) * sizeof(T), &rounded, sizeof(T));
+        (std::memcpy(static_cast<char*>(targets) + (start + i) * sizeof(T), &rounded, sizeof(T)), ...);
       }
     };
     const void* first = parts[0];
+    auto of_first = [&](size_t i) { return load(first, start + i); };
+    // One pass is a tenth quicker where the twin is in another core's cache. Each lengthens the build.
+    if constexpr ((op == kSum || op == kAvg) && !std::is_integral_v<T>) {
+      if (number == 2 && twin) {
+        finish(of_first, output, twin);
+        continue;
+      }
+    }
     if (number == 2) {
-      finish([&](size_t i) { return load(first, start + i); });
-      continue;
+      finish(of_first, output);
+    } else {
+      for (size_t i = 0; i < length; ++i) totals[i] = of_first(i);
+      for (int part = 1; part < number - 1; ++part) {
+        const void* next = parts[part];
+        for (size_t i = 0; i < length; ++i) totals[i] = combine<op>(totals[i], load(next, start + i));
+      }
+      finish([&](size_t i) { return totals[i]; }, output);
     }
-    for (size_t i = 0; i < length; ++i) totals[i] = load(first, start + i);
-    for (int part = 1; part < number - 1; ++part) {
-      const void* next = parts[part];
-      for (size_t i = 0; i < length; ++i) totals[i] = combine<op>(totals[i], load(next, start + i));
-    }
-    finish([&](size_t i) { return totals[i]; });
+    size_t offset = start * sizeof(T);
+    if (twin)
+      copy(static_cast<char*>(twin) + offset, static_cast<char*>(output) + offset, length * sizeof(T));
   }
 }
 
 template <Op op, class T>
-void fold_anywhere(void* output, const void* const* parts, int number, size_t count) {
-  fold<op, T>(output, parts, number, count);
+void fold_anywhere(void* output, void* twin, const void* const* parts, int number, size_t count) {
+  fold<op, T>(output, twin, parts, number, count);
 }
 
 #if defined(__x86_64__)
 // Chosen when it runs, since an image is built on one machine and used on others.
 template <Op op, class T>
-[[gnu::target("avx2")]] void fold_with_avx2(void* output, const void* const* parts, int number,
+[[gnu::target("avx2")]] void fold_with_avx2(void* output, void* twin, const void* const* parts, int number,
                                             size_t count) {
-  fold<op, T>(output, parts, number, count);
+  fold<op, T>(output, twin, parts, number, count);
 }
 #endif
 
@@ -102,11 +115,13 @@ Kernel kernel_for(int op) {
   }
 }
 
-inline void reduce(Code code, void* output, const std::vector<const void*>& parts, size_t nbytes) {
+// A twin needs two parts or more.
+inline void reduce(Code code, void* output, void* twin, const std::vector<const void*>& parts,
+                   size_t nbytes) {
   // In the order of `library.py`.
   static constexpr Kernel (*kKinds[])(int) = {kernel_for<Half>,    kernel_for<BFloat16>, kernel_for<float>,
                                               kernel_for<double>,  kernel_for<uint8_t>,  kernel_for<int8_t>,
                                               kernel_for<int16_t>, kernel_for<int32_t>,  kernel_for<int64_t>};
   if (parts.size() == 1) return void(std::memmove(output, parts[0], nbytes));
-  kKinds[code.kind](code.op)(output, parts.data(), parts.size(), nbytes / code.itemsize);
+  kKinds[code.kind](code.op)(output, twin, parts.data(), parts.size(), nbytes / code.itemsize);
 }

@@ -174,7 +174,8 @@ inline at::Tensor device_view(const c10::Storage& host, c10::Device device) {
   auto disown = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
   c10::DataPtr shared(host.mutable_data(), new c10::Storage(host), disown, c10::Device(c10::kCPU));
   touch(device.index());
-  void* address = heap.adopt(std::make_shared<Block>(std::move(shared), host.nbytes(), current_stream(device)));
+  void* address =
+      heap.adopt(std::make_shared<Block>(std::move(shared), host.nbytes(), current_stream(device)));
   c10::DataPtr data(address, address, [](void* address) { heap.disown(address); }, device);
   at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
       c10::Storage(c10::Storage::use_byte_size_t(), host.nbytes(), std::move(data)),

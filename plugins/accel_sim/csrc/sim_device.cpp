@@ -60,10 +60,11 @@ void register_operators() {
     TORCH_CHECK(is_sim(tensor), "expected a sim tensor, but got one on ", tensor.device(), ".");
     return host_view(tensor);
   });
-  ops.def("device_view(Tensor host, Device device) -> Tensor", [](const at::Tensor& host, c10::Device device) {
-    TORCH_CHECK(host.is_cpu(), "expected a CPU tensor, but got one on ", host.device(), ".");
-    return device_view(host.storage(), resolve(device));
-  });
+  ops.def("device_view(Tensor host, Device device) -> Tensor",
+          [](const at::Tensor& host, c10::Device device) {
+            TORCH_CHECK(host.is_cpu(), "expected a CPU tensor, but got one on ", host.device(), ".");
+            return device_view(host.storage(), resolve(device));
+          });
   ops.def("default_generator(Device device) -> Generator?",
           [](c10::Device device) { return std::optional(default_generator(device)); });
   ops.def("memory_allocated(Device device) -> int",
