@@ -64,6 +64,7 @@ void run_rank(accel_calls* calls, int rank, int size, int rounds) {
     };
     auto call = [&](Method method, Values& output, const Values& input) {
       accel_collective collective{method | kInt32, output.data(), input.data(), count, root};
+      if (method == kNotes) collective.count = input.size();
       if (rank != root && method == kGather) collective.output = nullptr;
       if (rank != root && method == kScatter) collective.input = nullptr;
       uint64_t ticket;
