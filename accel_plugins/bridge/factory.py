@@ -38,6 +38,7 @@ def prepare_bridge(plugin: Plugin) -> None:
     patches.apply("names:name_our_backends")
     patches.apply("names:place_tensors_without_shards")
     patches.apply("lazy_bits:pass_to_engine")
+    patches.apply("fused_operators:add_kernels")
     patches.apply("coalescing:keep_to_their_threads")
     patches.apply("recorder:add_to_dumps")
     patches.apply("profiling:add_ranges")
@@ -45,6 +46,8 @@ def prepare_bridge(plugin: Plugin) -> None:
     note_self_recording(plugin.name)
     patches.apply("reconfiguring:let_rank_and_size_change")
     patches.apply("timeouts:reach_our_backends")
+    patches.apply("symmetric_memory:register_on_first_use")
+    patches.apply("symmetric_memory:add_reductions")
     slot = torch._C._get_privateuse1_backend_name()
     if hasattr(torch, slot) and (plugin.any_device or plugin.device_type == slot):
         patches.apply("device_module:supply_streams")

@@ -13,7 +13,25 @@
 
 namespace {
 
-using Values = std::vector<int32_t>;
+thread_local bool uses_regions = false;
+
+template <class T>
+struct Allocator {
+  using value_type = T;
+  T* allocate(size_t count) {
+    if (!uses_regions) return std::allocator<T>().allocate(count);
+    int descriptor = memfd_create("region", 0);
+    return ftruncate(descriptor, count * sizeof(T)) ? nullptr
+                                                    : reinterpret_cast<T*>(Regions::add(descriptor));
+  }
+  void deallocate(T* values, size_t count) {
+    if (uses_regions) return Regions::remove(reinterpret_cast<char*>(values));
+    std::allocator<T>().deallocate(values, count);
+  }
+  bool operator==(const Allocator&) const = default;
+};
+
+using Values = std::vector<int32_t, Allocator<int32_t>>;
 constexpr uint64_t kInt32 = 7 << 16 | 4 << 24;
 
 void require(bool is_true, const char* what, int round) {
@@ -33,6 +51,9 @@ void run_rank(accel_calls* calls, int rank, int size, int rounds) {
   std::mt19937 same_on_all_ranks(1);
   for (int round = 0; round < rounds; ++round) {
     size_t count = 1 + same_on_all_ranks() % (1 << same_on_all_ranks() % 19);
+    // Now and then the tensors are in regions: on every rank, or on all but one.
+    uses_regions = round % 8 == 1 || (round % 16 == 2 && rank);
+    if (round % 8 == 1 || round % 16 == 2) count = count % (1 << 14) + (round % 16 == 1 ? 1 << 16 : 1 << 14);
     int root = round % size, next = (rank + 1) % size, previous = (rank + size - 1) % size;
     auto of = [&](int rank, size_t i) { return int32_t(i * 7 + rank * 1001 + round); };
     auto sum = [&](size_t i) { return of(0, i) * size + 1001 * size * (size - 1) / 2; };
@@ -43,6 +64,7 @@ void run_rank(accel_calls* calls, int rank, int size, int rounds) {
     };
     auto call = [&](Method method, Values& output, const Values& input) {
       accel_collective collective{method | kInt32, output.data(), input.data(), count, root};
+      if (method == kNotes) collective.count = input.size();
       if (rank != root && method == kGather) collective.output = nullptr;
       if (rank != root && method == kScatter) collective.input = nullptr;
       uint64_t ticket;
@@ -52,6 +74,8 @@ void run_rank(accel_calls* calls, int rank, int size, int rounds) {
     };
 
     Values one = make(count, own), all = make(count * size, own), few(count), many(count * size);
+    Values notes(4 * size);
+    call(kNotes, notes, Values(4));
     Values gathered = make(count * size, [&](size_t i) { return of(i / count, i % count); });
     require(call(kAllGather, many, one) == gathered, "all_gather", round);
     require(call(kGather, many = Values(count * size), one) == gathered || rank != root, "gather", round);

@@ -91,6 +91,15 @@ def _():
     return output.item() == 0
 
 
+@fault_of("fused_operators:add_kernels")
+def _():
+    import torch.distributed._symmetric_memory
+
+    with pytest.raises(NotImplementedError, match="'CPU' backend"):
+        torch.ops.symm_mem.fused_matmul_reduce_scatter(torch.eye(1), torch.eye(1), "sum", 0, "0")
+    return True
+
+
 @fault_of("coalescing:keep_to_their_threads")
 def _():
     with dist._coalescing_manager(), ThreadPoolExecutor(1) as pool:
@@ -124,6 +133,24 @@ def _():
 def _():
     with pytest.warns(UserWarning, match="only supported for either nccl or gloo"):
         distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+    return True
+
+
+@fault_of("symmetric_memory:register_on_first_use")
+def _():
+    import torch.distributed._symmetric_memory as symm_mem
+
+    with pytest.raises(RuntimeError, match="does not support device type cpu"):
+        symm_mem.empty(1)
+    return True
+
+
+@fault_of("symmetric_memory:add_reductions")
+def _():
+    import torch.distributed._symmetric_memory
+
+    with pytest.raises(NotImplementedError, match="'CPU' backend"):
+        torch.ops.symm_mem.one_shot_all_reduce(torch.ones(1), "sum", "0")
     return True
 
 

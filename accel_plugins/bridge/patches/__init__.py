@@ -58,6 +58,9 @@ PATCHES = {
         None,
         "An output with the lazy conjugate or negative bit is replaced by a copy, so its result is lost.",
     ),
+    "fused_operators:add_kernels": Patch(
+        None, "symm_mem's fused operators, which async tensor parallel calls, run only on CUDA and XPU."
+    ),
     "coalescing:keep_to_their_threads": Patch(
         None, "While one thread is in a batch, another's all_reduce on that group returns without running."
     ),
@@ -97,6 +100,12 @@ PATCHES = {
     ),
     "profiling:take_completion_hooks": Patch(
         None, "A completion hook takes an object that only C++ can make, so no Python backend can call it."
+    ),
+    "symmetric_memory:register_on_first_use": Patch(
+        None, "Symmetric memory has no way to load a device's allocator when it is first needed."
+    ),
+    "symmetric_memory:add_reductions": Patch(
+        None, "Symmetric memory's all_reduces have kernels only for CUDA."
     ),
     "recorder:add_to_dumps": Patch(
         None, "The flight recorder's dumps hold only the groups of torch's own backends."
