@@ -1,1 +1,1 @@
-"""Adapters to frameworks that make their own process groups. Each module imports its framework."""
+"""Adapters to frameworks that make their own process groups. Only an adapter imports its framework."""

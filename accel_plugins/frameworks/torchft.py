@@ -11,9 +11,8 @@ import torch.distributed as dist
 from torch.futures import Future
 from torchft.process_group import ProcessGroupWrapper
 
-from accel_plugins.bridge.backend import engine_backend
 from accel_plugins.bridge.standalone import create_group
-from accel_plugins.engine.group.group import Group
+from accel_plugins.frameworks.failures import engine_groups, find_failure, handle_failures
 
 __all__ = ["ProcessGroup"]
 
@@ -37,7 +36,7 @@ class ProcessGroup(ProcessGroupWrapper):
         self._error: Exception | None = None
         # The Manager only logs what `configure` raises, and would try again for ever.
         trial = self._create_pg(dist.HashStore(), 0, 1)
-        self._has_tags = all(group.plugin.capabilities.tags for group in _engine_groups(trial))
+        self._has_tags = all(group.plugin.capabilities.tags for group in engine_groups(trial))
         trial.shutdown()
 
     def getBackendName(self) -> str:
@@ -66,21 +65,13 @@ class ProcessGroup(ProcessGroupWrapper):
 
     def errored(self) -> Exception | None:
         """Return why the step must not be committed. Collectives that are only queued are waited for."""
-        for group in _engine_groups(self._pg):
-            group.wait_for_collectives()
-            try:
-                # A kernel that failed has left its stream too, and the watchdog may not have looked yet.
-                for transport in group.collectives.transports:
-                    transport.check()
-            except Exception as error:
-                self._report(error)
-            if group.health.failure is not None:
-                self._report(group.health.error())
+        if failure := find_failure(self._pg):
+            self._report(failure)
         return self._error
 
     def set_timeout(self, timeout: timedelta) -> None:
         super().set_timeout(timeout)
-        for group in _engine_groups(self._pg):
+        for group in engine_groups(self._pg):
             group.set_timeout(timeout.total_seconds())
 
     def abort(self, errored: bool = True) -> None:
@@ -97,19 +88,13 @@ class ProcessGroup(ProcessGroupWrapper):
         made = create_group(
             self._backend, store=store, rank=rank, size=world_size, timeout=self._timeout, device=self._device
         )
-        for group in _engine_groups(made):
-            group.health.is_handled = True  # the Manager asks `errored` before it commits a step
+        handle_failures(made)  # the Manager asks `errored` before it commits a step
         return made
 
     def _report(self, error: Exception) -> None:
-        for group in _engine_groups(self._pg):
+        for group in engine_groups(self._pg):
             group.health.is_reported = True
         self._error = self._error or error
-
-
-def _engine_groups(process_group: dist.ProcessGroup | None) -> list[Group]:
-    backend = None if process_group is None else engine_backend(process_group)
-    return backend.groups if backend else []
 
 
 class _ReportingWork(dist.Work):
