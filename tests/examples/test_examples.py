@@ -3,11 +3,14 @@
 import importlib.util
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from installed_backends import environment_for, on_installed
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -82,3 +85,26 @@ def test_torchtitan_has_the_same_losses_on_four_ranks_as_alone():
 
     assert setting == "4 rank(s) on cpu with shm"
     assert losses == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.heavy
+@on_installed
+def test_a_server_of_another_size_has_the_trainers_loss_at_each_step_across_a_restart(backend, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        options = [f"--backend={backend}", f"--port={listener.getsockname()[1]}"]
+    environment = environment_for(backend, tmp_path)
+
+    def start(job, *launcher):
+        command = ["timeout", "250", sys.executable, *launcher, EXAMPLES / "send_weights.py", job, *options]
+        return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+    with start("train", *torchrun(2)) as trainer, start("serve", *torchrun(3), "--max-restarts=1") as server:
+        trained, served = trainer.communicate()[0], server.communicate()[0]
+    assert (trainer.returncode, server.returncode) == (0, 0)
+    assert "step 4: the server is lost" in trained
+    expected = dict(re.findall(r"step (\d+) loss (\S+)", trained))
+    assert len(set(expected.values())) == 6
+    for rank in range(3):
+        losses = dict(re.findall(rf"server {rank} step (\d+) loss (\S+)", served))
+        # The other ranks may be ended before they print the step of the death.
+        assert losses == expected or (rank > 0 and losses | {"3": expected["3"]} == expected)
