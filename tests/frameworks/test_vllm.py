@@ -2,18 +2,15 @@
 
 import os
 import socket
-import sys
 from importlib.util import find_spec
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from accel_plugins import get_communicator
-from ranks import run_ranks
-from vendor_stand_ins import write_distribution
+from accel_plugins import SetupError, get_communicator
+from vllm_ranks import run_on_platform
 
 pytestmark = [pytest.mark.heavy, pytest.mark.skipif(not find_spec("vllm"), reason="vllm is not installed")]
 
@@ -95,13 +92,7 @@ def check_stateless_group(rank):
 
 
 def test_a_platform_plugin_gets_every_kind_of_parallelism(tmp_path):
-    (tmp_path / "acme_vllm.py").write_text('def platform():\n    return "vllm_platform.AcmePlatform"\n')
-    write_distribution(
-        tmp_path, "acme-vllm", entry_points="[vllm.platform_plugins]\nacme = acme_vllm:platform"
-    )
-
     def main(rank, size):
-        sys.path += [str(tmp_path), str(Path(__file__).parent)]
         from vllm.config import VllmConfig, set_current_vllm_config
         from vllm.distributed import parallel_state as state
         from vllm.platforms import current_platform
@@ -128,4 +119,54 @@ def test_a_platform_plugin_gets_every_kind_of_parallelism(tmp_path):
             check_stateless_group(rank)
             state.destroy_distributed_environment()
 
-    run_ranks(main, 2, env={"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}, timeout=280)
+    run_on_platform("shm", main, 2, tmp_path)
+
+
+def start_with_graphs(rank, **sizes):
+    from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
+    from vllm.distributed import parallel_state as state
+
+    with set_current_vllm_config(VllmConfig(compilation_config=CompilationConfig(cudagraph_mode="FULL"))):
+        state.init_distributed_environment(
+            2, rank, os.environ["INIT_METHOD"], rank, os.environ["ACME_BACKEND"]
+        )
+        state.initialize_model_parallel(**sizes)
+    return state
+
+
+def test_collectives_are_captured_into_a_graph_and_replayed(tmp_path):
+    def main(rank, size):
+        from vllm.distributed.device_communicators.xpu_communicator import XpuCommunicator
+
+        state, device = start_with_graphs(rank, tensor_model_parallel_size=2), torch.device("sim", rank)
+        group, given = state.get_tp_group(), part_of(rank, 4, 2).to(device)
+        ours = vars(type(group.device_communicator))
+        assert not [name for name in vars(XpuCommunicator) if name[0] != "_" and name not in ours]
+
+        def forward():
+            return group.all_gather(group.reduce_scatter(group.all_reduce(given), 0), 0)
+
+        # As vLLM's runner for XPU does.
+        torch.cuda.Stream, torch.cuda.stream = torch.Stream, torch.sim.stream
+        torch.cuda.current_stream = torch.sim.current_stream
+        forward()
+        with state.graph_capture(device) as context, torch.sim.graph(context.stream) as graph:
+            result = forward()
+        for step in (1, 2):
+            given.copy_(part_of(rank + step, 4, 2))
+            graph.replay()
+            assert result.cpu().equal(2 * (part_of(step, 4, 2) + part_of(step + 1, 4, 2)))
+
+    run_on_platform("simccl", main, 2, tmp_path, ACME_HAS_GRAPHS="1")
+
+
+@pytest.mark.parametrize(("backend", "words"), [("acme", "'acme'"), ("simccl", "'simccl' between islands")])
+def test_a_backend_that_no_graph_can_hold_names_the_flag_at_the_start(backend, words, tmp_path):
+    def main(rank, size):
+        if backend == "simccl":
+            os.environ["ACCEL_PLUGINS_ISLAND"] = str(rank)
+        start_with_graphs(rank, pipeline_model_parallel_size=2).destroy_model_parallel()  # outside the graphs
+        with pytest.raises(SetupError, match=f"{words}. Pass --enforce-eager"):
+            start_with_graphs(rank, tensor_model_parallel_size=2)
+
+    run_on_platform(backend, main, 2, tmp_path, ACME_HAS_GRAPHS="1")

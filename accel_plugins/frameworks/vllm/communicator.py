@@ -7,23 +7,35 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from vllm.config import CUDAGraphMode, get_current_vllm_config_or_none
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+from vllm.distributed.device_communicators.xpu_communicator import XpuCommunicator
 
 from accel_plugins.api.errors import SetupError
+from accel_plugins.frameworks.failures import engine_groups
 
 __all__ = ["DeviceCommunicator"]
 
 _ALL_TO_ALL_BACKENDS = ("allgather_reducescatter", "naive")
+#: The groups whose collectives are inside a model's graphs.
+_CAPTURED_GROUPS = ("tp", "ep", "dcp", "pcp")
 
 
-class DeviceCommunicator(DeviceCommunicatorBase):
+class DeviceCommunicator(XpuCommunicator):
     """Adds uneven collectives, batches of messages and expert parallelism to vLLM's base class.
 
     Peers are named by their rank in the group, since a stateless group knows no other.
+
+    vLLM captures graphs only with CUDA's communicator or XPU's. So this is XPU's by descent, and runs none
+    of its code.
     """
 
+    ca_comm = None  # a custom all_reduce, which vLLM looks for at a capture
+    supports_sharded_sequential_sampling = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        DeviceCommunicatorBase.__init__(self, *args, **kwargs)
+        self._check_graphs()
         if self.use_all2all:
             from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 
@@ -36,7 +48,7 @@ class DeviceCommunicator(DeviceCommunicatorBase):
 
     def all_reduce(self, input_: Tensor) -> Tensor:
         # vLLM may call this inside a custom operator, which must not return its input.
-        return super().all_reduce(input_.clone(memory_format=torch.contiguous_format))
+        return DeviceCommunicatorBase.all_reduce(self, input_.clone(memory_format=torch.contiguous_format))
 
     def all_gatherv(
         self, input_: Tensor | list[Tensor], dim: int = 0, sizes: list[int] | None = None
@@ -93,7 +105,20 @@ class DeviceCommunicator(DeviceCommunicatorBase):
 
     def _dispatcher(self) -> Any:
         """Without expert parallelism, the base class passes the tokens through."""
-        return self.all2all_manager or super()
+        return self.all2all_manager or super(XpuCommunicator, self)
+
+    def _check_graphs(self) -> None:
+        config = get_current_vllm_config_or_none()
+        mode = config and config.compilation_config.cudagraph_mode
+        if mode in (None, CUDAGraphMode.NONE) or self.unique_name.partition(":")[0] not in _CAPTURED_GROUPS:
+            return
+        for group in engine_groups(self.device_group):
+            is_queued = group.plugin.capabilities.stream_ordered
+            if not is_queued or len(group._layout.islands) > 1:
+                raise SetupError(
+                    f"vLLM would capture collectives into graphs, but the host takes part in those of "
+                    f"{group.plugin.name!r}{' between islands' if is_queued else ''}. Pass --enforce-eager."
+                )
 
     def _all_gather(self, input_: Tensor, dim: int, sizes: list[int] | None) -> Tensor:
         part = input_.movedim(dim, 0)
