@@ -43,17 +43,29 @@ def adapter(module, name):
     source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
     (found,) = (node for node in ast.parse(source).body if getattr(node, "name", "") == name)
     yield (name := f"accel_plugins.frameworks.{module}.{name}")
-    for method in found.body:
-        if isinstance(method, ast.FunctionDef) and (method.name == "__init__" or method.name[0] != "_"):
-            yield f"{name}.{method.name}"
-            yield from (
-                f"{name}.{method.name}(#{place} {each.arg})" for place, each in enumerate(method.args.args)
-            )
-            yield from (f"{name}.{method.name}({each.arg})" for each in method.args.kwonlyargs)
+    if isinstance(found, ast.FunctionDef):
+        yield from arguments(name, found)
+        return
+    for member in found.body:
+        if isinstance(member, ast.AnnAssign):
+            yield f"{name}.{member.target.id}"
+        elif hasattr(member, "args") and (member.name == "__init__" or member.name[0] != "_"):
+            yield f"{name}.{member.name}"
+            yield from arguments(f"{name}.{member.name}", member)
+
+
+def arguments(name, function):
+    yield from (f"{name}(#{place} {each.arg})" for place, each in enumerate(function.args.args))
+    yield from (f"{name}({each.arg})" for each in function.args.kwonlyargs)
 
 
 def public_api():
     yield from adapter("torchft", "ProcessGroup")
+    yield from adapter("ray", "register")
+    yield from adapter("verl", "CheckpointEngine")
+    yield from adapter("vllm.weight_transfer", "TrainerInfo")
+    for name in ("send_weights", "receive_weights", "load_weights"):
+        yield from adapter("weights", name)
     yield from adapter("vllm", "PlatformMixin")
     yield from adapter("vllm.communicator", "DeviceCommunicator")
     for module in (accel_plugins, accel_plugins.cost):
