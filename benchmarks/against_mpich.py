@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -35,11 +36,17 @@ def under_mpiexec(script: str) -> Any:
         return pickle.loads(Path(folder, "times").read_bytes())
 
 
-def measure() -> Iterator[Figure]:
-    ratios = show(under_mpiexec(__file__), ["MPICH", "shm"])
-    yield Figure("shm's speedup over MPICH, mean from 1 to 64 MiB", mean(ratios), at_least=1.7)
+def measure(way: str = "") -> Iterator[Figure]:
+    ratios, what = show(under_mpiexec(__file__), ["MPICH", "shm"]), f"shm's speedup over MPICH{way}"
+    yield Figure(f"{what}, mean from 1 to 64 MiB", mean(ratios), at_least=1.7)
     worst = min((cell for cell in ratios if not cell.endswith(" 1 MiB")), key=ratios.__getitem__)
-    yield Figure(f"shm's speedup over MPICH, worst cell from 4 MiB ({worst})", ratios[worst], at_least=0.85)
+    yield Figure(f"{what}, worst cell from 4 MiB ({worst})", ratios[worst], at_least=0.85)
+
+
+def without_direct_reads() -> Iterator[Figure]:
+    """As under Yama's scope 1, which is Ubuntu's default."""
+    with mock.patch.dict(os.environ, ACCEL_PLUGINS_SHM_ONE_COPY="0", MPIR_CVAR_CH4_CMA_ENABLE="0"):
+        yield from measure(" without direct reads")
 
 
 def mpi_calls(output_tensor: torch.Tensor, input_tensor: torch.Tensor) -> dict[str, Run]:

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -229,6 +230,14 @@ def measure() -> Iterator[Figure]:
         if cell.split(maxsplit=1)[1] in PLAIN
     }
     yield from summary("wrapped gloo's time over gloo's, large plain collectives", plain, 1.1, 1.1, False)
+
+
+def without_the_compiled_path() -> Iterator[Figure]:
+    with mock.patch.dict(os.environ, ACCEL_PLUGINS_COMPILED="0"):
+        small = run_and_show("shm", "cpu", ("fake", "idle"))["small"]
+    for call, most in (("all_reduce", 8), ("all_reduce, async", 15)):
+        ratio = small[call]["idle"] / small[call]["fake"]
+        yield Figure(f"a transfer that does nothing, in Python, over fake, {call}", ratio, at_most=most)
 
 
 def on_sim() -> Iterator[Figure]:

@@ -19,10 +19,12 @@ from accel_plugins import SetupError
 
 ROWS = {
     "calls": "every_call:measure",
+    "uncompiled": "every_call:without_the_compiled_path",
     "sim": "every_call:on_sim",
     "ucx": "against_ucx:measure",
     "gloo": "collectives:shm_against_gloo",
     "mpich": "against_mpich:measure",
+    "mpich_two_copies": "against_mpich:without_direct_reads",
     "oversubscribed": "collectives:more_ranks_than_cores",
     "fake": "against_fake:measure",
     "deepspeed": "against_deepspeed:measure",
@@ -42,7 +44,6 @@ ROWS = {
     "pool_mpich": "pool:against_mpich",
     "pool_fsdp2": "pool:fsdp2",
     "deaths": "deaths:measure",
-    "tracing": "tracing_overhead:measure",
 }
 
 

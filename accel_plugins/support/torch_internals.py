@@ -64,6 +64,13 @@ def observer_check() -> Any:
     return find(_HAS_CALLBACKS) or torch.autograd._profiler_enabled
 
 
+def group_description(name: str) -> str:
+    try:
+        return torch._C._distributed_c10d._resolve_process_group(name).group_desc  # type: ignore[arg-type]
+    except RuntimeError:  # it is in none of torch's tables
+        return ""
+
+
 def hide_from_dynamo(*functions: Any) -> None:
     """After a graph break, ``torch.compile`` would compile these functions and all that they call."""
     strategy, action, apply = (find(name) for name in _OPTIONAL if name.startswith(_FRAMES))

@@ -1,7 +1,8 @@
 """The real Inductor and the real torchtitan on the fused operators, against one process."""
 
+import sys
 import warnings
-from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch import nn
 
 from accel_plugins.conformance.cases.frameworks.job import sample, seeded
 from every_backend import run_on
+
+LATER = Path(sys.prefix, "later")
 
 
 def assert_close(got, expected):
@@ -57,10 +60,11 @@ def test_a_sequence_parallel_model_under_inductor(kind):
 
 
 @pytest.mark.heavy
-@pytest.mark.skipif(not find_spec("torchtitan"), reason="torchtitan is not installed")
+@pytest.mark.skipif(not LATER.exists(), reason="scripts/test-frameworks installs torchtitan")
 @pytest.mark.parametrize("kind", ["shm", "relay", "transport", "ccl", "simccl"])
 def test_torchtitans_linear_layers(kind):
     def main(rank, device):
+        sys.path.insert(0, str(LATER))
         from torchtitan.distributed.linear import AllGatherLinear, AllGatherLinearMulti, LinearReduceScatter
 
         # A stand-in for `mm(out_dtype=)`, which the last layer's backward calls and torch lacks on a CPU.

@@ -118,3 +118,15 @@ assert {"early", "shm"} <= set(torch.distributed.Backend.backend_list)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="this torch has no entry point for backends")
+def test_torch_finds_a_backend_by_its_own_entry_point_when_autoloading_is_off():
+    script = """
+import torch, torch.distributed as dist
+assert "shm" not in dist.Backend.backend_list
+dist.init_process_group("shm", store=dist.HashStore(), rank=0, world_size=1)
+dist.all_reduce(torch.ones(1))
+"""
+    environment = {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=120)

@@ -24,6 +24,8 @@ _kept: deque[tuple[Recorder, Record]] = deque(maxlen=1 << 20)
 
 
 class _Range(NamedTuple):
+    """Its times are those of ``time.monotonic``."""
+
     start: float
     end: float
     name: str

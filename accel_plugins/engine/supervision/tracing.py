@@ -142,9 +142,7 @@ class Tracer:
 
     @functools.cached_property
     def _description(self) -> str:
-        with contextlib.suppress(RuntimeError):  # torch doesn't know the group
-            return dist.distributed_c10d._resolve_process_group(self._recorder.name).group_desc  # type: ignore[arg-type]
-        return ""
+        return torch_internals.group_description(self._recorder.name)
 
     @functools.cached_property
     def _ranks(self) -> list[int] | dict[str, int]:
