@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from ranks import run_ranks
 from toy_backends import init, toy
