@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg
 from figure import Figure
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
@@ -60,7 +61,10 @@ def transformer() -> nn.Sequential:
 
 
 def with_ddp(model: nn.Sequential, group: dist.ProcessGroup) -> nn.Module:
-    return nn.parallel.DistributedDataParallel(model, process_group=group)
+    wrapped = nn.parallel.DistributedDataParallel(model, process_group=group)
+    if dist.get_backend(group) == "fake":  # its futures hold no tensor
+        wrapped.register_comm_hook(None, noop_hook)
+    return wrapped
 
 
 def with_fsdp2(model: nn.Sequential, group: dist.ProcessGroup) -> nn.Module:
