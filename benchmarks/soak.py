@@ -4,6 +4,15 @@
     python benchmarks/soak.py --backend relay --scale 0.1 kills
 
 Nothing else should be using /dev/shm meanwhile. The exit status is 1 if anything is found.
+
+Every value is checked. The operations come from 4 threads with a group each, while a DataLoader forks
+workers. In a quarter of the kills, the victim's worker outlives it. Growth is that of the worst rank, from
+the first tenth of the work to the end, and reading the heap needs glibc 2.33. Some growth is expected:
+
+- glibc gives threads arenas of their own, and each keeps free memory. ``MALLOC_ARENA_MAX=1`` shows how much.
+- torch keeps a work registry for every thread that has waited in gloo, as ``gloo_growth.py`` shows, and a
+  destroyed group's tag in ``_world.tags_to_pg``. Together they add under 1 KiB for each group.
+- ``relay`` starts a thread when all its others are busy, and ends one that has been idle for 2 s.
 """
 
 from __future__ import annotations

@@ -1,4 +1,18 @@
-"""``shm``: shared memory between the ranks of one host."""
+"""``shm``: shared memory between the ranks of one host, which have one user and one process namespace.
+
+Each Communicator maps one unnamed file in ``/dev/shm``, whose size doesn't depend on what is sent: about
+1.5 MiB for each rank of a small group, and some 5 KiB for each peer once a group has hundreds of ranks.
+Collectives pipeline chunks through double buffers. Messages go through a ring for each pair, which in groups
+of over four borrows larger buffers from its sender. A rank holds a file lock for as long as it lives, which
+is how peers see its death.
+
+A rank may read a peer's large tensor with ``process_vm_readv``, if all ranks found that allowed, and times
+that against two copies. A pooled tensor lies in an unnamed file that peers map. Either way a read counts
+only once the owner confirms that it was still in the call, and an abort waits for peers' writes.
+
+Data moves only in C++, which needs no torch and is built with the wheel. A checkout builds it again at its
+first use after a change. Ranks synchronise with atomics and futexes in that file.
+"""
 
 import sys
 
