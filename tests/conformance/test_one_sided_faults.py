@@ -22,8 +22,4 @@ def test_the_fault_is_caught_with_the_right_verdict(suite, fault):
         repeat=8,  # a busy machine can undo a rank's lateness by stalling the other
         exit_first=True,
     )
-    assert run.setup_error == ""
-    (case,) = run.cases
-    assert case.verdict == fault.verdict, case.message + case.detail
-    assert fault.says in case.message
-    assert run.failed
+    fault.assert_caught(run)

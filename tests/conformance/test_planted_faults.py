@@ -27,11 +27,7 @@ def test_the_fault_is_caught_with_the_right_verdict(suite, fault):
         repeat=repeat,
         exit_first=True,
     )
-    assert run.setup_error == ""
-    (case,) = run.cases
-    assert case.verdict == fault.verdict, case.message + case.detail
-    assert fault.says in case.message
-    assert run.failed
+    fault.assert_caught(run)
 
 
 @pytest.mark.parametrize("world_size", sorted({fault.world_size for fault in FAULTS}))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -115,7 +116,7 @@ class Lowering:
             plan=(call, summary),
             weight=call.weight,
             param_comms=tracer.param_comms(call),
-            trace=tracer.note,
+            trace=functools.partial(tracer.note, call.name),
             steps=self.steps,
             calls=calls.address if calls else 0,
             launches=launches.queued.size if launches else None,

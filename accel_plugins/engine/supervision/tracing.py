@@ -74,7 +74,7 @@ class Tracer:
 
         def run(wants_arguments: bool) -> None:
             launch()
-            self.note(record, is_async, batch, wants_arguments)
+            self.note(record.call.name, record, is_async, batch, wants_arguments)
 
         # The profiler can't describe a sparse tensor's memory.
         if self.ParamComms and all(each.layout is torch.strided for each in tensors[0]):
@@ -83,7 +83,7 @@ class Tracer:
         else:
             run(True)
 
-    def note(self, record: Record, is_async: bool, batch: int, wants_arguments: bool) -> None:
+    def note(self, name: str, record: Record, is_async: bool, batch: int, wants_arguments: bool) -> None:
         """Note a call that has been launched.
 
         :param batch: The sequence number of the first message in its batch, or 0.
@@ -93,7 +93,7 @@ class Tracer:
             if self._uses_streams:
                 self._completions.when_ended([record], lambda: None)
         if not wants_arguments:
-            return
+            return _mark(name)
         call = record.call
         fields = {
             "ranks": self._ranks,
@@ -109,15 +109,14 @@ class Tracer:
             "async": is_async,
             "batch": batch if batch or (call.is_p2p and self._sees_batches) else None,
         }
-        self._write(call.name, record, {name: value for name, value in fields.items() if value is not None})
+        return self._write(name, record, {key: value for key, value in fields.items() if value is not None})
 
     def waited(self, records: Sequence[Record]) -> None:
         """Note that the caller has waited for these operations."""
         for record in records:
 
             def write(wants_arguments: bool, record: Record = record) -> None:
-                if wants_arguments:
-                    self._write("wait", record, {})
+                self._write("wait", record, {}) if wants_arguments else _mark("wait")
 
             if self.ParamComms:
                 self.param_comms(record.call, "wait").record(record.seq, (), (), (), (), False, write)
@@ -150,6 +149,11 @@ class Tracer:
         if stride > 0 and list(ranks) == list(range(ranks[0], ranks[-1] + 1, stride)):
             return {"start": ranks[0], "stride": stride, "size": len(ranks)}
         return list(ranks)
+
+
+def _mark(name: str) -> None:
+    with torch._C._profiler._RecordFunctionFast(_PREFIX + name):
+        pass
 
 
 def _tensors(specs: Sequence[Spec]) -> list[tuple[str, list[int]]]:

@@ -17,6 +17,13 @@ class Fault:
     says: str
     world_size: int
 
+    def assert_caught(self, run):
+        assert run.setup_error == ""
+        (case,) = run.cases
+        assert case.verdict == self.verdict, case.message + case.detail
+        assert self.says in case.message
+        assert run.failed
+
 
 #: Those that the default level catches, and those of the level ``one-sided``.
 FAULTS, ONE_SIDED_FAULTS = [], []
