@@ -132,9 +132,12 @@ class OrderedFuture(Future):
 
         for device in self._devices:
             make_current(device)
-        self.done()
+        is_ready = self.done()
         # torch's method calls it at once, on a stream that waits for this future.
         super().add_done_callback(call) if self._devices else call()
+        if is_ready and not Future.done(child):  # torch swallows a signal's exception at `call`'s start
+            child._fail(RuntimeError("a future's callback was interrupted before it began"))
+            interruptions.append(KeyboardInterrupt())
         if interruptions and threading.current_thread() is threading.main_thread():
             raise interruptions.pop()
 

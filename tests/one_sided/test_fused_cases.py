@@ -49,7 +49,7 @@ def test_they_pass(kind, tmp_path):
     if kind in ("transport", "ccl"):
         backend, module, path = "acme", REGISTER, [f"{generated(kind, 'cpu').name}/acme/src"]
     options = f"--backend {backend} --device {'sim' if kind == 'simccl' else 'cpu'} --world-size 3"
-    found = verdicts(tmp_path, options, "fused or async_tensor_parallel", module, path)
+    found = verdicts(tmp_path, options, "fused_ or async_tensor_parallel", module, path)
     assert set(found) == {"pass"} and len(found) > 60
 
 
